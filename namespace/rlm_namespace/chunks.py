@@ -1,0 +1,115 @@
+"""The content-addressed store that all sessions share: one file a chunk, named by its BLAKE3."""
+
+import fcntl
+import os
+import stat
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import zstandard
+from blake3 import blake3
+
+from rlm_namespace.errors import StoreError
+
+MAX_CHUNK = 1 << 20
+_RAW, _ZSTD = b"R", b"Z"
+_SAMPLE = 1 << 14
+
+
+class DamagedChunkError(StoreError):
+    """A chunk is missing, or does not match its address."""
+
+
+def address_of(data: bytes) -> bytes:
+    return blake3(data).digest()
+
+
+def encode(data: bytes) -> tuple[bytes, bytes]:
+    """A chunk file's tag and body. A sample decides whether compressing is worth its time."""
+    sample = data[len(data) // 2 :][:_SAMPLE]
+    if len(zstandard.compress(sample, 1)) < 0.8 * len(sample):
+        return _ZSTD, zstandard.compress(data, 1)
+    return _RAW, data
+
+
+def read_chunk(path: Path, address: bytes) -> bytes:
+    try:
+        with path.open("rb", buffering=0) as file:
+            tag, data = file.read(1), file.read()
+        if tag == _ZSTD:
+            # A damaged header may claim any size, so the read is bounded.
+            data = zstandard.ZstdDecompressor().stream_reader(data).read(MAX_CHUNK)
+        if tag in (_RAW, _ZSTD) and address_of(data) == address:
+            return data
+    except FileNotFoundError:
+        raise DamagedChunkError(f"chunk {address.hex()[:12]} is missing") from None
+    except zstandard.ZstdError:
+        pass
+    raise DamagedChunkError(f"chunk {address.hex()[:12]} is damaged")
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class ChunkStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, address: bytes) -> Path:
+        name = address.hex()
+        return self.folder / name[:2] / name[2:]
+
+    def read(self, address: bytes) -> bytes:
+        return read_chunk(self.path(address), address)
+
+    def holds(self, address: bytes) -> bool:
+        """Whether an intact copy is here. Sharing a damaged one would spread the damage."""
+        try:
+            self.read(address)
+        except DamagedChunkError:
+            return False
+        return True
+
+    @contextmanager
+    def lock(self, *, exclusive: bool = False) -> Iterator[None]:
+        """Shared by whoever adds references to chunks; exclusive for whoever deletes chunks."""
+        self.folder.mkdir(exist_ok=True)
+        with (self.folder / "lock").open("a+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+            yield
+
+    def adopt(self, outbox: Path, addresses: Iterable[bytes]) -> None:
+        """Make every address durable, moving in those that wait in `outbox`. Hold the lock."""
+        folders = set()
+        for address in addresses:
+            source, target = outbox / address.hex(), self.path(address)
+            if not source.exists():
+                if not target.exists():
+                    raise DamagedChunkError(f"chunk {address.hex()[:12]} is missing")
+                continue
+            if not stat.S_ISREG(source.lstat().st_mode):
+                raise StoreError(f"{source} is not a regular file")
+            if target.exists():
+                read_chunk(source, address)  # Only the right bytes may replace a stored chunk.
+            sync(source)
+            target.parent.mkdir(exist_ok=True)
+            source.replace(target)
+            folders |= {target.parent, self.folder}
+        for folder in folders:
+            sync(folder)
+
+    def sweep(self, keep: Collection[bytes]) -> tuple[int, int]:
+        """Delete all other chunks, and return their count and bytes. Hold the exclusive lock."""
+        wanted = {address.hex() for address in keep}
+        count = size = 0
+        for path in self.folder.glob("??/*"):
+            if path.parent.name + path.name not in wanted:
+                count, size = count + 1, size + path.stat().st_size
+                path.unlink()
+        return count, size

@@ -1,0 +1,161 @@
+"""Pickles names apart, and then together wherever they turn out to share an object."""
+
+import gc
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from rlm_namespace import rebuild
+from rlm_namespace.draft import SMALL, Draft, Slot, Workshop
+from rlm_namespace.errors import StoreError, describe
+from rlm_namespace.records import Binding, Group
+from rlm_namespace.summary import type_name
+
+_ATTEMPTS = 5
+
+
+class Saved(NamedTuple):
+    group: Group
+    shared: set[int]
+    holds: set[int]
+
+
+class _Piece(NamedTuple):
+    draft: Draft
+    bindings: list[Binding]
+    firm: set[int]
+    loose: set[int]
+
+
+def slots_of(values: Mapping[str, Any]) -> list[Slot]:
+    """One slot for each object. Pickle's memo would not tell that two names hold one number."""
+    slots: dict[object, Slot] = {}
+    for name, value in values.items():
+        universal = value is None or type(value) is bool or (type(value) is int and -6 < value < 257)
+        slots.setdefault(name if universal else id(value), Slot([], value)).names.append(name)
+    return list(slots.values())
+
+
+@contextmanager
+def _pickling_conditions() -> Iterator[None]:
+    # Under a limit that the user has raised, deep nesting would overflow the C stack.
+    collecting, limit = gc.isenabled(), sys.getrecursionlimit()
+    gc.disable()
+    sys.setrecursionlimit(1000)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
+        if collecting:
+            gc.enable()
+
+
+class Grouping:
+    def __init__(self, shop: Workshop, cell: int) -> None:
+        self._shop = shop
+        self._cell = cell
+        self._pieces: list[_Piece] = []
+        self._drafts: list[Draft] = []
+
+    @classmethod
+    @contextmanager
+    def start(cls, shop: Workshop, cell: int) -> Iterator["Grouping"]:
+        grouping = cls(shop, cell)
+        try:
+            with _pickling_conditions():
+                yield grouping
+        finally:
+            for draft in grouping._drafts:
+                draft.close()
+
+    def add(self, slots: Sequence[Slot]) -> set[int]:
+        """Pickle these together, and return the ids of what they may share with others."""
+        draft = self._draft(slots)
+        piece = _Piece(draft, draft.bindings(), *draft.sharing())
+        self._pieces.append(piece)
+        return piece.firm
+
+    def groups(self) -> Iterator[Saved]:
+        for pieces in self._connected():
+            # The largest pickle goes on, with its memo, so that it is not made twice.
+            pieces.sort(key=lambda piece: (-(piece.draft.size // SMALL), piece.bindings[0].name))
+            first, *others = (piece.draft for piece in pieces)
+            draft = self._extend(first, [slot for other in others for slot in other.slots])
+            for piece in pieces:
+                draft.uses |= piece.draft.uses
+            group = draft.finish([binding for piece in pieces for binding in piece.bindings])
+            yield Saved(group, set().union(*(piece.firm for piece in pieces)), draft.holds)
+
+    def _connected(self) -> Iterable[list[_Piece]]:
+        leader = list(range(len(self._pieces)))
+
+        def find(index: int) -> int:
+            while leader[index] != index:
+                leader[index] = leader[leader[index]]
+                index = leader[index]
+            return index
+
+        # A slight value counts only where it has a name of its own.
+        named = {id(slot.value) for piece in self._pieces for slot in piece.draft.slots}
+        first_holder: dict[int, int] = {}
+        for index, piece in enumerate(self._pieces):
+            for key in piece.firm | (piece.loose & named):
+                if (other := first_holder.setdefault(key, index)) != index:
+                    leader[find(other)] = find(index)
+        sets: dict[int, list[_Piece]] = {}
+        for index, piece in enumerate(self._pieces):
+            sets.setdefault(find(index), []).append(piece)
+        return sets.values()
+
+    def _extend(self, draft: Draft, slots: list[Slot]) -> Draft:
+        everything = draft.slots + slots
+        try:
+            for slot in slots:
+                draft.add(slot)
+        except StoreError:
+            raise
+        except Exception:
+            return self._draft(everything)
+        return draft
+
+    def _draft(self, slots: Sequence[Slot]) -> Draft:
+        """Pickle the slots. One that cannot be pickled at all is replaced by a placeholder."""
+        slots, deep, attempts = list(slots), False, 0
+        while True:
+            draft = Draft(self._shop, self._cell, deep=deep)
+            self._drafts.append(draft)
+            try:
+                for slot in slots:
+                    draft.add(slot)
+            except StoreError:
+                raise
+            except Exception as error:
+                index, attempts = len(draft.slots) - 1, attempts + 1
+                draft.close()
+                if isinstance(error, RecursionError) and not deep:
+                    deep = True
+                elif type(error) is not RuntimeError or "during iteration" not in str(error):
+                    slots[index] = self._placeholder(slots[index], error)
+                elif attempts == _ATTEMPTS:
+                    names = ", ".join(slots[index].names)
+                    raise StoreError(f"a running thread keeps changing {names}") from None
+            else:
+                return draft
+
+    def _placeholder(self, slot: Slot, error: Exception) -> Slot:
+        what = f"{type_name(type(slot.value))} ({describe(error)})"
+        what = self._shop.losses.describe(slot.value, what, self._cell)
+        return Slot(slot.names, rebuild.Lost(what))
+
+
+def export(shop: Workshop, values: Mapping[str, Any], cell: int = 0) -> list[Group]:
+    """Pickle values for another namespace. Functions take their globals along."""
+    elsewhere = Workshop({}, shop.blobs, shop.guard, shop.losses, shop.singletons)
+    try:
+        with Grouping.start(elsewhere, cell) as grouping:
+            for slot in slots_of(values):
+                grouping.add([slot])
+            return [saved.group for saved in grouping.groups()]
+    finally:
+        shop.blobs.settle(set(), ())

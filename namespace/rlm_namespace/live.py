@@ -1,0 +1,251 @@
+"""A running namespace: loads what a cell can reach, and afterwards saves what it may have changed.
+
+The globals stay a plain dict that nothing hooks. Objects are tracked by id alone, so that this
+class never keeps a deleted value alive.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from itertools import compress
+from operator import ne
+from typing import Any
+
+from rlm_namespace import rebuild
+from rlm_namespace.draft import SMALL, Slot, Workshop
+from rlm_namespace.errors import describe
+from rlm_namespace.grouping import Grouping, Saved, slots_of
+from rlm_namespace.loading import load
+from rlm_namespace.process import ProcessState
+from rlm_namespace.reach import EVERYTHING
+from rlm_namespace.records import Binding, Delta, Group, Records, groups_in, pack
+
+_NEVER_SAVED = {"__builtins__", "__doc__", "__warningregistry__", "_exit_code", "rlm"}
+_MANY_NAMES = 64
+
+
+@dataclass(eq=False, slots=True)
+class _Entry:
+    group: Group
+    loaded: bool = False
+    shared: set[int] = field(default_factory=set)
+    holds: set[int] = field(default_factory=set)
+
+
+class Namespace:
+    def __init__(
+        self,
+        shop: Workshop,
+        loading: Callable[[Group], AbstractContextManager[object]] = lambda group: nullcontext(),
+    ) -> None:
+        self.shop = shop
+        self.failures: dict[str, str] = {}
+        """Names that could not be loaded, and why. Their bytes are kept."""
+        self._globals = shop.globals
+        self._loading = loading
+        self._process = ProcessState()
+        self._lock = threading.RLock()
+        self._entries: dict[str, _Entry] = {}
+        self._holders: dict[int, _Entry] = {}
+        self._touched: set[_Entry] = set()
+        self._ids = {name: id(value) for name, value in self._globals.items()}
+        self._unsent: Delta = {}
+        self._unconfirmed: Delta = {}
+
+    def restore(self, records: Records) -> list[str]:
+        """Take up a stored state. Only small plain data is loaded now. Returns notices."""
+        notices = self._process.restore(records)
+        for group in groups_in(records):
+            entry = self._enter(group)
+            if group.eager:
+                self._load(entry)
+        return notices
+
+    def bindings(self) -> Iterator[tuple[Binding, bool]]:
+        """Each saved name, and whether it is loaded."""
+        for entry in set(self._entries.values()):
+            yield from ((binding, entry.loaded) for binding in entry.group.bindings)
+
+    def unsaved(self) -> set[str]:
+        """Names that were bound, rebound or deleted since the last save."""
+        now = self._globals.copy()
+        names = set(compress(now, map(ne, map(id, now.values()), map(self._ids.get, now))))
+        if len(now) - len(names - self._ids.keys()) != len(self._ids):
+            names |= self._ids.keys() - now.keys()
+        return {name for name in names - _NEVER_SAVED if type(name) is str}
+
+    def reach(self, names: Iterable[str]) -> None:
+        """Load these names and all that their code can get at, and count them as changed."""
+        with self._lock:
+            names = set(names)
+            queue = [self._entries[name] for name in sorted(names & self._entries.keys())]
+            everything, seen = EVERYTHING in names, set()
+            while queue or everything:
+                if everything:
+                    queue, everything = list(self._entries.values()), False
+                    names.add(EVERYTHING)
+                elif (entry := queue.pop()) not in seen:
+                    seen.add(entry)
+                    if entry.loaded or self._load(entry):
+                        self._touched.add(entry)
+                        everything = EVERYTHING in entry.group.uses and EVERYTHING not in names
+                        queue += filter(None, map(self._entries.get, entry.group.uses))
+                        queue += filter(None, map(self._holders.get, entry.holds))
+
+    def touch_all(self) -> None:
+        """Count every loaded value as changed: a library may hold a callback that changed one."""
+        self._touched.update(entry for entry in self._entries.values() if entry.loaded)
+
+    def is_deferred(self, name: str) -> bool:
+        entry = self._entries.get(name)
+        return entry is not None and not entry.loaded and name not in self._globals
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._globals or self.is_deferred(name)
+
+    def forget(self, name: str) -> None:
+        """Remove a name without loading it."""
+        with self._lock:
+            self._globals.pop(name, None)
+            self._release(name)
+
+    def bind(self, group: Group) -> None:
+        """Take in values that were pickled elsewhere, and are already committed."""
+        with self._lock:
+            for name in group.names:
+                self.forget(name)
+            self._enter(group)
+            self._unsent[group.key] = pack(group)
+
+    def save(self, cell: int, *, retry: bool = False) -> Delta:
+        """The records that changed. With `retry`, the last ones were not committed either."""
+        with self._lock, self.shop.guard.watching():
+            if retry:
+                self.shop.blobs.distrust()
+                self.touch_all()
+                self._unsent = self._unconfirmed | self._unsent
+            rebound = self.unsaved()
+            for name in rebound:
+                if (entry := self._entries.get(name)) and entry.loaded:
+                    self._touched.add(entry)
+                else:
+                    self._release(name)
+            if self._touched or rebound:
+                self._save_values(cell, rebound)
+            self._unconfirmed, self._unsent = self._unsent | self._process.changes(), {}
+            return self._unconfirmed
+
+    def _save_values(self, cell: int, rebound: set[str]) -> None:
+        now = self._globals.copy()
+        names = rebound.union(*(entry.group.names for entry in self._touched))
+        try:
+            with Grouping.start(self.shop, cell) as grouping:
+                while names:
+                    shared: set[int] = set()
+                    values = {name: now[name] for name in sorted(names) if name in now}
+                    for slots in self._batches(slots_of(values), rebound):
+                        shared |= grouping.add(slots)
+                    # A library can hand a cell an object that belongs to a name it never reached.
+                    others = {self._holders[key] for key in shared & self._holders.keys()}
+                    names = {name for e in others - self._touched for name in e.group.names}
+                    self._touched |= others
+                saved = list(grouping.groups())
+        except BaseException:
+            self.shop.blobs.settle(set(), ())
+            raise
+        self._replace_touched(saved)
+        for name in rebound - now.keys():
+            self._ids.pop(name, None)
+        self._ids.update((name, id(now[name])) for one in saved for name in one.group.names)
+
+    def _batches(self, slots: list[Slot], rebound: set[str]) -> Iterable[list[Slot]]:
+        """Names are pickled apart, to learn if they still share, unless that would be slow."""
+        batches: dict[object, list[Slot]] = {}
+        large = {
+            binding.name: entry
+            for entry in self._touched
+            for binding in entry.group.bindings
+            if binding.size >= SMALL or len(entry.group.bindings) > _MANY_NAMES
+            if binding.name not in rebound
+        }
+        for slot in slots:
+            together = next(filter(None, map(large.get, slot.names)), slot.names[0])
+            batches.setdefault(together, []).append(slot)
+        return batches.values()
+
+    def _replace_touched(self, saved: list[Saved]) -> None:
+        old = {entry.group.key: entry.group for entry in self._touched}
+        before = {binding.name: binding for group in old.values() for binding in group.bindings}
+        for entry in self._touched:
+            for key in entry.shared:
+                self._holders.pop(key, None)
+        for name in before:
+            del self._entries[name]
+        self._touched = set()
+
+        removed = set(old)
+        for group, shared, holds in saved:
+            bindings = tuple(_dated(new, before.get(new.name)) for new in group.bindings)
+            entry = self._enter(group := group._replace(bindings=bindings))
+            entry.loaded, entry.shared, entry.holds = True, shared, holds
+            self._holders.update(dict.fromkeys(shared, entry))
+            removed.discard(group.key)
+            if old.get(group.key) != group:
+                self._unsent[group.key] = pack(group)
+        self._unsent.update(dict.fromkeys(removed))
+        self.shop.blobs.settle(
+            kept={address for one in saved for address in one.group.chunks()},
+            dropped=(address for group in old.values() for address in group.chunks()),
+        )
+
+    def _enter(self, group: Group) -> _Entry:
+        entry = _Entry(group)
+        self._entries.update(dict.fromkeys(group.names, entry))
+        return entry
+
+    def _release(self, name: str) -> None:
+        """Take a name out of its group, whose stored bytes stay as they are."""
+        self._ids.pop(name, None)
+        self.failures.pop(name, None)
+        if (entry := self._entries.pop(name, None)) is None:
+            return
+        self._unsent[entry.group.key] = None
+        entry.group = entry.group.without({name})
+        if entry.group.bindings:
+            self._unsent[entry.group.key] = pack(entry.group)
+            return
+        self._touched.discard(entry)
+        self.shop.blobs.settle(set(), entry.group.chunks())
+        for key in entry.shared:
+            self._holders.pop(key, None)
+
+    def _load(self, entry: _Entry) -> bool:
+        group = entry.group
+        values: dict[str, Any]
+        try:
+            with self._loading(group):
+                importer = self._process.imports.import_module
+                values = load(group, self.shop.blobs, self._globals, importer)
+        except (Exception, SystemExit) as error:
+            reason = describe(error)
+            self.failures.update(dict.fromkeys(group.names, reason))
+            values = {
+                name: rebuild.Lost(f"{name} from cell {cell} cannot be loaded: {reason}")
+                for name, cell in ((b.name, b.cell) for b in group.bindings)
+            }
+        else:
+            entry.loaded = True
+        for name, value in values.items():
+            if entry.loaded:
+                self.failures.pop(name, None)
+            # What the running cell has already bound wins over what was stored.
+            if name not in self._globals or id(self._globals[name]) == self._ids.get(name):
+                self._globals[name] = value
+                self._ids[name] = id(value)
+        return entry.loaded
+
+
+def _dated(new: Binding, old: Binding | None) -> Binding:
+    """A value that was only read keeps the number of the cell that last changed it."""
+    return new._replace(cell=old.cell) if old and old.digest == new.digest else new

@@ -1,0 +1,61 @@
+"""Keeps track of live values that cannot be saved."""
+
+import contextlib
+import gc
+import sys
+import types
+import weakref
+from typing import Any
+
+from rlm_namespace import reach
+
+_WALK_LIMIT = 5000
+
+
+class Losses:
+    def __init__(self) -> None:
+        self._first_seen: dict[int, tuple[int, weakref.ref[Any]]] = {}
+        self._files: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def describe(self, value: object, what: str, cell: int) -> str:
+        key = id(value)
+        if key not in self._first_seen:
+            with contextlib.suppress(TypeError):  # Not all things can be weakly referred to.
+                watcher = weakref.ref(value, lambda _: self._first_seen.pop(key, None))
+                self._first_seen[key] = cell, watcher
+                if what == "file":
+                    self._files[key] = value
+        made = self._first_seen[key][0] if key in self._first_seen else cell
+        return f"{what} from cell {made}" if made else what
+
+    def close_files(self) -> None:
+        """What a cell wrote to a file that it left open must not die in a buffer."""
+        for file in list(self._files.values()):
+            with contextlib.suppress(Exception):
+                # Closing a temporary file would delete it.
+                file.flush() if type(file).__module__ == "tempfile" else file.close()
+
+
+def explore(value: object, namespace: dict[str, Any]) -> tuple[set[str], set[int]]:
+    """The global names and the objects that a live generator, thread or the like can change."""
+    names: set[str] = set()
+    seen, queue = {id(value)}, [value]
+    for current in queue:
+        cls = type(current)
+        if cls is types.CodeType:
+            if current.co_filename.startswith("<"):  # type: ignore[attr-defined]
+                names |= reach.names_in_code(current)
+        elif not issubclass(cls, types.ModuleType) and not _is_shared(current, namespace):
+            for held in gc.get_referents(current)[: max(0, _WALK_LIMIT - len(queue))]:
+                if id(held) not in seen:
+                    seen.add(id(held))
+                    queue.append(held)
+    return names, seen
+
+
+def _is_shared(value: Any, namespace: dict[str, Any]) -> bool:
+    """Whether it is a module's globals or an imported class, which lead to everything."""
+    if type(value) is dict:
+        name = value.get("__name__")
+        return value is namespace or (type(name) is str and name in sys.modules)
+    return issubclass(type(value), type) and value.__module__ != "__main__"

@@ -1,0 +1,344 @@
+"""The functions that our pickles name.
+
+This module is part of the stored format: a name here keeps its place, its arguments and its
+meaning for good. The reducers that call for each are in `rlm_namespace.reducers`.
+"""
+
+import abc
+import builtins
+import contextvars
+import functools
+import importlib
+import linecache
+import os
+import sys
+import threading
+import types
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from rlm_namespace.errors import LostValueError
+
+
+@dataclass(frozen=True)
+class Destination:
+    """What a pickle needs from the process that loads it."""
+
+    globals: dict[str, Any]
+    import_module: Callable[[str], types.ModuleType]
+    fill_array: Callable[[int, memoryview], None]
+
+
+destination: contextvars.ContextVar[Destination] = contextvars.ContextVar("destination")
+
+
+def anchors(namespace: dict[str, Any]) -> tuple[object, ...]:
+    """Objects that belong to the process. Every memo starts with them, so none is ever copied."""
+    return namespace, vars(builtins), sys.modules, sys.path, sys.argv, os.environ
+
+
+# Placeholders
+
+
+class Lost:
+    """Stands where a value could not be restored. Any use of it says what it was."""
+
+    __slots__ = ("__weakref__", "_rlm_lost")
+
+    def __init__(self, what: str) -> None:
+        object.__setattr__(self, "_rlm_lost", what)
+
+    def __repr__(self) -> str:
+        return f"<lost: {self._rlm_lost}>"
+
+    def __getattr__(self, name: str) -> Any:
+        # Libraries probe for protocols with `hasattr`, and must get a plain no.
+        if name.startswith("_"):
+            raise AttributeError(f"{self!r} has no attribute {name!r}")
+        _refuse(self)
+
+
+def _refuse(self: Lost, *args: object, **kwargs: object) -> NoReturn:
+    raise LostValueError(f"this value did not survive the restart: {self._rlm_lost}")
+
+
+for _protocol in (
+    *("call", "iter", "next", "len", "contains", "getitem", "setitem", "delitem", "setattr"),
+    *("enter", "exit", "await", "aiter", "anext", "aenter", "aexit", "fspath"),
+    *("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "lt", "le", "gt", "ge"),
+):
+    setattr(Lost, f"__{_protocol}__", _refuse)
+setattr(Lost, "__bool__", lambda self: True)  # noqa: B010 - or truth would ask `__len__`
+
+
+# Things that are found, not made
+
+
+def module(name: str) -> types.ModuleType:
+    return destination.get().import_module(name)
+
+
+def imported(module_name: str, qualname: str) -> Any:
+    return functools.reduce(getattr, qualname.split("."), importlib.import_module(module_name))
+
+
+# Functions
+
+
+def source(filename: str, text: str) -> None:
+    linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
+
+
+def function(
+    code: types.CodeType, namespace: dict[str, Any], cells: Any, _source: None
+) -> types.FunctionType:
+    return types.FunctionType(code, namespace, closure=cells)
+
+
+def set_attributes(target: object, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        setattr(target, name, value)
+
+
+def finish_function(target: types.FunctionType, state: tuple[Any, dict[str, Any]]) -> None:
+    attributes, carried_globals = state
+    set_attributes(target, attributes)
+    target.__globals__.update(carried_globals)
+
+
+def cell() -> types.CellType:
+    return types.CellType()
+
+
+def cached_function(wrapped: Callable[..., Any], maxsize: int | None, typed: bool) -> Any:
+    """An `lru_cache` that `fill_cache` can refill without running the function."""
+    answers: list[Any] = []
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return answers.pop() if answers else wrapped(*args, **kwargs)
+
+    cache = functools.lru_cache(maxsize, typed)(call)
+    vars(cache)["_answers"] = answers
+    return cache
+
+
+def fill_cache(cache: Any, state: tuple[dict[str, Any], list[Any]]) -> None:
+    attributes, entries = state
+    answers = vars(cache).pop("_answers", None)
+    vars(cache).update(attributes)
+    for args, kwargs, answer in entries if answers is not None else ():
+        answers[:] = [answer]
+        cache(*args, **kwargs)
+        answers.clear()
+
+
+# Classes
+
+
+def native_base(cls: type) -> Any:
+    """The nearest class whose `__new__` is written in C, and so runs none of the user's code."""
+    base: Any = cls
+    while not isinstance(vars(base).get("__new__"), types.BuiltinFunctionType):
+        base = base.__base__
+    return base
+
+
+@contextmanager
+def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
+    hooks = {
+        ancestor: hook
+        for base in bases
+        for ancestor in base.__mro__
+        if isinstance(hook := vars(ancestor).get("__init_subclass__"), classmethod)
+    }
+    for ancestor in hooks:
+        type.__setattr__(ancestor, "__init_subclass__", classmethod(lambda cls: None))
+    try:
+        yield
+    finally:
+        for ancestor, hook in hooks.items():
+            type.__setattr__(ancestor, "__init_subclass__", hook)
+
+
+def empty_class(metaclass: type, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> Any:
+    """Make a class without its metaclass's or bases' hooks, which have already had their effect."""
+    native = native_base(metaclass)
+    with _without_subclass_hooks(bases):
+        cls = native.__new__(metaclass, name, bases, body)
+    native.__init__(cls, name, bases, body)
+    if isinstance(cls, abc.ABCMeta):
+        abc._abc_init(cls)  # type: ignore[attr-defined]
+    return cls
+
+
+def fill_class(cls: type, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        native_base(type(cls)).__setattr__(cls, name, value)
+
+
+def finish_class(cls: Any, state: tuple[None, dict[str, Any], Sequence[type]]) -> None:
+    _behaviour, data, virtual_subclasses = state
+    fill_class(cls, data)
+    for subclass in virtual_subclasses:
+        abc.ABCMeta.register(cls, subclass)
+
+
+# Instances
+
+
+def instance(cls: type, *args: Any) -> Any:
+    return native_base(cls).__new__(cls, *args)
+
+
+def hashable_instance(cls: type, args: tuple[Any, ...], fields: dict[str, Any]) -> Any:
+    """An instance that can be hashed at once, before a cycle through a set leads back to it."""
+    made = instance(cls, *args)
+    for name, value in fields.items():
+        object.__setattr__(made, name, value)
+    return made
+
+
+def set_dict(target: object, attributes: dict[str, Any]) -> None:
+    # Assigning keeps the dict's identity, which `vars(x)` and shared-state classes rely on.
+    object.__setattr__(target, "__dict__", attributes)
+
+
+def _fill_ordered(target: Any, items: list[tuple[Any, Any]]) -> None:
+    for key, value in items:
+        OrderedDict.__setitem__(target, key, value)
+
+
+def _fill_default(target: Any, contents: tuple[Any, list[tuple[Any, Any]]]) -> None:
+    defaultdict.__init__(target, *contents)
+
+
+_FILLERS: dict[str, Callable[[Any, Any], object]] = {
+    "list": list.extend,
+    "dict": dict.update,
+    "set": set.update,
+    "OrderedDict": _fill_ordered,
+    "defaultdict": _fill_default,
+    "deque": lambda target, contents: deque.__init__(target, *contents),
+}
+
+
+def fill_instance(target: Any, state: tuple[Any, dict[str, Any], str, Any]) -> None:
+    attributes, slots, container, contents = state
+    if attributes is not None:
+        set_dict(target, attributes)
+    for name, value in slots.items():
+        object.__setattr__(target, name, value)
+    if container:
+        _FILLERS[container](target, contents)
+
+
+def fill_module(target: types.ModuleType, state: tuple[dict[str, Any], bool]) -> None:
+    attributes, registered = state
+    types.ModuleType.__init__(target, attributes.get("__name__", ""))
+    vars(target).update(attributes)
+    if registered:
+        sys.modules[target.__name__] = target
+
+
+def exception(cls: type, args: tuple[Any, ...]) -> Any:
+    """Skips the class's own `__init__`, whose arguments seldom match `args`."""
+    made = instance(cls, *args)
+    next(base for base in cls.__mro__ if base.__module__ == "builtins").__init__(made, *args)  # type: ignore[misc]
+    return made
+
+
+# The standard library
+
+
+def call(maker: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return maker(*args, **kwargs)
+
+
+def descriptor(cls: type, args: tuple[Any, ...]) -> Any:
+    made = instance(cls)
+    native_base(cls).__init__(made, *args)
+    return made
+
+
+def reentrant_lock(depth: int) -> Any:
+    lock = threading.RLock()
+    for _ in range(depth):
+        lock.acquire()
+    return lock
+
+
+def context_variable(name: str, options: dict[str, Any]) -> Any:
+    return contextvars.ContextVar(name, **options)
+
+
+def set_context_variable(variable: contextvars.ContextVar[Any], state: tuple[Any]) -> None:
+    variable.set(*state)
+
+
+def weak_proxy(target: object) -> Any:
+    return weakref.proxy(target)
+
+
+def update(target: Any, contents: Any) -> None:
+    target.update(contents)
+
+
+def memory_view(
+    owner: Any, offset: int, size: int, format: Any, shape: tuple[int, ...], readonly: bool
+) -> Any:
+    view = memoryview(owner).cast("B")[offset : offset + size]
+    view = view.cast(format, shape) if size else view
+    return view.toreadonly() if readonly else view
+
+
+# numpy
+
+
+def array_memory(array: Any) -> memoryview:
+    """The bytes of an array that has no gaps, in the order that they lie in memory."""
+    import numpy as np
+
+    axes = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
+    return memoryview(np.asarray(array).transpose(axes).reshape(-1).view(np.uint8).data)
+
+
+def array(cls: type, shape: Any, dtype: Any, strides: Any, data: int | bytes | None) -> Any:
+    """An array that owns its memory. `data` is that memory, or its index in the group."""
+    import numpy as np
+
+    made: Any = np.ndarray.__new__(cls, shape, dtype, strides=strides)  # type: ignore[arg-type]
+    if isinstance(data, int):
+        destination.get().fill_array(data, array_memory(made))
+    elif data:
+        array_memory(made)[:] = data
+    return made
+
+
+def array_view(cls: type, owner: Any, offset: int, shape: Any, dtype: Any, strides: Any) -> Any:
+    import numpy as np
+
+    if isinstance(owner, np.ndarray) and not owner.flags.forc:
+        owner = owner.transpose(sorted(range(owner.ndim), key=lambda axis: -owner.strides[axis]))
+    return np.ndarray.__new__(cls, shape, dtype, owner, offset, strides)  # type: ignore[arg-type]
+
+
+def finish_array(target: Any, state: tuple[list[Any] | None, bool, dict[str, Any] | None]) -> None:
+    import numpy as np
+
+    items, writeable, attributes = state
+    flat = np.asarray(target).flat
+    for index, item in enumerate(items or ()):
+        flat[index] = item
+    if attributes:
+        vars(target).update(attributes)
+    if target.flags.writeable != writeable:
+        if writeable and isinstance(owner := target.base, np.ndarray):
+            # The view was taken before its owner was frozen.
+            owner.flags.writeable = target.flags.writeable = True
+            owner.flags.writeable = False
+        else:
+            target.flags.writeable = writeable

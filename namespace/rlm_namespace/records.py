@@ -1,0 +1,113 @@
+"""What a commit holds. These shapes, packed with msgpack, are the stored format."""
+
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+import msgpack
+
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+# Records are keyed by their group's first name. Process state has keys that sort apart from those.
+PROCESS_PREFIX = "%"
+GROUP_PREFIX = "="
+
+Records = Mapping[str, bytes]
+"""A whole state: packed records by key."""
+
+Delta = dict[str, bytes | None]
+"""The records that differ from the state before; `None` removes one."""
+
+
+def pack(value: Any) -> bytes:
+    packed: bytes = msgpack.packb(value, unicode_errors="surrogatepass")
+    return packed
+
+
+def unpack(data: bytes) -> Any:
+    return msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass")
+
+
+class Blob(NamedTuple):
+    """Bytes of any length: small ones in place, others as chunk addresses."""
+
+    size: int
+    inline: bytes = b""
+    chunks: tuple[bytes, ...] = ()
+
+
+class Binding(NamedTuple):
+    """One name in a group, with enough about its value to list it without loading it."""
+
+    name: str
+    slot: int
+    type: str
+    size: int
+    preview: str
+    digest: bytes
+    cell: int
+    lost: str = ""
+    """What will come back as a placeholder, if anything."""
+    whole: bool = False
+    """Whether that is the value itself rather than a part of it."""
+
+
+class Group(NamedTuple):
+    """Names that share objects, pickled one after another through one memo."""
+
+    bindings: tuple[Binding, ...]
+    slots: int
+    stream: Blob
+    buffers: tuple[Blob, ...]
+    """Protocol 5 buffers, in the order that the stream asks for them."""
+    arrays: tuple[Blob, ...]
+    """The memory of numpy arrays, which is read straight into place."""
+    uses: tuple[str, ...]
+    """Global names that code in this group mentions."""
+    plain: bool
+    """Holds only built-in data, so that loading it imports and runs nothing."""
+    python: str
+
+    @property
+    def key(self) -> str:
+        return GROUP_PREFIX + self.bindings[0].name
+
+    @property
+    def names(self) -> list[str]:
+        return [binding.name for binding in self.bindings]
+
+    @property
+    def eager(self) -> bool:
+        """Whether it is loaded at start rather than when a cell reaches it."""
+        return self.plain and not self.stream.chunks
+
+    def chunks(self) -> Iterator[bytes]:
+        for blob in (self.stream, *self.buffers, *self.arrays):
+            yield from blob.chunks
+
+    def without(self, names: Collection[str]) -> Self:
+        """The same stored values under fewer names."""
+        return self._replace(bindings=tuple(b for b in self.bindings if b.name not in names))
+
+    @classmethod
+    def unpack(cls, data: bytes) -> Self:
+        bindings, slots, stream, buffers, arrays, *rest = unpack(data)
+        return cls(
+            tuple(map(Binding._make, bindings)),
+            slots,
+            Blob._make(stream),
+            tuple(map(Blob._make, buffers)),
+            tuple(map(Blob._make, arrays)),
+            *rest,
+        )
+
+
+def groups_in(records: Mapping[str, bytes | None]) -> Iterator[Group]:
+    for key, body in records.items():
+        if body is not None and key.startswith(GROUP_PREFIX):
+            yield Group.unpack(body)
+
+
+def difference(old: Records, new: Records) -> Delta:
+    delta: Delta = dict.fromkeys(old.keys() - new.keys())
+    return delta | {key: body for key, body in new.items() if old.get(key) != body}

@@ -1,0 +1,72 @@
+"""Chooses how each kind of object is pickled."""
+
+import enum
+import types
+from typing import Any
+
+from rlm_namespace import rebuild
+from rlm_namespace.reducers import arrays, definitions, instances, resources, stdlib
+from rlm_namespace.reducers.protocol import Context, Reduced, Reducer, qualified
+from rlm_namespace.reducers.singletons import is_library
+
+_EXACT: dict[str, Reducer] = {
+    qualified(types.FunctionType): definitions.function,
+    qualified(types.BuiltinFunctionType): definitions.builtin,
+    qualified(types.MethodType): definitions.method,
+    qualified(types.CodeType): definitions.code,
+    qualified(types.CellType): definitions.cell,
+    "functools._lru_cache_wrapper": definitions.cached_function,
+    qualified(Reduced): lambda value, context: value.reduction,
+    qualified(rebuild.Lost): lambda value, context: context.lose(value, value._rlm_lost),
+    **stdlib.REDUCERS,
+}
+_FAMILIES: dict[type, Reducer] = {
+    type: definitions.klass,
+    types.ModuleType: definitions.module,
+    **stdlib.DESCRIPTORS,
+}
+
+
+def reducer_for(cls: type) -> Reducer:
+    if reducer := _EXACT.get(qualified(cls)):
+        return reducer
+    for family, reducer in _FAMILIES.items():
+        if issubclass(cls, family):
+            return reducer
+    if kind := resources.kind_of(cls):
+        return lambda value, context: context.lose(value, kind)
+    return arrays.reducer_for(cls) or _registered(cls) or _by_protocol(cls)
+
+
+def _registered(cls: type) -> Reducer | None:
+    """What cloudpickle knows, which includes all that libraries registered with `copyreg`."""
+    import cloudpickle
+
+    if type(cls).__hash__ is None or cls not in cloudpickle.Pickler.dispatch_table:
+        return None
+    registered = cloudpickle.Pickler.dispatch_table[cls]
+
+    def reduce(value: Any, context: Context) -> Any:
+        return registered(value)
+
+    return reduce
+
+
+def _by_protocol(cls: type) -> Reducer:
+    owners = instances.hook_owners(cls)
+    if issubclass(cls, BaseException) and all(base.__module__ == "builtins" for base in owners):
+        return instances.exception
+    if issubclass(cls, enum.Enum):
+        # An imported enum already has its members. One made in a cell is rebuilt with them.
+        imported = definitions.importable(cls)
+        return (not imported and instances.reducer_for(cls)) or instances.own_reduction
+    if owners or "__getnewargs_ex__" in dir(cls) or _names_its_arguments(cls):
+        return instances.own_reduction
+    return instances.reducer_for(cls) or instances.own_reduction
+
+
+def _names_its_arguments(cls: type) -> bool:
+    """A library's class may intern its instances in `__new__`, and then wants it called."""
+    return is_library(cls.__module__) and (
+        hasattr(cls, "__getnewargs__") or isinstance(cls.__new__, types.FunctionType)
+    )

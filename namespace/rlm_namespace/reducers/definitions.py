@@ -1,0 +1,193 @@
+"""Functions, classes and modules: by name where they can be imported, and otherwise by value."""
+
+import abc
+import functools
+import gc
+import linecache
+import marshal
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from rlm_namespace import reach, rebuild
+from rlm_namespace.reducers.protocol import Context, Reduced, with_state
+
+_HEAP_TYPE = 1 << 9
+_FUNCTION_ATTRIBUTES = (
+    *("__name__", "__qualname__", "__module__", "__doc__", "__dict__"),
+    *("__defaults__", "__kwdefaults__", "__annotations__", "__type_params__"),
+)
+_CLASS_HEADER = ("__module__", "__doc__", "__slots__")
+_BEHAVIOUR = (types.FunctionType, classmethod, staticmethod, property)
+# Built-in types whose own names lead nowhere are published under other names here.
+_TYPE_DIRECTORIES = ("types", "_collections_abc", "_thread", "weakref")
+
+
+def importable(value: object, qualname: str | None = None) -> bool:
+    name = getattr(value, "__module__", None)
+    if name == "__main__" or name not in sys.modules:
+        return False
+    parts = (qualname or getattr(value, "__qualname__", "")).split(".")
+    try:
+        return functools.reduce(getattr, parts, sys.modules[name]) is value
+    except AttributeError:
+        return False
+
+
+def function(value: types.FunctionType, context: Context) -> Any:
+    if importable(value):
+        return NotImplemented
+    code = value.__code__
+    namespace: Any = value.__globals__
+    carried = {}
+    if namespace is context.globals:
+        context.uses |= reach.names_in_code(code) | _names_in_annotations(value.__annotations__)
+    elif namespace is vars(sys.modules["__main__"]):
+        # It is leaving for another session, so it takes along the globals that it needs.
+        used = sorted(reach.names_in_code(code) & namespace.keys())
+        carried = {name: namespace[name] for name in used}
+        namespace = context.scratch.setdefault("__main__", {"__name__": "__main__"})
+    else:
+        # A library's wrapper must see its module's live dict. A copy would miss later changes.
+        owner = context.scratch.get(id(namespace)) or sys.modules.get(namespace.get("__name__"))
+        if getattr(owner, "__dict__", None) is namespace:
+            namespace = Reduced(vars, (owner,))
+    args = code, namespace, value.__closure__, _source(code.co_filename, context)
+    state = {name: getattr(value, name) for name in _FUNCTION_ATTRIBUTES if hasattr(value, name)}
+    return with_state(rebuild.function, args, rebuild.finish_function, (state, carried))
+
+
+def _names_in_annotations(annotations: Any) -> set[str]:
+    """Quoted annotations are looked up later, by dataclasses, pydantic and `get_type_hints`."""
+    quoted = annotations.values() if type(annotations) is dict else ()
+    return reach.names_in_text(" ".join(text for text in quoted if type(text) is str))
+
+
+def _source(filename: str, context: Context) -> Reduced | None:
+    entry = linecache.cache.get(filename)
+    if not filename.startswith("<") or entry is None or len(entry) != 4:
+        return None
+    step = Reduced(rebuild.source, (filename, "".join(entry[2])))
+    return context.scratch.setdefault(filename, step)  # type: ignore[no-any-return]
+
+
+def code(value: types.CodeType, context: Context) -> Any:
+    context.has_code = True
+    # Later marshal versions record reference counts, so equal code would give unequal bytes.
+    return marshal.loads, (marshal.dumps(value, 2),)
+
+
+def cell(value: types.CellType, context: Context) -> Any:
+    """Cells are objects of their own, so that closures which share one still do."""
+    try:
+        state = {"cell_contents": value.cell_contents}
+    except ValueError:
+        return rebuild.cell, ()
+    return with_state(rebuild.cell, (), rebuild.set_attributes, state)
+
+
+def method(value: types.MethodType, context: Context) -> Any:
+    # Looking the name up again would find a newer definition, or a subclass's.
+    owner = value.__self__
+    if isinstance(owner, type) or importable(type(owner)):
+        found = getattr(owner, getattr(value, "__name__", ""), None)
+        if type(found) is types.MethodType and found == value and importable(value.__func__):
+            return getattr, (owner, value.__name__)
+    return types.MethodType, (value.__func__, owner)
+
+
+def builtin(value: Any, context: Context) -> Any:
+    if value in (eval, exec, globals, locals, vars):
+        context.uses.add(reach.EVERYTHING)
+    reduction = value.__reduce__()
+    if isinstance(reduction, str) and value.__module__ is not None and not importable(value):
+        return context.lose(value, "built-in function that cannot be imported")
+    return reduction
+
+
+def cached_function(value: Any, context: Context) -> Any:
+    if importable(value):
+        return NotImplemented
+    parameters = value.cache_parameters()
+    args = value.__wrapped__, parameters["maxsize"], parameters["typed"]
+    state = dict(vars(value)), list(_cache_entries(value, **parameters))
+    return with_state(rebuild.cached_function, args, rebuild.fill_cache, state)
+
+
+def _cache_entries(cache: Any, maxsize: int | None, typed: bool) -> Iterator[tuple[Any, Any, Any]]:
+    """The calls that a cache holds, oldest first. Only the garbage collector is shown them."""
+    held = gc.get_referents(cache)
+    if maxsize is None:
+        entries = list(next(x for x in held if type(x) is dict and x is not vars(cache)).items())
+    else:
+        # Its own type comes first, and then each entry's key, result and link type.
+        links = held[1 : 1 + 3 * cache.cache_info().currsize]
+        entries = list(zip(links[::3], links[1::3], strict=True))
+    marker = next(x for x in reversed(held) if type(x) is object)
+    for key, answer in entries:
+        parts = key if type(key) is tuple else (key,)
+        mark = next((i for i, part in enumerate(parts) if part is marker), None)
+        # A typed key ends with the type of each argument.
+        if mark is None:
+            yield parts[: len(parts) // 2 if typed else None], {}, answer
+        else:
+            count = (len(parts) - 1 - 2 * mark) // 3 if typed else (len(parts) - 1 - mark) // 2
+            pairs = parts[mark + 1 : mark + 1 + 2 * count]
+            yield parts[:mark], dict(zip(pairs[::2], pairs[1::2], strict=True)), answer
+
+
+def klass(value: type, context: Context) -> Any:
+    if importable(value):
+        return NotImplemented
+    for directory in _TYPE_DIRECTORIES:
+        for name, found in vars(sys.modules[directory]).items():
+            if found is value:
+                return rebuild.imported, (directory, name)
+    if not value.__flags__ & _HEAP_TYPE or rebuild.native_base(value) is value:
+        return context.lose(value, f"class {value.__name__}, which cannot be imported")
+
+    header: dict[str, Any] = {"__qualname__": value.__qualname__}
+    behaviour, data = {}, {}
+    for name, member in vars(value).items():
+        if name in _CLASS_HEADER and not isinstance(member, _BEHAVIOUR):
+            header[name] = member
+        if isinstance(member, _BEHAVIOUR):
+            behaviour[name] = member
+        elif not _made_with_class(name, member, value):
+            data[name] = member
+    context.uses |= _names_in_annotations(data.get("__annotations__"))
+
+    # Methods go in first: the data may hold instances, which need `__hash__` or `__setstate__`.
+    state = Reduced(rebuild.fill_class, (value, behaviour)), data, _virtual_subclasses(value)
+    args = type(value), value.__name__, value.__bases__, header
+    return with_state(rebuild.empty_class, args, rebuild.finish_class, state)
+
+
+def _made_with_class(name: str, member: Any, cls: type) -> bool:
+    slot = type(member) in (types.MemberDescriptorType, types.GetSetDescriptorType)
+    # `copyreg` caches slot names on a class when it first pickles an instance.
+    return name in ("_abc_impl", "__slotnames__") or (slot and member.__objclass__ is cls)
+
+
+def _virtual_subclasses(cls: type) -> list[type]:
+    if not isinstance(cls, abc.ABCMeta):
+        return []
+    registry = (reference() for reference in abc._get_dump(cls)[0])  # type: ignore[attr-defined]
+    return sorted(filter(None, registry), key=lambda registered: registered.__qualname__)
+
+
+def module(value: types.ModuleType, context: Context) -> Any:
+    namespace = vars(value)
+    name = namespace.get("__name__", "")
+    if namespace is context.globals:
+        context.uses.add(reach.EVERYTHING)
+    if vars(sys.modules.get("rlm", sys)).get(name) is value:
+        return rebuild.imported, ("rlm", name)  # A mount, such as `tools`.
+    made_in_a_cell = namespace.get("__spec__") is None and name not in ("__main__", "rlm")
+    if sys.modules.get(name) is value and (not made_in_a_cell or "." in name):
+        return rebuild.module, (name,)
+    context.scratch[id(namespace)] = value
+    state = {key: item for key, item in namespace.items() if key not in ("__spec__", "__loader__")}
+    registered = sys.modules.get(name) is value
+    return with_state(rebuild.instance, (type(value),), rebuild.fill_module, (state, registered))

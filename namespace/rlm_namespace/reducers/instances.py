@@ -1,0 +1,142 @@
+"""Instances of classes that say nothing about pickling.
+
+Pickle's default rebuilds them through the class's own `__new__`, `__init__`, `__getattr__` and
+`__setitem__`, which then fail on a half-made object or repeat their side effects. These reducers
+go around all of them.
+"""
+
+import copyreg
+import enum
+import pickle
+import types
+import typing
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+from rlm_namespace import rebuild
+from rlm_namespace.reducers.protocol import Context, Reducer, with_state
+
+HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
+_ATOMS = frozenset({str, int, float, bool, bytes, complex, types.NoneType})
+
+# Values that are given to `__new__`, read without calling a subclass's overrides.
+_IMMUTABLE: dict[type, Callable[[Any], tuple[Any, ...]]] = {
+    object: lambda value: (),
+    tuple: lambda value: (tuple(tuple.__iter__(value)),),
+    frozenset: lambda value: (list(frozenset.__iter__(value)),),
+    str: str.__getnewargs__,
+    bytes: bytes.__getnewargs__,
+    int: int.__getnewargs__,
+    float: float.__getnewargs__,
+}
+# Contents that are put in afterwards. A subclass comes before its base.
+_MUTABLE: dict[type, Callable[[Any], Any]] = {
+    OrderedDict: lambda value: list(OrderedDict.items(value)),
+    defaultdict: lambda value: (value.default_factory, list(dict.items(value))),
+    dict: lambda value: list(dict.items(value)),
+    list: list.copy,
+    set: lambda value: list(set.__iter__(value)),
+    deque: lambda value: (list(deque.__iter__(value)), value.maxlen),
+}
+# Their hooks only restate the contents, or name a global that a cell's class does not have.
+_ORDINARY = {*_IMMUTABLE, *_MUTABLE, Counter, enum.Enum, typing.NewType}
+
+
+def hook_owners(cls: type) -> list[type]:
+    return [
+        base
+        for base in cls.__mro__
+        if type(base).__hash__ is None or base not in _ORDINARY
+        if any(hook in vars(base) for hook in HOOKS)
+    ]
+
+
+def reducer_for(cls: type) -> Reducer | None:
+    """A reducer for `cls`, unless it keeps state that only its own hooks can give."""
+    native = rebuild.native_base(cls)
+    container = next((base for base in _MUTABLE if issubclass(cls, base)), None)
+    if native not in _IMMUTABLE and native not in _MUTABLE:
+        return None
+    slots = copyreg._slotnames(cls)  # type: ignore[attr-defined]
+    # A C type may keep state of its own without defining `__new__`.
+    if native is object and cls.__basicsize__ > object.__basicsize__ + 8 * (len(slots) + 2):
+        return None
+    new_args = _IMMUTABLE.get(native, _IMMUTABLE[object])
+    hashed = isinstance(cls.__hash__, types.FunctionType)
+    has_dict = cls.__dictoffset__ != 0
+
+    def reduce(value: Any, context: Context) -> Any:
+        attributes = object.__getattribute__(value, "__dict__") if has_dict else None
+        filled = _slot_values(value, slots) if slots else {}
+        maker, args = rebuild.instance, (cls, *new_args(value))
+        if hashed:
+            fields = filled | (attributes or {})
+            early = {name: field for name, field in fields.items() if _settled(field, depth=4)}
+            maker, args = rebuild.hashable_instance, (cls, args[1:], early)  # type: ignore[assignment]
+        if container is not None:
+            state = attributes, filled, container.__name__, _MUTABLE[container](value)
+            return with_state(maker, args, rebuild.fill_instance, state)
+        if filled:
+            return with_state(maker, args, rebuild.fill_instance, (attributes, filled, "", None))
+        return with_state(maker, args, rebuild.set_dict, attributes)
+
+    return reduce
+
+
+def _slot_values(value: object, slots: list[str]) -> dict[str, Any]:
+    found = {}
+    for name in slots:
+        try:
+            found[name] = object.__getattribute__(value, name)
+        except AttributeError:
+            continue
+    return found
+
+
+def _settled(value: Any, depth: int) -> bool:
+    """Whether a value is sure to be complete without its holder, so that it may come first."""
+    cls = type(value)
+    if type(cls) is type and cls in _ATOMS:
+        return True
+    if depth == 0:
+        return False
+    if issubclass(cls, tuple | frozenset | list | dict):
+        parts = [*dict.keys(value), *dict.values(value)] if issubclass(cls, dict) else value
+        return len(parts) <= 64 and all(_settled(part, depth - 1) for part in parts)
+    if issubclass(cls, enum.Enum) or cls.__module__ in ("datetime", "decimal", "uuid", "pathlib"):
+        return True
+    if cls.__module__ != "__main__" or issubclass(cls, type | set | deque):
+        return False
+    fields = _slot_values(value, ["__dict__", *copyreg._slotnames(cls)])  # type: ignore[attr-defined]
+    return all(_settled(field, depth - 1) for field in fields.values())
+
+
+def exception(value: BaseException, context: Context) -> Any:
+    cls = type(value)
+    builtin: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    _, args, *state = builtin.__reduce__(value)
+    attributes = dict(*state) | _slot_values(value, copyreg._slotnames(cls))  # type: ignore[attr-defined]
+    for name in ("args", "__cause__", "__context__", "__suppress_context__"):
+        attributes[name] = getattr(value, name)
+    return with_state(
+        rebuild.exception, (cls, args), rebuild.fill_instance, (None, attributes, "", None)
+    )
+
+
+def own_reduction(value: Any, context: Context) -> Any:
+    """What the object's class asks for, mended where that is known to fail on loading."""
+    cls = type(value)
+    reduction = cls.__reduce_ex__(value, 5)
+    if isinstance(reduction, str):
+        # A name. In `__main__` it would refer to the very variable that is being saved.
+        fallback = reducer_for(cls)
+        if getattr(value, "__module__", None) == "__main__" and fallback:
+            return fallback(value, context)
+        pickle.dumps(value, 5)  # If the name leads nowhere, fail here and cost only this object.
+        return reduction
+    if len(reduction) in (3, 4, 5) and type(reduction[2]) is dict:
+        forwards = hasattr(cls, "__getattr__") and not hasattr(cls, "__setstate__")
+        if forwards:  # Looking for `__setstate__` on the empty object would never end.
+            return (*reduction, None, None)[:5] + (rebuild.set_dict,)  # noqa: RUF005
+    return reduction

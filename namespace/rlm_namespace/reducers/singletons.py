@@ -1,0 +1,58 @@
+"""Objects that a library made and keeps: sentinels, `random`'s generator, `rcParams`.
+
+The library compares them by identity or reads them itself, so a copy would be a different thing.
+"""
+
+import sys
+import sysconfig
+import types
+from functools import cache
+
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_SENTINELS = (object, types.MappingProxyType)
+_NAMED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+
+
+@cache
+def is_library(module_name: str) -> bool:
+    """Whether a module is installed, rather than the user's own code."""
+    if module_name.partition(".")[0] in sys.stdlib_module_names:
+        return True
+    file = getattr(sys.modules.get(module_name), "__file__", None) or ""
+    return file.startswith(_INSTALLED) or "/site-packages/" in file
+
+
+def _package(module_name: object) -> str:
+    return str(module_name).partition(".")[0].lstrip("_")
+
+
+class Singletons:
+    def __init__(self) -> None:
+        self.places: dict[int, tuple[str, str]] = {}
+        self._scanned: set[str] = {"__main__", "builtins"}
+        self._module_count = 0
+
+    def refresh(self) -> None:
+        if len(sys.modules) == self._module_count:
+            return
+        self._module_count = len(sys.modules)
+        fresh = sys.modules.keys() - self._scanned
+        self._scanned |= fresh
+        # Shorter paths come last and win: they are the likeliest to outlast an upgrade.
+        for name in sorted(fresh, key=lambda name: (-len(name), name)):
+            if type(module := sys.modules.get(name)) is types.ModuleType:
+                self._scan(name, module)
+
+    def _scan(self, name: str, module: types.ModuleType) -> None:
+        package = _package(name)
+        for attribute, value in list(vars(module).items()):
+            cls = type(value)
+            if issubclass(cls, _NAMED):
+                continue
+            if cls in _SENTINELS or (_package(cls.__module__) == package and is_library(name)):
+                self.places[id(value)] = name, attribute
+
+    def place_of(self, value: object) -> tuple[str, str] | None:
+        module_name, attribute = place = self.places[id(value)]
+        held = getattr(sys.modules.get(module_name), "__dict__", {}).get(attribute)
+        return place if held is value else None

@@ -1,0 +1,171 @@
+"""Standard-library objects that pickle refuses, or copies where it should share."""
+
+import gc
+import pickle
+import re
+import struct
+import types
+from collections import OrderedDict
+from functools import cache
+from typing import Any
+
+from rlm_namespace import rebuild
+from rlm_namespace.reducers.definitions import importable
+from rlm_namespace.reducers.protocol import Context, Reducer, with_state
+
+
+def _dict_view(value: Any, context: Context) -> Any:
+    """A view stays a view of its dict, where cloudpickle would make it one of a copy."""
+    kind = type(value).__name__
+    base = OrderedDict if kind.startswith("o") else dict
+    return getattr(base, kind.partition("_")[2]), (gc.get_referents(value)[0],)
+
+
+def _mapping_proxy(value: Any, context: Context) -> Any:
+    return types.MappingProxyType, (gc.get_referents(value)[0],)
+
+
+def _memory_view(value: memoryview, context: Context) -> Any:
+    from ctypes import addressof, c_char
+
+    owner, offset = value.obj, 0
+    if value.readonly and type(owner) is bytes or not value.nbytes:  # noqa: RUF021
+        owner = owner if value.nbytes == len(owner) and value.contiguous else value.tobytes()  # type: ignore[arg-type]
+    elif not value.c_contiguous:
+        return context.lose(value, "strided memoryview")
+    elif value.nbytes != memoryview(owner).nbytes:
+        offset = addressof(c_char.from_buffer(value)) - addressof(c_char.from_buffer(owner))
+    args = owner, offset, value.nbytes, value.format, value.shape, value.readonly
+    return rebuild.memory_view, args
+
+
+def _reentrant_lock(value: Any, context: Context) -> Any:
+    """dill brings an unlocked RLock back locked for ever."""
+    depth = re.findall(r"count=(\d+)", repr(value))[0] if value._is_owned() else 0
+    return rebuild.reentrant_lock, (int(depth),)
+
+
+def _context_variable(value: Any, context: Context) -> Any:
+    options = {}
+    held = gc.get_referents(value)  # Its name, and its default if it has one.
+    if len(held) > 1:
+        options["default"] = held[1]
+    unset = object()
+    current = value.get(unset)
+    state = None if current is unset else (current,)
+    args = value.name, options
+    return with_state(rebuild.context_variable, args, rebuild.set_context_variable, state)
+
+
+def _weak_mapping(value: Any, context: Context) -> Any:
+    return with_state(type(value), (), rebuild.update, list(value.items()))
+
+
+def _weak_set(value: Any, context: Context) -> Any:
+    return with_state(type(value), (), rebuild.update, list(value))
+
+
+def _weak_proxy(value: Any, context: Context) -> Any:
+    return rebuild.weak_proxy, (value.__repr__.__self__,)
+
+
+def _match(value: re.Match[Any], context: Context) -> Any:
+    for start in (value.pos, value.start()):
+        for attempt in (re.Pattern.search, re.Pattern.fullmatch):
+            args = value.re, value.string, start, value.endpos
+            if (again := attempt(*args)) and again.regs == value.regs:
+                return attempt, args
+    return context.lose(value, "regular expression match")
+
+
+def _type_parameter(value: Any, context: Context) -> Any:
+    if importable(value, value.__name__):
+        return value.__name__
+    options = {
+        name: getattr(value, f"__{name}__")
+        for name in ("bound", "covariant", "contravariant", "infer_variance", "default")
+        if hasattr(value, f"__{name}__")
+    }
+    if options.get("infer_variance") is False:
+        del options["infer_variance"]
+    args = value.__name__, *getattr(value, "__constraints__", ())
+    return rebuild.call, (type(value), args, options)
+
+
+def _type_alias(value: Any, context: Context) -> Any:
+    if importable(value, value.__name__):
+        return value.__name__
+    args = value.__name__, value.__value__
+    return rebuild.call, (type(value), args, {"type_params": value.__type_params__})
+
+
+def _property(value: property, context: Context) -> Any:
+    args = value.fget, value.fset, value.fdel, value.__doc__
+    attributes = getattr(value, "__dict__", None)
+    return with_state(rebuild.descriptor, (type(value), args), rebuild.set_dict, attributes)
+
+
+def _wrapped_method(value: Any, context: Context) -> Any:
+    return rebuild.descriptor, (type(value), (value.__func__,))
+
+
+@cache
+def _dill_recorder() -> Any:
+    import dill
+
+    class Recorder(dill.Pickler):  # type: ignore[misc]
+        """Keeps the reduction that dill would write."""
+
+        def save_reduce(self, *reduction: Any, obj: object) -> None:
+            self.reduction = reduction
+
+    return Recorder
+
+
+def through_dill(value: Any, context: Context) -> Any:
+    """Borrow dill's reduction, and leave its parts to our pickler.
+
+    A pickle of dill's own would copy what a weak reference points at, and reopen any file in it.
+    """
+    recorder = _dill_recorder()(types.SimpleNamespace(write=len), pickle.HIGHEST_PROTOCOL)
+    recorder.dispatch[type(value)](recorder, value)
+    return recorder.reduction
+
+
+def _thread_local(value: Any, context: Context) -> Any:
+    return with_state(rebuild.instance, (type(value),), rebuild.set_attributes, vars(value))
+
+
+# Keyed by class name, so that nothing is imported for a table entry. Subclasses are not included.
+REDUCERS: dict[str, Reducer] = {
+    **{
+        f"builtins.{base}_{view}": _dict_view
+        for base in ("dict", "odict")
+        for view in ("keys", "values", "items")
+    },
+    "builtins.mappingproxy": _mapping_proxy,
+    "builtins.memoryview": _memory_view,
+    "builtins.super": through_dill,
+    "_thread.lock": through_dill,
+    "_thread.RLock": _reentrant_lock,
+    "_thread._local": _thread_local,
+    "weakref.ReferenceType": through_dill,
+    "weakref.ProxyType": _weak_proxy,
+    "weakref.CallableProxyType": _weak_proxy,
+    "weakref.WeakKeyDictionary": _weak_mapping,
+    "weakref.WeakValueDictionary": _weak_mapping,
+    "_weakrefset.WeakSet": _weak_set,
+    "_contextvars.ContextVar": _context_variable,
+    "re.Match": _match,
+    "_struct.Struct": lambda value, context: (struct.Struct, (value.format,)),
+    "typing.TypeVar": _type_parameter,
+    "typing.ParamSpec": _type_parameter,
+    "typing.TypeVarTuple": _type_parameter,
+    "typing.TypeAliasType": _type_alias,
+}
+
+DESCRIPTORS: dict[type, Reducer] = {
+    property: _property,
+    classmethod: _wrapped_method,
+    staticmethod: _wrapped_method,
+}

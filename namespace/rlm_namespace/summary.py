@@ -1,0 +1,58 @@
+"""Types and previews that are stored with a commit. No user code runs here, not even `__repr__`."""
+
+import types
+from itertools import islice
+from typing import Any
+
+_WIDTH = 80
+_BRACKETS = {list: "[]", tuple: "()", set: "{}", frozenset: "{}", dict: "{}"}
+_SHAPED = {"numpy", "pandas", "polars", "pyarrow", "torch"}
+
+
+def type_name(cls: type) -> str:
+    package = str(cls.__module__).partition(".")[0].strip("_")
+    return cls.__name__ if package in ("builtins", "main") else f"{package}.{cls.__name__}"
+
+
+def preview(value: object) -> str:
+    text = _sketch(value, depth=2)
+    return text if len(text) <= _WIDTH else text[: _WIDTH - 1] + "…"
+
+
+def _sketch(value: Any, depth: int) -> str:
+    cls = type(value)
+    if type(cls) is not type and not issubclass(cls, type):
+        return f"<{cls.__name__}>"
+    if cls in (str, bytes, bytearray):
+        return repr(value[:_WIDTH])
+    if cls is int and value.bit_length() > 256:
+        return f"<int of {value.bit_length()} bits>"
+    if cls in (int, float, complex, bool, range, types.NoneType):
+        return repr(value)
+    if type(cls) is type and cls in _BRACKETS:
+        return _sketch_container(value, depth)
+    if cls is types.FunctionType:
+        code = value.__code__
+        return f"{value.__name__}({', '.join(code.co_varnames[: code.co_argcount])})"
+    if cls is types.ModuleType or issubclass(cls, type):
+        return str(value.__name__)
+    if str(cls.__module__).partition(".")[0] in _SHAPED and hasattr(cls, "shape"):
+        shape = tuple(value.shape)
+        return f"<{cls.__name__} of shape {shape}>" if shape else str(value)
+    return f"<{cls.__name__}>"
+
+
+def _sketch_container(value: Any, depth: int) -> str:
+    if not value:
+        return repr(value)
+    shown = 6 if depth else 0
+    if isinstance(value, dict):
+        pairs = islice(value.items(), shown)
+        parts = [f"{_sketch(key, 0)}: {_sketch(item, depth - 1)}" for key, item in pairs]
+    else:
+        parts = [_sketch(item, depth - 1) for item in islice(value, shown)]
+    opening, closing = _BRACKETS[type(value)]
+    if len(value) <= shown:
+        return opening + ", ".join(parts) + closing
+    body = opening + ", ".join([*parts, "…"]) + closing
+    return f"{len(value):,} items: {body}" if depth == 2 else body
