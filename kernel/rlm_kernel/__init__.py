@@ -1,0 +1,1 @@
+"""A Jupyter kernel in a process of its own (the guest), and what drives it (the host)."""

@@ -1,0 +1,7 @@
+"""Entry point of the kernel process. Its arguments are the descriptors of two sockets."""
+
+import sys
+
+from rlm_kernel.guest.supervisor import supervise
+
+supervise(lifeline=int(sys.argv[1]), handoff=int(sys.argv[2]), folder=sys.argv[3])

@@ -1,0 +1,77 @@
+"""Starts ipykernel with no profile, no connection file and no TCP port."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import sys
+import types
+from typing import Any, NoReturn
+
+import zmq
+from ipykernel.iostream import IOPubThread
+from ipykernel.kernelapp import IPKernelApp
+from traitlets.config import Config
+
+from rlm_kernel import handoff
+from rlm_kernel.guest.kernel import Kernel
+
+# ipykernel would spend a sixth of its start-up importing a debugger that nothing here can reach.
+sys.modules["debugpy"] = None  # type: ignore[assignment]
+import ipykernel.debugger  # noqa: E402, F401
+
+del sys.modules["debugpy"]
+
+
+def _skip(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+class App(IPKernelApp):
+    # The key would be in the connection file. The supervisor does the heartbeat's job.
+    init_connection_file = write_connection_file = log_connection_info = _skip
+    init_heartbeat = init_poller = _skip
+    # The user's IPython profile and start-up files would make sessions differ between machines.
+    load_config_file = init_extensions = init_code = init_pdb = _skip
+
+    def init_io(self) -> None:
+        """Output goes to plain pipes, which outlive a crash and hold back a flood."""
+        self.displayhook = types.SimpleNamespace()
+
+    def init_control(self, context: Any) -> None:
+        super().init_control(context)
+        self.shell_channel_thread = None  # It serves subshells, at the cost of a hop per message.
+
+    def init_iopub(self, context: Any) -> None:
+        """As ipykernel's, less the unsigned TCP socket that it opens for forked processes."""
+        publisher = context.socket(zmq.XPUB)
+        self.iopub_port = self._bind_socket(publisher, self.iopub_port)
+        self.configure_tornado_logger()
+        self.iopub_thread = IOPubThread(publisher, pipe=False, session=self.session)
+        self.iopub_thread.start()
+        self.iopub_socket = self.iopub_thread.background_socket
+
+
+def serve(descriptor: int) -> NoReturn:
+    connection = socket.socket(fileno=descriptor)
+    connection.set_inheritable(False)
+    settings = handoff.receive(connection)
+    sys.argv[:] = [""]
+    for name in settings["unset"]:
+        os.environ.pop(name, None)
+
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    config = Config(
+        HistoryManager={"enabled": False, "hist_file": ":memory:"},
+        InteractiveShell={"colors": "nocolor", "cache_size": 0, "display_page": True},
+    )
+    app = App.instance(config=config, kernel_class=Kernel, ipython_dir=settings["folder"])
+    app.load_connection_info(settings["connection"])
+    app.initialize([])
+    connection.sendall(handoff.frame(app.kernel.prepare(settings, connection, loop)))
+    app.kernel.start()
+    while True:
+        # asyncio lets these two out of any task, and one task's exit must not end the kernel.
+        with contextlib.suppress(KeyboardInterrupt, SystemExit):
+            loop.run_forever()

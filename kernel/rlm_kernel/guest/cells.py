@@ -1,0 +1,204 @@
+"""Runs, stops and saves cells."""
+
+import __future__
+
+import _thread
+import asyncio
+import contextlib
+import os
+import resource
+import signal
+import socket
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from contextvars import copy_context
+from pathlib import Path
+from typing import Any
+
+from rlm_kernel.guest import origins, tracebacks
+from rlm_kernel.guest.bridge import Bridge
+from rlm_kernel.guest.preload import preload
+from rlm_kernel.guest.shell import MainModule, Shell
+from rlm_kernel.guest.streams import Streams
+from rlm_namespace.blobs import Blobs
+from rlm_namespace.chunks import ChunkStore
+from rlm_namespace.draft import Workshop
+from rlm_namespace.guard import Guard
+from rlm_namespace.live import Namespace
+from rlm_namespace.reach import names_in_cell
+from rlm_namespace.records import Delta, Group, Records
+
+_MAX_RESULT = 64 << 20
+_SETTLE_SECONDS = 0.5
+
+
+class Cells:
+    def __init__(
+        self,
+        shell: Shell,
+        settings: dict[str, Any],
+        handoff: socket.socket,
+        loop: asyncio.AbstractEventLoop,
+    ) -> None:
+        self._shell = shell
+        self._loop = loop
+        self._streams = Streams(handoff)
+        self.call = Bridge(settings["bridge"], settings["bridge_key"]).call
+        blobs = Blobs(ChunkStore(Path(settings["chunks"])), Path(settings["outbox"]))
+        guard = Guard(heartbeat=lambda: os.utime(settings["folder"]))
+        self.namespace = Namespace(Workshop(shell.user_ns, blobs, guard), self._loading)
+        self._preloaded = preload(settings, self)
+        # One context for all cells, so that a context variable keeps its value between them.
+        self._context = copy_context()
+        self._task: asyncio.Task[None] | None = None
+        self._origins: list[origins.Origin] = []
+        self._stop_requested = 0
+        self._children = _child_activity()
+
+        shell.show = lambda text, images: self.call("_show", text, images)
+        MainModule.revive = self._revive
+        origins.track(loop)
+        warnings.filterwarnings("ignore", "To exit: use")
+
+    def restore(self, records: Records) -> dict[str, Any]:
+        notices = self._context.run(self.namespace.restore, records)
+        # `from __future__ import annotations` holds for every later cell.
+        for binding, _ in self.namespace.bindings():
+            if (binding.name, binding.type) == ("annotations", "future._Feature"):
+                self._shell.compile.flags |= __future__.annotations.compiler_flag
+        return {"notices": notices}
+
+    async def run(self, cell: int, code: str) -> dict[str, Any]:
+        shell = self._shell
+        previous, origin = self._streams.newest, self._streams.begin(cell)
+        if previous and previous not in self._origins:
+            self._streams.retire(previous)
+        self._origins.append(origin)
+        signal.signal(signal.SIGINT, self._on_sigint)
+        self._context.run(origins.origin.set, origin)
+        self._task = asyncio.Task(self._execute(origin, code), context=self._context)
+        with contextlib.suppress(asyncio.CancelledError, KeyboardInterrupt):
+            await self._task
+        self._task = None
+
+        error, shell.error, shell.last_execution_result = shell.error, None, None
+        result, shell.result = shell.result, None
+        known = [name for name in shell.user_ns if type(name) is str] if error else []
+        children, self._children = self._children, _child_activity()
+        return {
+            "result": result and result[:_MAX_RESULT],
+            "error": error and tracebacks.render(error, known + self._preloaded),
+            "stopped": origin.stopped,
+            "notices": list(self._tidy(error)),
+            "failures": self.namespace.failures,
+            "spawned": self._children is None or self._children != children,
+        }
+
+    async def _execute(self, origin: origins.Origin, code: str) -> None:
+        shell = self._shell
+        try:
+            if self._stop_requested == origin.cell:
+                self._on_sigint()
+            shell.execution_count = origin.cell
+            shell.source = shell.transform_cell(code)
+            origin.reach = names_in_cell(shell.source)
+            self.namespace.reach(origin.reach)
+            try:
+                result = await shell.run_cell_async(code, transformed_cell=shell.source)
+            finally:
+                shell.events.trigger("post_execute")  # Figures are drawn here.
+            shell.events.trigger("post_run_cell", result)
+        except BaseException as error:
+            shell.error = error
+
+    def _tidy(self, error: BaseException | None) -> Iterator[str]:
+        handle = sys.modules["rlm"]
+        if self._shell.user_ns.pop("rlm", handle) is not handle:
+            yield "`rlm` is the session's handle, so the value bound to it was dropped."
+        if isinstance(error, NameError) and self.namespace.is_deferred(error.name or ""):
+            self._context.run(self._revive, error.name or "")
+            yield f"`{error.name}` was saved but not yet loaded. It is now: run the cell again."
+
+    def _revive(self, name: str) -> None:
+        self.namespace.reach([name])
+
+    @contextlib.contextmanager
+    def _loading(self, group: Group) -> Iterator[None]:
+        """Loading runs code that may crash, and then the host should know whom to blame."""
+        if group.plain:
+            yield
+            return
+        self.call("_loading", group.names)
+        try:
+            yield
+        finally:
+            self.call("_loading", [])
+
+    def stop(self, cell: int) -> None:
+        """Called on the control thread."""
+        self._stop_requested = cell
+        # The flag gets through `os.system`, which ignores the signal. The signal ends a wait.
+        _thread.interrupt_main()
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    def _on_sigint(self, *args: object) -> None:
+        origin, task = self._streams.newest, self._task
+        if origin is None or task is None or task.done():
+            return
+        if self._stop_requested == origin.cell:
+            origin.stopped = True
+            origin.cancel_threads()  # The cell may be waiting for them.
+        running = asyncio.current_task(self._loop)
+        if running is task:
+            raise KeyboardInterrupt
+        self._loop.call_soon_threadsafe(task.cancel)
+        if running and origins.origin.get(None):
+            raise asyncio.CancelledError  # The user's task may be the one that hogs the loop.
+
+    async def settle(self) -> bool:
+        """End all that the stopped cell started. Returns whether it all did end."""
+        origin = self._streams.newest
+        assert origin is not None
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while origin.active(self._loop):
+            if time.monotonic() > deadline:
+                return False
+            origin.cancel(self._loop)
+            await asyncio.sleep(0.01)
+        return True
+
+    def save(self, cell: int, sweep: bool, retry: bool) -> Delta:
+        if sweep:
+            self.namespace.touch_all()
+        # Whatever a cell left running may have changed whatever that cell could reach.
+        active = [origin for origin in self._origins if origin.active(self._loop)]
+        for origin in self._origins:
+            if origin in active or origin is not self._streams.newest:
+                self._context.run(self.namespace.reach, origin.reach)
+        delta = self._context.run(self.namespace.save, cell, retry=retry)
+        for origin in self._origins:
+            if origin not in active and origin is not self._streams.newest:
+                self._streams.retire(origin)
+        self._origins = active
+        return delta
+
+    def bind(self, groups: list[bytes]) -> None:
+        for packed in groups:
+            self.namespace.bind(Group.unpack(packed))
+
+    def close(self) -> None:
+        self.namespace.shop.losses.close_files()
+
+
+def _child_activity() -> Any:
+    """`None` while there are child processes; otherwise a value that changes when one ends."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return resource.getrusage(resource.RUSAGE_CHILDREN)
+    except AttributeError:  # macOS has no `waitid` before Python 3.13.
+        pass
+    return None

@@ -1,0 +1,120 @@
+"""IPython, made to keep nothing and to wait for nobody."""
+
+import ast
+import builtins
+import subprocess
+import sys
+import types
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from ipykernel.displayhook import ZMQShellDisplayHook
+from ipykernel.jsonutil import encode_images
+from ipykernel.zmqshell import ZMQDisplayPublisher, ZMQInteractiveShell
+from IPython.core.compilerop import CachingCompiler
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets import Type
+
+Bundle = dict[str, Any]
+IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_MARKUP_TYPES = ("text/markdown", "text/latex", "text/html")
+AWAITABLE = "__rlm_awaitable__"
+"""A builtin that saved functions call, so its name is part of the stored format."""
+
+
+class MainModule(types.ModuleType):
+    """Lets `pickle` and other libraries find a variable of `__main__` that is not yet loaded."""
+
+    revive: Callable[[str], object] = staticmethod(lambda name: None)
+
+    def __getattr__(self, name: str) -> Any:
+        MainModule.revive(name)
+        return object.__getattribute__(self, name)
+
+
+class Compiler(CachingCompiler):
+    def get_code_name(self, raw_code: str, transformed_code: str, number: int) -> str:
+        # Functions travel between sessions with their source, so a number alone would collide.
+        checksum = zlib.crc32(transformed_code.encode(errors="replace"))
+        return f"<cell {number} {checksum:08x}>"
+
+
+class _AwaitMounts(ast.NodeTransformer):
+    """Models write `await rlm.run(...)`, although mount calls return plain values."""
+
+    def visit_Await(self, node: ast.Await) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(call := node.value, ast.Call):
+            wrapper = ast.Call(ast.Name(AWAITABLE, ast.Load()), [call.func], [])
+            call.func = ast.copy_location(wrapper, call.func)
+        return node
+
+
+class _Hook(ZMQShellDisplayHook):
+    def __call__(self, result: object = None) -> None:
+        shell = self.shell
+        assert isinstance(shell, Shell)
+        quiet = ";" in shell.source and self.semicolon_at_end_of_expression(shell.source)
+        if result is not None and not quiet:
+            text, images = split(self.compute_format_data(result)[0])
+            shell.result = text
+            if images:
+                shell.show("", images)
+
+
+class _Publisher(ZMQDisplayPublisher):
+    def publish(self, data: Bundle, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        assert isinstance(self.shell, Shell)
+        text, images = split(data)
+        self.shell.show(text + "\n" if text and not images else "", images)
+
+    def clear_output(self, wait: bool = False) -> None:
+        pass
+
+
+def split(bundle: Bundle) -> tuple[str, list[tuple[str, str]]]:
+    """What a model can take in: text, and an image in base64."""
+    text = bundle.get("text/plain", "")
+    if not text or text.startswith("<IPython.core.display."):
+        text = next((bundle[kind] for kind in _MARKUP_TYPES if kind in bundle), text)
+    encoded = encode_images(bundle)
+    return text, [(kind, encoded[kind]) for kind in IMAGE_TYPES if kind in bundle][:1]
+
+
+class Shell(ZMQInteractiveShell):
+    displayhook_class = Type(_Hook)
+    display_pub_class = Type(_Publisher)
+
+    source = ""
+    result: str | None = None
+    error: BaseException | None = None
+    show: Callable[[str, list[tuple[str, str]]], object]
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.ast_transformers.append(_AwaitMounts())
+        # The globals are the user's alone. What IPython put there works as well from builtins.
+        for name in ("In", "Out", "_ih", "_oh", "exit", "quit", "open", "_", "__", "___"):
+            self.user_ns.pop(name, None)
+        vars(builtins)["get_ipython"] = self.user_ns.pop("get_ipython")
+        self.builtin_trap.auto_builtins.clear()
+
+    def init_environment(self) -> None:
+        """ipykernel's would force colour on every subprocess."""
+
+    def init_hooks(self) -> None:
+        InteractiveShell.init_hooks(self)  # ipykernel's would send `help?` to a notebook's pager.
+
+    def system(self, cmd: str) -> None:  # type: ignore[override]
+        """IPython gives `!cmd` a terminal, on which it could wait for a keyboard for ever."""
+        command = self.var_expand(cmd, depth=1)
+        self.user_ns["_exit_code"] = subprocess.call(command, shell=True)
+
+    def showtraceback(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
+        self.error = exc_tuple[1] if exc_tuple else sys.exception()
+
+    def showsyntaxerror(self, *args: Any, **kwargs: Any) -> None:
+        self.error = sys.exception()
+
+    showindentationerror = showsyntaxerror

@@ -1,0 +1,87 @@
+"""The kernel's parent: a small process whose only job is that nothing outlives the session.
+
+A kernel stuck in C code cannot notice that its host has died, and a dead kernel cannot clean up
+after itself. This process can do both.
+"""
+
+import _thread
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+from typing import NoReturn
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_LINUX = sys.platform == "linux"
+
+
+def supervise(lifeline: int, handoff: int, folder: str) -> NoReturn:
+    """Run a kernel until it dies or the host closes `lifeline`, then report how it ended."""
+    # Orphans come to us rather than to init, so even a daemon's double fork can be found.
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    if (kernel := os.fork()) == 0:
+        os.close(lifeline)
+        os.setpgid(0, 0)
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        _run_kernel(handoff)
+    os.close(handoff)
+    _tell(lifeline, os.getpid())
+    _tell(lifeline, kernel)
+    _thread.start_new_thread(_kill_when_cut, (lifeline, kernel))
+    while (ended := os.wait())[0] != kernel:
+        pass
+    with contextlib.suppress(OSError):
+        os.killpg(kernel, signal.SIGKILL)
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.waitpid(-1, os.WNOHANG)
+            _kill_descendants()
+            os.wait()
+    _remove(folder)
+    _tell(lifeline, os.waitstatus_to_exitcode(ended[1]))
+    os._exit(0)
+
+
+def _run_kernel(handoff: int) -> NoReturn:
+    try:
+        from rlm_kernel.guest.app import serve
+
+        serve(handoff)
+    except BaseException:
+        sys.__excepthook__(*sys.exc_info())  # type: ignore[arg-type]
+    os._exit(1)
+
+
+def _prctl(option: int, value: int) -> None:
+    if _LINUX:
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def _tell(lifeline: int, number: int) -> None:
+    with contextlib.suppress(OSError):
+        os.write(lifeline, b"%d\n" % number)
+
+
+def _kill_when_cut(lifeline: int, kernel: int) -> None:
+    with contextlib.suppress(OSError):
+        os.read(lifeline, 1)
+    if not _LINUX:  # Elsewhere, the kernel's children can be found only while it lives.
+        _kill_descendants()
+    with contextlib.suppress(OSError):
+        os.kill(kernel, signal.SIGKILL)
+
+
+def _kill_descendants() -> None:
+    import psutil
+
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def _remove(folder: str) -> None:
+    import shutil
+
+    shutil.rmtree(folder, ignore_errors=True)

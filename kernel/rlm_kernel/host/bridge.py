@@ -1,0 +1,143 @@
+"""Serves the calls that cells make to the host."""
+
+import contextlib
+import inspect
+import os
+import typing
+from collections.abc import Mapping
+from contextvars import ContextVar
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import anyio
+import zmq
+from anyio.abc import TaskGroup
+
+from rlm_kernel import wire
+from rlm_kernel.host.clock import Clock
+from rlm_kernel.mounts import AnyFunction, brief, check_call
+
+
+class Caller(NamedTuple):
+    cell: int
+    line: int
+
+
+caller: ContextVar[Caller] = ContextVar("caller")
+"""Where the call that is being served was made."""
+
+
+class Bridge:
+    def __init__(self, functions: Mapping[str, AnyFunction], folder: Path, context: Any) -> None:
+        self.address = f"ipc://{folder}/bridge"
+        self.key = os.urandom(32)
+        self.clocks: dict[int, Clock] = {}
+        self._functions = functions
+        self._socket = context.socket(zmq.ROUTER)
+        self._socket.maxmsgsize = wire.MAX_PAYLOAD
+        self._socket.bind(self.address)
+        self._counts: dict[bytes, int] = {}
+        self._calls: dict[anyio.CancelScope, int] = {}
+        self._stopped: set[int] = set()
+        self._scope = anyio.CancelScope()
+        self._closed = anyio.Event()
+        self._threads = anyio.CapacityLimiter(256)
+
+    def start(self, tasks: TaskGroup) -> None:
+        tasks.start_soon(self._serve)
+
+    def cancel(self, cell: int) -> None:
+        """End a stopped cell's calls, and refuse any more from its threads."""
+        self._stopped.add(cell)
+        for scope, owner in self._calls.items():
+            if owner == cell:
+                scope.cancel()
+
+    async def close(self) -> None:
+        self._scope.cancel()
+        await self._closed.wait()
+
+    async def _serve(self) -> None:
+        try:
+            with self._scope:
+                async with anyio.create_task_group() as calls:
+                    while True:
+                        sender, *frames = await self._socket.recv_multipart()
+                        request = wire.unseal(self.key, b"call" + sender, frames)
+                        if request and request[0] > self._counts.get(sender, 0):
+                            self._counts[sender] = request[0]
+                            calls.start_soon(self._answer, sender, *request)
+        finally:
+            self._socket.close(linger=0)
+            self._closed.set()
+
+    async def _answer(
+        self, sender: bytes, count: int, cell: int, line: int, path: str, args: Any, kwargs: Any
+    ) -> None:
+        seal = partial(wire.seal, self.key, b"reply%b%d" % (sender, count))
+        caller.set(Caller(cell, line))
+        frames = None
+        with anyio.CancelScope() as scope:
+            self._calls[scope] = cell
+            try:
+                if cell not in self._stopped or path.startswith("_"):
+                    frames = seal({"value": await self._call(cell, path, args, kwargs)})
+            except (Exception, SystemExit) as error:
+                frames = seal({"error": wire.encode_error(error)})
+            finally:
+                del self._calls[scope]
+        stopped = {"error": wire.encode_error(SystemExit(f"cell {cell} was stopped"))}
+        await self._socket.send_multipart([sender, *(frames or seal(stopped))])
+
+    async def _call(self, cell: int, path: str, args: Any, kwargs: Any) -> Any:
+        function = self._functions[path]
+        pauses = getattr(function, "stops_the_clock", False) and cell in self.clocks
+        with self.clocks[cell].paused() if pauses else contextlib.nullcontext():
+            if not path.rpartition(".")[2].startswith("_"):
+                args, kwargs = _validate(path, function, args, kwargs)
+            call = partial(function, *args, **kwargs)
+            if inspect.iscoroutinefunction(function):
+                return await call()
+            # A thread cannot be stopped, but the cell need not wait for it.
+            result = await anyio.to_thread.run_sync(
+                call, abandon_on_cancel=True, limiter=self._threads
+            )
+            return await result if inspect.isawaitable(result) else result
+
+
+def _validate(path: str, function: AnyFunction, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Check arguments against the annotations, and rebuild those that crossed as plain data."""
+    from pydantic import ValidationError
+
+    signature = inspect.signature(function)
+    bound = check_call(path, signature, args, kwargs)
+    for name, adapter in _adapters(function).items():
+        try:
+            if name in bound.arguments and bound.arguments[name] is not None:
+                bound.arguments[name] = adapter.validate_python(bound.arguments[name])
+        except ValidationError as error:
+            problem = error.errors()[0]["msg"].lower()
+            message = f"bad {name}: {problem}. The signature is {path}{brief(signature)}"
+            raise TypeError(message) from None
+    return bound.args, bound.kwargs
+
+
+def _adapters(function: AnyFunction) -> dict[str, Any]:
+    try:
+        hints = typing.get_type_hints(function)
+    except (NameError, TypeError):
+        return {}  # A partial, or annotations that only a type checker can resolve.
+    parameters = inspect.signature(function).parameters.values()
+    named = (p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+    return {name: _adapter(hints[name]) for name in named if name in hints}
+
+
+@cache
+def _adapter(annotation: Any) -> Any:
+    from pydantic import ConfigDict, PydanticUserError, TypeAdapter
+
+    try:
+        return TypeAdapter(annotation)
+    except PydanticUserError:
+        return TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))

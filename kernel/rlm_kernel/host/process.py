@@ -1,0 +1,173 @@
+"""Launches a kernel's process, and watches over it and what it spawns."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import anyio
+
+from rlm_namespace.errors import RLMError
+
+_T = TypeVar("_T")
+_MAX_SOCKET_FOLDER = 60
+
+_PROVIDERS = (
+    *("ANTHROPIC", "OPENAI", "AZURE_OPENAI", "GOOGLE", "GEMINI", "OPENROUTER", "OLLAMA", "RLM"),
+    *("GROQ", "MISTRAL", "CO", "COHERE", "DEEPSEEK", "XAI", "CEREBRAS", "TOGETHER", "FIREWORKS"),
+)
+_SECRETS = {
+    f"{provider}_{kind}"
+    for provider in _PROVIDERS
+    for kind in ("API_KEY", "AUTH_TOKEN", "OAUTH_TOKEN", "ADMIN_KEY")
+}
+_UNATTENDED = {
+    **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR"), "true"),
+    **dict.fromkeys(("PAGER", "GIT_PAGER", "MANPAGER"), "cat"),
+    "GIT_TERMINAL_PROMPT": "0",
+    "PYTHONUNBUFFERED": "1",
+}
+
+
+class KernelError(RLMError):
+    """The kernel could not start."""
+
+
+class KernelDied(Exception):
+    """Its message says how."""
+
+
+def kernel_environment(pass_env: Collection[str]) -> dict[str, str]:
+    hidden = _SECRETS - set(pass_env) | {"JPY_PARENT_PID"}
+    return {name: value for name, value in os.environ.items() if name not in hidden} | _UNATTENDED
+
+
+@dataclass(frozen=True)
+class Birth:
+    """All that a new kernel process starts with."""
+
+    lifeline: int
+    handoff: int
+    output: int
+    folder: Path
+    cwd: Path
+    environment: Mapping[str, str]
+
+
+Launcher = Callable[[Birth], subprocess.Popen[bytes] | None]
+"""The one seam for ways to start a kernel. Returns the process, if it is ours to reap."""
+
+
+def launch_plain(birth: Birth) -> subprocess.Popen[bytes]:
+    # -P keeps the user's own `random.py` or `rlm.py` out of the way while we start.
+    command = [sys.executable, "-P", "-m", "rlm_kernel.guest"]
+    return subprocess.Popen(
+        [*command, str(birth.lifeline), str(birth.handoff), str(birth.folder)],
+        stdin=subprocess.DEVNULL,
+        stdout=birth.output,
+        stderr=birth.output,
+        pass_fds=(birth.lifeline, birth.handoff),
+        cwd=birth.cwd,
+        env=birth.environment,
+        start_new_session=True,
+    )
+
+
+class Process:
+    def __init__(self, launch: Launcher, cwd: Path, environment: Mapping[str, str]) -> None:
+        # A socket's whole path must fit in about a hundred bytes.
+        short = len(os.fsencode(tempfile.gettempdir())) < _MAX_SOCKET_FOLDER
+        self.folder = Path(tempfile.mkdtemp(prefix="rlm-", dir=None if short else "/tmp"))
+        self._lifeline, their_lifeline = socket.socketpair()
+        self.handoff, their_handoff = socket.socketpair()
+        self.output, their_output = os.pipe()
+        self.ended = anyio.Event()
+        self._report = b""
+        self._waiting: set[anyio.CancelScope] = set()
+        self._bystanders: set[Any] = set()
+        self._child = None
+        theirs = their_lifeline.fileno(), their_handoff.fileno(), their_output
+        try:
+            self._child = launch(Birth(*theirs, self.folder, cwd, environment))
+        except OSError as error:
+            os.write(their_output, str(error).encode())
+        finally:
+            their_lifeline.close()
+            their_handoff.close()
+            os.close(their_output)
+        self.handoff.setblocking(False)
+        asyncio.get_running_loop().add_reader(self._lifeline, self._read_report)
+
+    def _read_report(self) -> None:
+        """The supervisor writes its own pid and the kernel's, and later the kernel's exit code."""
+        with contextlib.suppress(ConnectionError):
+            if data := self._lifeline.recv(64):
+                self._report += data
+                return
+        asyncio.get_running_loop().remove_reader(self._lifeline)
+        self.ended.set()
+        for scope in self._waiting:
+            scope.cancel()
+
+    async def unless_dead(self, work: Callable[[], Awaitable[_T]]) -> _T:
+        if not self.ended.is_set():
+            with anyio.CancelScope() as scope:
+                self._waiting.add(scope)
+                try:
+                    return await work()
+                except ConnectionError:
+                    await self.ended.wait()
+                finally:
+                    self._waiting.remove(scope)
+        raise KernelDied(self._how_it_ended())
+
+    def _how_it_ended(self) -> str:
+        code = int(next(iter(self._report.split()[2:]), -signal.SIGKILL))
+        if code >= 0:
+            return f"exit code {code}"
+        name = next((s.name for s in signal.Signals if s == -code), "unknown")
+        hint = ", perhaps for want of memory" if -code == signal.SIGKILL else ""
+        return f"signal {-code}, {name}{hint}"
+
+    def note_bystanders(self) -> None:
+        """Remember the processes of finished cells, which stopping a later cell must spare."""
+        self._bystanders = set(self._spawned(spare=set()))
+
+    def kill_newcomers(self) -> None:
+        import psutil
+
+        while victims := list(self._spawned(spare=self._bystanders)):
+            for process in victims:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            if not set(self._spawned(spare=self._bystanders)) - set(victims):
+                return
+
+    def _spawned(self, spare: set[Any]) -> Iterator[Any]:
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            supervisor, kernel = map(int, self._report.split()[:2])
+            family = {p for p in psutil.Process(supervisor).children(True) if p.pid != kernel}
+            spared = {child for one in spare & family for child in one.children(True)}
+            yield from family - spare - spared
+
+    async def close(self) -> None:
+        """Kill the kernel and all that it spawned, and wait until they are gone."""
+        with contextlib.suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_WR)
+        await self.ended.wait()
+        if self._child:
+            await anyio.to_thread.run_sync(self._child.wait)
+        self._lifeline.close()
+        self.handoff.close()
+        shutil.rmtree(self.folder, ignore_errors=True)

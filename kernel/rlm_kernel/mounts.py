@@ -1,0 +1,72 @@
+"""A capability is declared once, as typed functions with docstrings.
+
+The object that cells see, its `help()`, its argument checks and its lines in the prompt all come
+from that declaration.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from rlm_namespace.live import Namespace
+
+AnyFunction = Callable[..., Any]
+_F = TypeVar("_F", bound=AnyFunction)
+
+
+class Runtime(Protocol):
+    """What a mount's guest half is given."""
+
+    namespace: Namespace
+
+    def call(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function of a host half."""
+
+
+@dataclass(frozen=True)
+class Mount:
+    name: str
+    """What cells put before the dot. With none, the functions are preloaded on their own."""
+    host: Mapping[str, AnyFunction] = field(default_factory=dict)
+    """Run in the host. Those that begin with an underscore serve the guest half alone."""
+    guest: Callable[[Runtime], object] | None = None
+    """A class that the kernel imports and instantiates. Its public methods run there."""
+
+    def path(self, function_name: str) -> str:
+        return f"{self.name}.{function_name}" if self.name else function_name
+
+    def signatures(self) -> Iterator[tuple[str, inspect.Signature, str]]:
+        """The path, signature and docstring of each function that cells can call."""
+        for name, method in public_methods(self.guest):
+            unbound = inspect.signature(method)
+            bound = unbound.replace(parameters=list(unbound.parameters.values())[1:])
+            yield self.path(name), bound, inspect.getdoc(method) or ""
+        for name, function in self.host.items():
+            if not name.startswith("_"):
+                yield self.path(name), inspect.signature(function), inspect.getdoc(function) or ""
+
+
+def public_methods(cls: object) -> Iterator[tuple[str, AnyFunction]]:
+    for name, member in vars(cls).items() if cls else ():
+        if inspect.isfunction(member) and not name.startswith("_"):
+            yield name, member
+
+
+def waits(function: _F) -> _F:
+    """Mark a host function that waits on a model or a child, so that the cell's clock stops."""
+    function.stops_the_clock = True  # type: ignore[attr-defined]
+    return function
+
+
+def brief(signature: inspect.Signature) -> str:
+    """A signature without its annotations."""
+    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    return str(inspect.Signature(bare))
+
+
+def check_call(path: str, signature: inspect.Signature, args: Any, kwargs: Any) -> Any:
+    try:
+        return signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"{error}. The signature is {path}{brief(signature)}") from None

@@ -1,0 +1,38 @@
+"""What running a cell gives back."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Status = Literal["ok", "error", "timeout", "cancelled", "crashed"]
+
+
+@dataclass(frozen=True)
+class CellError:
+    type: str
+    message: str
+    traceback: str
+
+
+@dataclass(frozen=True)
+class Image:
+    mime_type: str
+    data: bytes
+
+    def __repr__(self) -> str:
+        return f"Image({self.mime_type}, {len(self.data):,} bytes)"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CellResult:
+    cell: int
+    status: Status
+    stdout: str
+    stderr: str
+    result: str | None
+    """The last expression, as IPython prints it."""
+    error: CellError | None
+    images: list[Image]
+    notices: list[str]
+    duration: float
+    text: str
+    """Exactly what a model is shown."""

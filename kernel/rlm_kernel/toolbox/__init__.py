@@ -1,0 +1,12 @@
+"""The functions that every cell has. They all run in the guest."""
+
+from rlm_kernel.mounts import Mount
+from rlm_kernel.toolbox.files import Tools
+from rlm_kernel.toolbox.session import SessionTools
+from rlm_kernel.toolbox.shell import Commands
+
+TOOLBOX = (
+    Mount("", guest=Commands),
+    Mount("tools", guest=Tools),
+    Mount("rlm", guest=SessionTools),
+)

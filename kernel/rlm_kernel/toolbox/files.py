@@ -1,0 +1,124 @@
+"""`tools`."""
+
+import base64
+import os
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from rlm_kernel.mounts import Runtime
+from rlm_kernel.toolbox import text
+from rlm_kernel.toolbox.records import Definition, Entry, Match
+from rlm_kernel.toolbox.walk import pattern_set, walk
+
+_Path = str | os.PathLike[str]
+_IMAGES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".gif": "gif", ".webp": "webp"}
+_MAX_IMAGE = 5 << 20
+
+
+class Tools:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def read(self, path: _Path, offset: int = 1, limit: int | None = 2000) -> str:
+        """A file's text from line `offset`, for `limit` lines (None: all). Images are shown to you.
+
+        If lines remain, the text ends with a note that says how to continue.
+        """
+        file = Path(path).expanduser()
+        if kind := _IMAGES.get(file.suffix.lower()):
+            if (size := file.stat().st_size) > _MAX_IMAGE:
+                raise ValueError(f"{file} has {size:,} bytes, and models take images up to 5 MiB")
+            image = f"image/{kind}", base64.b64encode(file.read_bytes()).decode()
+            self._runtime.call("_show", "", [image])
+            return f"[image {file}, {size:,} bytes]"
+        if offset < 0 or (limit is not None and limit < 1):
+            raise ValueError("`offset` is a line number from 1, and `limit` is at least 1")
+        lines, start = _lines(file), max(offset, 1) - 1
+        if start and start >= len(lines):
+            raise ValueError(f"{file} has only {len(lines)} lines")
+        end = len(lines) if limit is None else start + limit
+        shown = "".join(lines[start:end])
+        if end < len(lines):
+            shown += f"[lines {start + 1}-{end} of {len(lines)}; continue with offset={end + 1}]"
+        return shown
+
+    def write(self, path: _Path, content: str | bytes) -> str:
+        """Create or replace a file atomically, keeping its mode and line endings."""
+        file = Path(path).expanduser()
+        if not isinstance(content, str | bytes):
+            raise TypeError(f"content must be text or bytes, not {type(content).__name__}")
+        if isinstance(content, str) and file.exists():
+            old = file.read_bytes().decode(errors="replace")
+            mark = text.BOM if old.startswith(text.BOM) and not content.startswith(text.BOM) else ""
+            content = mark + text.with_endings_of(old, content)
+        text.store(file, content)
+        return f"wrote {file.stat().st_size:,} bytes to {file}"
+
+    def edit(self, path: _Path, old: str, new: str) -> str:
+        """Replace the one place where `old` occurs. Returns the diff."""
+        file = Path(path).expanduser()
+        before = text.load(file)
+        after = text.replace_once(before, old, new, file)
+        text.store(file, after)
+        return text.diff(file, before, after)
+
+    def grep(
+        self,
+        pattern: str,
+        path: _Path = ".",
+        glob: str | None = None,
+        ignore_case: bool = False,
+        limit: int | None = None,
+    ) -> list[Match]:
+        """Lines that match a regular expression: .path, .line, .text. Honours .gitignore."""
+        search = re.compile(pattern, re.IGNORECASE if ignore_case else 0).search
+
+        def matches() -> Iterator[Match]:
+            for file, _ in _matching(glob or "*", path):
+                try:
+                    lines = _lines(file) if file.is_file() else []
+                except (ValueError, PermissionError):
+                    continue
+                for number, line in enumerate(lines, 1):
+                    if search(line := line.removesuffix("\n")):
+                        yield Match(str(file), number, line)
+
+        return list(islice(matches(), limit))
+
+    def find(self, glob: str = "*", path: _Path = ".") -> list[Entry]:
+        """Files at any depth that match a glob: .path, .is_dir, .size. Honours .gitignore."""
+        return [_entry(file, False) for file, is_dir in _matching(glob, path) if not is_dir]
+
+    def ls(self, path: _Path = ".") -> list[Entry]:
+        """What a folder holds: .path, .is_dir, .size. Honours .gitignore."""
+        return [_entry(*found) for found in walk(Path(path).expanduser(), recursive=False)]
+
+    def outline(self, path: _Path) -> list[Definition]:
+        """A Python file's classes and functions: .name, .kind, .line, .end_line, .signature."""
+        from rlm_kernel.toolbox import structure  # libcst takes a third of a second to import.
+
+        return structure.outline(Path(path).expanduser())
+
+    def replace_def(self, path: _Path, name: str, source: str) -> str:
+        """Replace one definition, such as "Class.method", decorators included. Returns the diff."""
+        from rlm_kernel.toolbox import structure
+
+        return structure.replace(Path(path).expanduser(), name, source)
+
+
+def _lines(file: Path) -> list[str]:
+    content = text.load(file).removeprefix(text.BOM).replace("\r\n", "\n")
+    return text.lines(content.encode(errors="surrogateescape").decode(errors="replace"))
+
+
+def _matching(glob: str, path: _Path) -> Iterator[tuple[Path, bool]]:
+    top, spec = Path(path).expanduser(), pattern_set([glob.removeprefix("./")])
+    for found, is_dir in walk(top):
+        if spec.match_file(found.name if found == top else found.relative_to(top)):
+            yield found, is_dir
+
+
+def _entry(path: Path, is_dir: bool) -> Entry:
+    return Entry(str(path), is_dir, 0 if is_dir or not path.exists() else path.stat().st_size)

@@ -1,0 +1,49 @@
+"""The functions of `rlm` that are about the kernel itself."""
+
+from rlm_kernel.mounts import Runtime
+from rlm_kernel.toolbox.records import Variable
+from rlm_namespace.rebuild import Lost
+from rlm_namespace.records import Binding
+from rlm_namespace.summary import preview, type_name
+
+
+def variable(binding: Binding, state: str, failure: str = "") -> Variable:
+    name, _, kind, size, shown, _, cell, lost, _ = binding
+    return Variable(name, kind, size, shown, cell, state, failure or lost)
+
+
+class SessionTools:
+    def __init__(self, runtime: Runtime) -> None:
+        self._namespace = runtime.namespace
+
+    def vars(self) -> list[Variable]:
+        """Every variable's .name, .type, .size, .preview and .state, without loading any."""
+        namespace, found = self._namespace, {}
+        live = namespace.shop.globals
+        for binding, loaded in namespace.bindings():
+            gone = type(live.get(binding.name)) is Lost if loaded else binding.whole
+            failure = namespace.failures.get(binding.name, "")
+            state = "lost" if gone or failure else "loaded" if loaded else "deferred"
+            found[binding.name] = variable(binding, state, failure)
+        for name in namespace.unsaved():
+            found.pop(name, None)
+            if name in live:  # Bound by this very cell, so it has no size yet.
+                kind = type_name(type(live[name]))
+                found[name] = Variable(name, kind, 0, preview(live[name]), 0, "loaded")
+        return [found[name] for name in sorted(found)]
+
+    def forget(self, *names: str) -> None:
+        """Delete variables by name, without loading them."""
+        for name in names:
+            if type(name) is not str:
+                raise TypeError('give names as text, as in rlm.forget("df")')
+            if name not in self._namespace:
+                raise NameError(f"there is no variable {name!r}")
+        for name in names:
+            self._namespace.forget(name)
+
+    def require(self, *requirements: str) -> None:
+        """Install packages for this session, as in rlm.require("httpx==0.28.1"). Then import."""
+        from rlm_kernel.toolbox.packages import require
+
+        require(requirements)

@@ -1,0 +1,70 @@
+"""`sh`."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rlm_kernel.mounts import Runtime
+from rlm_kernel.toolbox.records import Completed
+
+
+class Commands:
+    def __init__(self, runtime: Runtime) -> None:
+        pass
+
+    def sh(
+        self,
+        cmd: str | Sequence[Any],
+        timeout: float | None = None,
+        check: bool = False,
+        cwd: str | os.PathLike[str] | None = None,
+        env: Mapping[str, str] | None = None,
+        input: str | bytes | None = None,
+    ) -> Completed:
+        """Run a shell command, or a list of arguments. Returns .returncode, .stdout, .stderr.
+
+        `env` adds to the environment. `check` raises if the command fails.
+        """
+        command = cmd if isinstance(cmd, str) else _arguments(cmd)
+        data = input.encode() if isinstance(input, str) else input
+        with subprocess.Popen(
+            command,
+            shell=isinstance(cmd, str),
+            cwd=cwd,
+            env=None if env is None else os.environ | {k: str(v) for k, v in env.items()},
+            stdin=subprocess.DEVNULL if data is None else subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            process_group=0,
+        ) as process:
+            try:
+                stdout, stderr = map(_text, process.communicate(data, timeout))
+            except BaseException as error:
+                # Killing only the shell would leave its pipeline running.
+                with contextlib.suppress(OSError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                if isinstance(error, subprocess.TimeoutExpired):
+                    error.stdout, error.stderr = _text(error.stdout), _text(error.stderr)  # type: ignore[assignment]
+                raise
+        if check and process.returncode:
+            failure = subprocess.CalledProcessError(process.returncode, command, stdout, stderr)
+            failure.add_note((stderr or stdout)[-2000:].rstrip())
+            raise failure
+        return Completed(process.returncode, stdout, stderr)
+
+
+def _text(data: bytes | None) -> str:
+    return (data or b"").decode(errors="replace")
+
+
+def _arguments(parts: Sequence[Any]) -> list[str]:
+    parts = list(parts)
+    if not parts:
+        raise ValueError("the command is empty")
+    for index, part in enumerate(parts):
+        if not isinstance(part, str | bytes | os.PathLike | int | float):
+            raise TypeError(f"argument {index} of the command is {part!r}; give text or a path")
+    return [str(part) if isinstance(part, int | float) else os.fsdecode(part) for part in parts]

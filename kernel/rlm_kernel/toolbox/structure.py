@@ -1,0 +1,110 @@
+"""Finds and replaces definitions in Python source."""
+
+import difflib
+import io
+import tokenize
+from pathlib import Path
+from typing import Any
+
+import libcst as cst
+from libcst.metadata import MetadataWrapper, PositionProvider
+
+from rlm_kernel.toolbox import text
+from rlm_kernel.toolbox.records import Definition
+
+_Node = cst.FunctionDef | cst.ClassDef
+_BLOCK = "if 1:\n"
+
+
+class _Finder(cst.CSTVisitor):
+    METADATA_DEPENDENCIES = (PositionProvider,)
+
+    def __init__(self, module: cst.Module) -> None:
+        self.found: list[tuple[Definition, _Node]] = []
+        self._module = module
+        self._scope: list[_Node] = []
+
+    def on_visit(self, node: cst.CSTNode) -> bool:
+        if isinstance(node, _Node):
+            in_class = bool(self._scope) and isinstance(self._scope[-1], cst.ClassDef)
+            kind = "method" if in_class else "function"
+            self._scope.append(node)
+            header = node.with_changes(
+                decorators=(),
+                leading_lines=(),
+                lines_after_decorators=(),
+                body=cst.SimpleStatementSuite([cst.Pass()]),
+            )
+            signature = " ".join(self._module.code_for_node(header).split()).removesuffix(": pass")
+            first = self.get_metadata(PositionProvider, (*node.decorators, node)[0])
+            definition = Definition(
+                ".".join(scope.name.value for scope in self._scope),
+                "class" if isinstance(node, cst.ClassDef) else kind,
+                first.start.line,
+                self.get_metadata(PositionProvider, node).end.line,
+                signature,
+            )
+            self.found.append((definition, node))
+        return not isinstance(node, cst.SimpleStatementLine)
+
+    def on_leave(self, original_node: cst.CSTNode) -> None:
+        if isinstance(original_node, _Node):
+            self._scope.pop()
+
+
+def _parse(source: str, filename: str) -> list[tuple[Definition, _Node]]:
+    try:
+        wrapper = MetadataWrapper(cst.parse_module(source.removeprefix(text.BOM)), True)
+    except cst.ParserSyntaxError as error:
+        raise SyntaxError(f"{filename}, line {error.editor_line}: {error.message}") from None
+    wrapper.visit(finder := _Finder(wrapper.module))
+    return finder.found
+
+
+def _read(path: Path) -> tuple[str, str]:
+    data = path.read_bytes()
+    encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
+    return data.decode(encoding), encoding
+
+
+def outline(path: Path) -> list[Definition]:
+    return [definition for definition, _ in _parse(_read(path)[0], str(path))]
+
+
+def replace(path: Path, name: str, source: str) -> str:
+    """libcst finds the lines and renders the new ones. All the others are copied as they are."""
+    before, encoding = _read(path)
+    known = [definition for definition, _ in _parse(before, str(path))]
+    matches = [definition for definition in known if definition.name == name]
+    if not matches:
+        close = difflib.get_close_matches(name, [definition.name for definition in known], 1)
+        raise ValueError(f"{path} does not define {name}" + "".join(f"; try {c}" for c in close))
+    if len(matches) > 1:
+        places = ", ".join(str(definition.line) for definition in matches)
+        raise ValueError(f"{path} defines {name} more than once (lines {places}); use tools.edit")
+
+    lines, (old,) = text.lines(before), matches
+    first, last = lines[old.line - 1], lines[old.end_line - 1]
+    new = _indented(source, first[: len(first) - len(first.lstrip(" \t"))])
+    new = text.with_endings_of(first, new if last.endswith("\n") else new.rstrip("\n"))
+    after = "".join([*lines[: old.line - 1], new, *lines[old.end_line :]])
+    _parse(after, f"{path} after the change")
+    text.store(path, after.encode(encoding))
+    return text.diff(path, before, after)
+
+
+def _indented(source: str, margin: str) -> str:
+    """Re-indent code as a tree, since adding spaces to lines would alter multi-line strings."""
+    source = source.replace("\r\n", "\n").strip("\n").rstrip() + "\n"
+    nested = source[0] in " \t"
+    try:
+        module = cst.parse_module(_BLOCK * nested + source)
+    except cst.ParserSyntaxError as error:
+        raise SyntaxError(f"the new source is not valid Python: {error.message}") from None
+    block: Any = module.body[0].body if nested else module  # type: ignore[attr-defined]
+    if not any(isinstance(statement, _Node) for statement in block.body):
+        raise ValueError("the new source must be a whole `def` or `class`")
+    body = [*(() if nested else module.header), *block.body]
+    wrapped = cst.If(cst.Integer("1"), cst.IndentedBlock(body, indent=margin or " "))
+    rendered = module.code_for_node(wrapped if margin else cst.Module(body))
+    return rendered.removeprefix(_BLOCK)
