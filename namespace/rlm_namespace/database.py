@@ -28,7 +28,9 @@ class Database:
             )
             if not read_only:
                 # WAL needs shared memory, which machines that share only a disk do not have.
-                self._connection.execute(f"PRAGMA journal_mode={'DELETE' if shared_disk else 'WAL'}")
+                self._connection.execute(
+                    f"PRAGMA journal_mode={'DELETE' if shared_disk else 'WAL'}"
+                )
 
     def migrate(self, owner: str, steps: Sequence[str]) -> None:
         """Bring `owner`'s tables up to date. Its format version is the number of steps taken."""

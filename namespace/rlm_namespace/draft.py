@@ -65,7 +65,7 @@ class Draft:
         anchors = rebuild.anchors(shop.globals)
         self._borrowed = set(map(id, anchors))
         """Objects that are not the user's, and so tie no names together."""
-        kind = picklers.Deep if deep else picklers.Fast
+        kind: Any = picklers.Deep if deep else picklers.Fast
         self._pickler: Any = kind(self._stream, 5, buffer_callback=self._store_buffer)
         self._pickler.reducer_override = self._reduce
         self._pickler.memo = {id(anchor): (i, anchor) for i, anchor in enumerate(anchors)}
@@ -198,7 +198,7 @@ def _class_constants(cls: type) -> frozenset[int]:
 
 
 def _is_slight(value: Any) -> bool:
-    cls = type(value)
+    cls: Any = type(value)
     if cls is list or cls is dict:
         return False
     if cls is str or cls is bytes:

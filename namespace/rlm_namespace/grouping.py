@@ -32,7 +32,9 @@ def slots_of(values: Mapping[str, Any]) -> list[Slot]:
     """One slot for each object. Pickle's memo would not tell that two names hold one number."""
     slots: dict[object, Slot] = {}
     for name, value in values.items():
-        universal = value is None or type(value) is bool or (type(value) is int and -6 < value < 257)
+        universal = (
+            value is None or type(value) is bool or (type(value) is int and -6 < value < 257)
+        )
         slots.setdefault(name if universal else id(value), Slot([], value)).names.append(name)
     return list(slots.values())
 

@@ -88,7 +88,8 @@ def _rehearse(value: Any) -> None:
     if pid == 0:
         try:
             sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
-            type(value).__reduce_ex__(value, 5)
+            cls: Any = type(value)
+            cls.__reduce_ex__(value, 5)
         finally:
             os.write(report, b".")
             os._exit(0)

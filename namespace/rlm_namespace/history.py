@@ -40,6 +40,10 @@ class History:
     def head(self) -> int:
         return self._database.value("SELECT max(id) FROM commits") or 0
 
+    def names(self) -> list[str]:
+        rows = self._database.query("SELECT names FROM records WHERE died IS NULL AND names != ''")
+        return [name for (names,) in rows for name in names.split("\n")]
+
     def state(self, commit: int | None = None, *, signer: Signer | None = None) -> State:
         """The records at a commit. Give a `signer` if any of them may be unpickled."""
         select = "SELECT key, names, seal, body FROM records WHERE "
@@ -81,7 +85,9 @@ class History:
         """Sign everything as this user's own."""
         database = self._database
         with database.transaction():
-            for row, key, seal, body in database.query("SELECT rowid, key, seal, body FROM records"):
+            for row, key, seal, body in database.query(
+                "SELECT rowid, key, seal, body FROM records"
+            ):
                 if intact(key, body, seal):
                     seal = signer.seal(key, body)
                     database.query("UPDATE records SET seal = ? WHERE rowid = ?", seal, row)
@@ -99,14 +105,14 @@ class History:
         """Drop the records that only commits before `oldest` need."""
         self._database.query("DELETE FROM records WHERE died <= ?", oldest)
 
-    def all_groups(self) -> Iterator[tuple[int, Group | None, list[str]]]:
-        """Every stored group with its first commit and names; `None` for a damaged one."""
-        rows = self._database.query("SELECT key, names, born, seal, body FROM records")
-        for key, names, born, seal, body in rows:
+    def all_groups(self) -> Iterator[tuple[bool, Group | None, list[str]]]:
+        """Every stored group with whether it is current, and its names. Damage gives `None`."""
+        rows = self._database.query("SELECT key, names, died IS NULL, seal, body FROM records")
+        for key, names, live, seal, body in rows:
             if not intact(key, body, seal):
-                yield born, None, names.split("\n") if names else [key]
+                yield bool(live), None, names.split("\n") if names else [key]
             else:
-                yield from ((born, group, group.names) for group in groups_in({key: body}))
+                yield from ((bool(live), g, g.names) for g in groups_in({key: body}))
 
     def _check(self, signer: Signer | None, label: str, body: bytes, seal: bytes) -> None:
         if signer and not signer.made(label, body, seal):

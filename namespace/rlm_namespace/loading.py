@@ -55,7 +55,7 @@ def load(
 def load_alone(name: str, groups: Iterable[Group], blobs: Blobs) -> Any:
     """One value outside any kernel, with the globals that its functions need."""
     owners = {held: group for group in groups for held in group.names}
-    namespace: dict[str, Any] = {"__name__": "__main__"}
+    namespace: dict[str, Any] = {"__name__": "__main__", rebuild.AWAITABLE: lambda call: call}
     wanted, seen = [name], set()
     for current in wanted:
         if (group := owners.get(current)) is None or group.key in seen:

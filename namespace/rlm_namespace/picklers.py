@@ -24,6 +24,7 @@ class Deep(pickle._Pickler):
     Raising the recursion limit is no cure: it crashes Python 3.11 and is ignored by 3.12's C code.
     """
 
+    memo: dict[int, Any]
     _level = 0
 
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:

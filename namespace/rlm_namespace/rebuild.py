@@ -23,6 +23,9 @@ from typing import Any, NoReturn
 
 from rlm_namespace.errors import LostValueError
 
+AWAITABLE = "__rlm_awaitable__"
+"""The builtin through which functions from cells call whatever they await."""
+
 
 @dataclass(frozen=True)
 class Destination:
@@ -310,7 +313,7 @@ def array(cls: type, shape: Any, dtype: Any, strides: Any, data: int | bytes | N
     """An array that owns its memory. `data` is that memory, or its index in the group."""
     import numpy as np
 
-    made: Any = np.ndarray.__new__(cls, shape, dtype, strides=strides)  # type: ignore[arg-type]
+    made: Any = np.ndarray.__new__(cls, shape, dtype, strides=strides)
     if isinstance(data, int):
         destination.get().fill_array(data, array_memory(made))
     elif data:
@@ -323,7 +326,7 @@ def array_view(cls: type, owner: Any, offset: int, shape: Any, dtype: Any, strid
 
     if isinstance(owner, np.ndarray) and not owner.flags.forc:
         owner = owner.transpose(sorted(range(owner.ndim), key=lambda axis: -owner.strides[axis]))
-    return np.ndarray.__new__(cls, shape, dtype, owner, offset, strides)  # type: ignore[arg-type]
+    return np.ndarray.__new__(cls, shape, dtype, owner, offset, strides)
 
 
 def finish_array(target: Any, state: tuple[list[Any] | None, bool, dict[str, Any] | None]) -> None:

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 _WIDTH = 80
-_BRACKETS = {list: "[]", tuple: "()", set: "{}", frozenset: "{}", dict: "{}"}
+_BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", frozenset: "{}", dict: "{}"}
 _SHAPED = {"numpy", "pandas", "polars", "pyarrow", "torch"}
 
 
@@ -51,7 +51,7 @@ def _sketch_container(value: Any, depth: int) -> str:
         parts = [f"{_sketch(key, 0)}: {_sketch(item, depth - 1)}" for key, item in pairs]
     else:
         parts = [_sketch(item, depth - 1) for item in islice(value, shown)]
-    opening, closing = _BRACKETS[type(value)]
+    opening, closing = tuple(_BRACKETS[type(value)])
     if len(value) <= shown:
         return opening + ", ".join(parts) + closing
     body = opening + ", ".join([*parts, "…"]) + closing

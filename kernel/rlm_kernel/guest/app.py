@@ -66,7 +66,8 @@ def serve(descriptor: int) -> NoReturn:
         HistoryManager={"enabled": False, "hist_file": ":memory:"},
         InteractiveShell={"colors": "nocolor", "cache_size": 0, "display_page": True},
     )
-    app = App.instance(config=config, kernel_class=Kernel, ipython_dir=settings["folder"])
+    app = App.instance(config=config, kernel_class=Kernel)
+    app.ipython_dir = settings["folder"]
     app.load_connection_info(settings["connection"])
     app.initialize([])
     connection.sendall(handoff.frame(app.kernel.prepare(settings, connection, loop)))

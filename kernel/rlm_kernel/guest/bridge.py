@@ -17,8 +17,9 @@ class _Line:
     def __init__(self, address: str) -> None:
         self.identity = os.urandom(8).hex().encode()
         self.count = 0
-        self.socket = zmq.Context.instance().socket(zmq.DEALER)
-        self.socket.routing_id, self.socket.linger = self.identity, 0
+        self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        self.socket.set(zmq.ROUTING_ID, self.identity)
+        self.socket.set(zmq.LINGER, 0)
         self.socket.connect(address)
 
 

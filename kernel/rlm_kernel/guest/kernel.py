@@ -7,17 +7,17 @@ from collections.abc import Callable
 from typing import Any
 
 from ipykernel.ipkernel import IPythonKernel
+from rlm_namespace.errors import describe
+from rlm_namespace.records import pack, unpack
 from traitlets import Type
 
 from rlm_kernel.guest.cells import Cells
 from rlm_kernel.guest.shell import Compiler, MainModule, Shell
-from rlm_namespace.errors import describe
-from rlm_namespace.records import pack, unpack
 
 
 class Kernel(IPythonKernel):
     shell_class = Type(Shell)
-    compiler_class = Type(Compiler)
+    compiler_class: Any = Type(Compiler)
 
     def __init__(self, **options: Any) -> None:
         main = MainModule("__main__")

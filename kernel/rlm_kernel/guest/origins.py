@@ -32,11 +32,11 @@ class Origin:
         return (
             bool(self.workers or self._timers(loop))
             or any(thread.is_alive() for thread in list(self.threads))
-            or not all(job.done() for job in (*self.tasks, *self.futures))
+            or not all(job.done() for job in self._jobs())
         )
 
     def cancel(self, loop: asyncio.AbstractEventLoop) -> None:
-        for job in (*self.tasks, *self.futures, *self._timers(loop)):
+        for job in self._jobs() + self._timers(loop):
             job.cancel()
         self.cancel_threads()
 
@@ -49,6 +49,9 @@ class Origin:
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
                 ctypes.c_ulong(ident or 0), ctypes.py_object(SystemExit)
             )
+
+    def _jobs(self) -> list[Any]:
+        return [*self.tasks, *self.futures]
 
     def _timers(self, loop: Any) -> list[Any]:
         pending = (timer for timer in loop._scheduled if not timer.cancelled())
@@ -65,7 +68,8 @@ def whose() -> Origin | None:
 
 def track(loop: asyncio.AbstractEventLoop) -> None:
     """Make new threads, tasks and pool work inherit the origin of the code that starts them."""
-    start_thread, submit = threading.Thread.start, ThreadPoolExecutor.submit
+    start_thread = threading.Thread.start
+    submit: Callable[..., Future[Any]] = ThreadPoolExecutor.submit
 
     @functools.wraps(start_thread)
     def start(thread: Any) -> None:
@@ -90,7 +94,7 @@ def track(loop: asyncio.AbstractEventLoop) -> None:
         return task
 
     threading.Thread.start = start  # type: ignore[method-assign,assignment]
-    ThreadPoolExecutor.submit = submit_work  # type: ignore[method-assign,assignment]
+    ThreadPoolExecutor.submit = submit_work  # type: ignore[method-assign]
     loop.set_task_factory(create_task)
     for name in ("apply_async", "_map_async", "imap", "imap_unordered"):
         method = getattr(multiprocessing.pool.ThreadPool, name)

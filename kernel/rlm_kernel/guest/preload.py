@@ -14,7 +14,8 @@ import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from rlm_kernel.guest.shell import AWAITABLE
+from rlm_namespace.rebuild import AWAITABLE
+
 from rlm_kernel.mounts import AnyFunction, Runtime, check_call, public_methods
 
 

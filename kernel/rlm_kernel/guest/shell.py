@@ -14,13 +14,12 @@ from ipykernel.jsonutil import encode_images
 from ipykernel.zmqshell import ZMQDisplayPublisher, ZMQInteractiveShell
 from IPython.core.compilerop import CachingCompiler
 from IPython.core.interactiveshell import InteractiveShell
+from rlm_namespace.rebuild import AWAITABLE
 from traitlets import Type
 
 Bundle = dict[str, Any]
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _MARKUP_TYPES = ("text/markdown", "text/latex", "text/html")
-AWAITABLE = "__rlm_awaitable__"
-"""A builtin that saved functions call, so its name is part of the stored format."""
 
 
 class MainModule(types.ModuleType):
@@ -64,7 +63,7 @@ class _Hook(ZMQShellDisplayHook):
 
 
 class _Publisher(ZMQDisplayPublisher):
-    def publish(self, data: Bundle, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+    def publish(self, data: Bundle, *args: Any, **kwargs: Any) -> None:
         assert isinstance(self.shell, Shell)
         text, images = split(data)
         self.shell.show(text + "\n" if text and not images else "", images)
@@ -106,7 +105,7 @@ class Shell(ZMQInteractiveShell):
     def init_hooks(self) -> None:
         InteractiveShell.init_hooks(self)  # ipykernel's would send `help?` to a notebook's pager.
 
-    def system(self, cmd: str) -> None:  # type: ignore[override]
+    def system(self, cmd: str) -> None:
         """IPython gives `!cmd` a terminal, on which it could wait for a keyboard for ever."""
         command = self.var_expand(cmd, depth=1)
         self.user_ns["_exit_code"] = subprocess.call(command, shell=True)

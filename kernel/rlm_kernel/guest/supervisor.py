@@ -50,7 +50,7 @@ def _run_kernel(handoff: int) -> NoReturn:
 
         serve(handoff)
     except BaseException:
-        sys.__excepthook__(*sys.exc_info())  # type: ignore[arg-type]
+        sys.__excepthook__(*sys.exc_info())
     os._exit(1)
 
 

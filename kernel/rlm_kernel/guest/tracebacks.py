@@ -6,7 +6,6 @@ import sysconfig
 import traceback
 from collections.abc import Iterable
 
-
 _OURS = re.compile(r"/rlm_(kernel|namespace|subagents|esr)/|/site-packages/|^<frozen ")
 _STDLIB = sysconfig.get_path("stdlib")
 _CHECKSUM = re.compile(r"(<cell \d+) [0-9a-f]{8}>")

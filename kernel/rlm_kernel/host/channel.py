@@ -18,7 +18,7 @@ def connection_info(folder: Path) -> dict[str, Any]:
 
 
 class Channel:
-    def __init__(self, info: dict[str, Any], context: Any) -> None:
+    def __init__(self, info: Any, context: Any) -> None:
         # Imported while the kernel starts, rather than before.
         from jupyter_client.asynchronous.client import AsyncKernelClient
 

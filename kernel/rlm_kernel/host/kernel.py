@@ -13,6 +13,8 @@ from typing import Any, Self
 
 import anyio
 from anyio.abc import TaskGroup
+from rlm_namespace.errors import StoreError
+from rlm_namespace.records import Delta, Records, unpack
 
 from rlm_kernel import handoff
 from rlm_kernel.host.capture import Capture
@@ -29,8 +31,6 @@ from rlm_kernel.host.process import (
 )
 from rlm_kernel.mounts import Mount
 from rlm_kernel.results import CellError, Image, Status
-from rlm_namespace.errors import StoreError
-from rlm_namespace.records import Delta, Records, unpack
 
 GRACE_SECONDS = 2.0
 _START_SECONDS = 120.0
@@ -143,6 +143,10 @@ class Kernel:
     def alive(self) -> bool:
         return not self._process.ended.is_set()
 
+    @property
+    def death(self) -> str:
+        return self._process.how_it_ended()
+
     async def execute(self, code: str, capture: Capture, clock: Clock) -> Outcome:
         self._bridge.clocks = {capture.cell: clock}
         try:
@@ -212,6 +216,7 @@ class Kernel:
             return await self._channel.request(action, **arguments)
 
         started, loop = time.time(), asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
 
         def check() -> None:
             nonlocal timer
@@ -233,7 +238,10 @@ class Kernel:
         """Kill it. `gently` first writes out the files that cells left open."""
         with anyio.CancelScope(shield=True):
             if gently:
-                with anyio.move_on_after(GRACE_SECONDS), contextlib.suppress(KernelDied, StoreError):
+                with (
+                    anyio.move_on_after(GRACE_SECONDS),
+                    contextlib.suppress(KernelDied, StoreError),
+                ):
                     await self._request("close")
             await self._process.close()
             self._output.close()
@@ -268,7 +276,12 @@ def _describe(mounts: Sequence[Mount]) -> dict[str, Any]:
         (
             path,
             [
-                (p.name, p.kind, text(p.default, repr), text(p.annotation, inspect.formatannotation))
+                (
+                    p.name,
+                    p.kind,
+                    text(p.default, repr),
+                    text(p.annotation, inspect.formatannotation),
+                )
                 for p in signature.parameters.values()
             ],
             doc,

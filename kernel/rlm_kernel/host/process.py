@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import anyio
-
 from rlm_namespace.errors import RLMError
 
 _T = TypeVar("_T")
@@ -128,9 +127,9 @@ class Process:
                     await self.ended.wait()
                 finally:
                     self._waiting.remove(scope)
-        raise KernelDied(self._how_it_ended())
+        raise KernelDied(self.how_it_ended())
 
-    def _how_it_ended(self) -> str:
+    def how_it_ended(self) -> str:
         code = int(next(iter(self._report.split()[2:]), -signal.SIGKILL))
         if code >= 0:
             return f"exit code {code}"
@@ -167,7 +166,7 @@ class Process:
             self._lifeline.shutdown(socket.SHUT_WR)
         await self.ended.wait()
         if self._child:
-            await anyio.to_thread.run_sync(self._child.wait)
+            self._child.wait()  # It has closed its descriptors, so this takes an instant.
         self._lifeline.close()
         self.handoff.close()
         shutil.rmtree(self.folder, ignore_errors=True)

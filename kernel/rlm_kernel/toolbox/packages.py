@@ -14,9 +14,8 @@ from pathlib import Path
 import platformdirs
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
-from uv import find_uv_bin
-
 from rlm_namespace.errors import RLMError
+from uv import find_uv_bin
 
 
 def require(requirements: tuple[str, ...]) -> None:
@@ -43,7 +42,7 @@ def require(requirements: tuple[str, ...]) -> None:
     for name in named & imported.keys():
         if importlib.metadata.version(name) != imported[name]:
             print(
-                f"{name} {imported[name]} is already imported, and stays until the kernel restarts.",
+                f"{name} {imported[name]} is imported, and stays until the kernel restarts.",
                 file=sys.stderr,
             )
 

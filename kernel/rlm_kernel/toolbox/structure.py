@@ -101,10 +101,10 @@ def _indented(source: str, margin: str) -> str:
         module = cst.parse_module(_BLOCK * nested + source)
     except cst.ParserSyntaxError as error:
         raise SyntaxError(f"the new source is not valid Python: {error.message}") from None
-    block: Any = module.body[0].body if nested else module  # type: ignore[attr-defined]
+    block: Any = module.body[0].body if nested else module
     if not any(isinstance(statement, _Node) for statement in block.body):
         raise ValueError("the new source must be a whole `def` or `class`")
-    body = [*(() if nested else module.header), *block.body]
+    body: list[Any] = [*(() if nested else module.header), *block.body]
     wrapped = cst.If(cst.Integer("1"), cst.IndentedBlock(body, indent=margin or " "))
     rendered = module.code_for_node(wrapped if margin else cst.Module(body))
     return rendered.removeprefix(_BLOCK)

@@ -73,7 +73,7 @@ def reducer_for(cls: type) -> Reducer | None:
         if hashed:
             fields = filled | (attributes or {})
             early = {name: field for name, field in fields.items() if _settled(field, depth=4)}
-            maker, args = rebuild.hashable_instance, (cls, args[1:], early)  # type: ignore[assignment]
+            maker, args = rebuild.hashable_instance, (cls, args[1:], early)
         if container is not None:
             state = attributes, filled, container.__name__, _MUTABLE[container](value)
             return with_state(maker, args, rebuild.fill_instance, state)
@@ -126,7 +126,7 @@ def exception(value: BaseException, context: Context) -> Any:
 
 def own_reduction(value: Any, context: Context) -> Any:
     """What the object's class asks for, mended where that is known to fail on loading."""
-    cls = type(value)
+    cls: Any = type(value)
     reduction = cls.__reduce_ex__(value, 5)
     if isinstance(reduction, str):
         # A name. In `__main__` it would refer to the very variable that is being saved.

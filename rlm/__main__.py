@@ -1,0 +1,3 @@
+from rlm.hosts.cli import main
+
+main()

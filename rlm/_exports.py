@@ -1,0 +1,18 @@
+"""Where each public name lives. They load on first use, here and in a cell's `rlm` handle."""
+
+_MODULES = {
+    "rlm.agent.loop": ["Answer"],
+    "rlm.agent.usage": ["ModelError", "Usage"],
+    "rlm.api.asynchronous": ["AsyncSession"],
+    "rlm.api.blocking": ["Session"],
+    "rlm.session.cells": ["CellRecord"],
+    "rlm.session.reports": ["RestoreReport"],
+    "rlm.session.root": ["SessionClosedError", "SessionInUseError"],
+    "rlm_kernel.host.process": ["KernelError"],
+    "rlm_kernel.results": ["CellError", "CellResult", "Image"],
+    "rlm_kernel.toolbox.records": ["Variable"],
+    "rlm_namespace.errors": [
+        *("LostValueError", "RLMError", "StoreError", "UntrustedError", "UsageError"),
+    ],
+}
+EXPORTS = {name: module for module, names in _MODULES.items() for name in names}

@@ -1,0 +1,70 @@
+"""What a model said, in terms that need no SDK."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rlm.agent.usage import ModelError, Usage
+
+_SHAPE = 'Call execute with {"code": "<Python source>"} and, if needed, "timeout" in seconds.'
+
+
+class BadCall(ValueError):
+    """Its message is the correction that the model gets."""
+
+
+class Call(NamedTuple):
+    id: str
+    name: str
+    arguments: str
+
+    def parse(self) -> tuple[str, float | None]:
+        """The code and its timeout."""
+        if self.name != "execute":
+            raise BadCall(f"There is no tool {self.name!r}; execute is the only one. {_SHAPE}")
+        try:
+            arguments = json.loads(self.arguments or "{}", strict=False)
+        except ValueError as error:
+            raise BadCall(f"The arguments are not valid JSON ({error}). {_SHAPE}") from None
+        code = arguments.get("code") if isinstance(arguments, dict) else None
+        if not isinstance(code, str) or not code.strip():
+            raise BadCall(f"The call has no code. {_SHAPE}")
+        try:
+            return code, float(arguments.get("timeout") or 0) or None
+        except (TypeError, ValueError):
+            raise BadCall(f"The timeout is not a number. {_SHAPE}") from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    text: str
+    calls: list[Call]
+    finish: str
+    usage: Usage
+    model: str
+    native: bytes
+    """The provider's whole message, so that thinking blocks go back unchanged."""
+
+    def stored(self) -> dict[str, Any]:
+        return {
+            "calls": self.calls,
+            "finish": self.finish,
+            "usage": vars(self.usage),
+            "model": self.model,
+            "native": self.native,
+        }
+
+
+class Failure(ModelError):
+    """One attempt failed."""
+
+    def __init__(
+        self, text: str, *, passing: bool, unreachable: bool, free: bool, retry_after: float | None
+    ) -> None:
+        super().__init__(text)
+        self.passing = passing
+        """Whether another attempt may succeed."""
+        self.unreachable = unreachable
+        self.free = free
+        """Whether it is sure to have cost nothing."""
+        self.retry_after = retry_after

@@ -1,0 +1,164 @@
+"""All that touches pydantic-ai, which takes two seconds to import and so is imported late."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic_ai import exceptions as errors
+from pydantic_ai import messages as wire
+from pydantic_ai.direct import model_request_stream
+from pydantic_ai.models import ModelRequestParameters
+from pydantic_ai.settings import ModelSettings
+from pydantic_ai.tools import ToolDefinition
+from rlm_namespace.errors import describe
+
+from rlm.agent.events import OnEvent
+from rlm.agent.providers import Choice, connect
+from rlm.agent.replies import Call, Failure, Reply
+from rlm.agent.usage import Usage
+from rlm.session.transcript import Message
+
+_EXECUTE = ToolDefinition(
+    name="execute",
+    description="Run Python in the persistent IPython kernel, and return its output.",
+    parameters_json_schema={
+        "type": "object",
+        "properties": {
+            "code": {"type": "string"},
+            "timeout": {"type": "number", "description": "Seconds; 300 unless given."},
+        },
+        "required": ["code"],
+    },
+    strict=False,
+)
+_PASSING = (
+    *(errors.ModelRateLimitError, errors.ModelUnavailableError, errors.ModelServerError),
+    *(errors.ModelConnectionError, errors.ModelEmptyResponseError),
+    errors.ModelInvalidResponseError,
+)
+
+
+class Client:
+    def __init__(self, choice: Choice) -> None:
+        self.choice = choice
+        self.model = connect(choice)
+
+    async def request(
+        self, messages: Sequence[Message], *, tool: bool, max_tokens: int | None, emit: OnEvent
+    ) -> Reply:
+        """One attempt. Raises `Failure`."""
+        settings = ModelSettings(max_retries=0, cache=tool)
+        if max_tokens:
+            settings["max_tokens"] = max_tokens
+        parameters = ModelRequestParameters(function_tools=[_EXECUTE] if tool else [])
+        history = _history(messages)
+        try:
+            async with model_request_stream(
+                self.model, history, model_settings=settings, model_request_parameters=parameters
+            ) as stream:
+                async for event in stream:
+                    _announce(event, emit)
+                return _reply(stream.get(), str(self.choice))
+        except (errors.AgentRunError, errors.UserError) as error:
+            raise self._failure(error) from error
+
+    def _failure(self, error: Exception) -> Failure:
+        choice, status = self.choice, getattr(error, "status_code", 0)
+        said = _server_message(getattr(error, "body", None)) or describe(error)
+        said = said.replace(choice.key, "…") if len(choice.key) > 8 else said
+        where = f"{choice} at {choice.base_url}" if choice.base_url else str(choice)
+        unsent = getattr(error, "phase", None) in ("pool", "connect")
+        if isinstance(error, errors.ModelAuthenticationError) or status == 401:
+            text = f"{where} refused the key ({said}). Check {choice.key_variable}."
+        elif unsent:
+            text = f"cannot reach {where}. Check the address, and that the server is running."
+        elif isinstance(error, errors.ModelContextWindowExceededError):
+            text = f"the request is too long for {where} ({said}). Rewind, or use a larger model."
+        elif isinstance(error, errors.ModelNotFoundError) or status == 404:
+            text = f"{where} was not found ({said}). Check the model's name and the base URL."
+        elif status:
+            text = f"{where} answered with status {status} ({said})"
+        else:
+            text = f"{where} gave a broken reply ({said})"
+        passing = isinstance(error, _PASSING) or status in (408, 429) or status >= 500
+        return Failure(
+            text,
+            passing=passing and not isinstance(error, errors.ModelQuotaExceededError),
+            unreachable=unsent,
+            free=unsent or (status >= 400 and not getattr(error, "in_stream", False)),
+            retry_after=getattr(error, "retry_after", None),
+        )
+
+
+def _server_message(body: Any) -> str:
+    while isinstance(body, dict):
+        body = body.get("message") or body.get("error")
+    return " ".join(str(body or "").split())[:300]
+
+
+def _announce(event: Any, emit: OnEvent) -> None:
+    match event:
+        case (
+            wire.PartStartEvent(part=wire.TextPart(content=text))
+            | wire.PartDeltaEvent(delta=wire.TextPartDelta(content_delta=text))
+        ) if text:
+            emit({"type": "text", "text": text})
+        case (
+            wire.PartStartEvent(part=wire.ThinkingPart(content=thought))
+            | wire.PartDeltaEvent(delta=wire.ThinkingPartDelta(content_delta=str(thought)))
+        ) if thought:
+            emit({"type": "thinking", "text": thought})
+
+
+def _reply(response: wire.ModelResponse, model: str) -> Reply:
+    try:
+        cost = float(response.cost().total_price)
+    except LookupError:
+        cost = 0.0
+    used = response.usage
+    calls = [
+        Call(
+            call.tool_call_id,
+            call.tool_name,
+            call.args if isinstance(call.args, str) else json.dumps(call.args or {}),
+        )
+        for call in response.tool_calls
+    ]
+    return Reply(
+        text=response.text or "",
+        calls=calls,
+        finish=response.finish_reason or "stop",
+        usage=Usage(1, used.input_tokens, used.output_tokens, used.cache_read_tokens, cost),
+        model=model,
+        native=wire.ModelMessagesTypeAdapter.dump_json([response]),
+    )
+
+
+def _history(messages: Sequence[Message]) -> list[wire.ModelMessage]:
+    history: list[wire.ModelMessage] = []
+    before = None
+    for message in messages:
+        if message.rendered is None:
+            message.rendered = _render(message)
+        if message.role == "assistant":
+            # Providers refuse a message with nothing in it.
+            history += message.rendered if message.text.strip() or message.data["calls"] else []
+        elif before == "system" or before == message.role == "tool":
+            history[-1] = wire.ModelRequest([*history[-1].parts, message.rendered])
+        else:
+            history.append(wire.ModelRequest([message.rendered]))
+        before = message.role
+    return history
+
+
+def _render(message: Message) -> Any:
+    data = message.data
+    if message.role == "assistant":
+        return wire.ModelMessagesTypeAdapter.validate_json(data["native"])
+    if message.role == "system":
+        return wire.SystemPromptPart(message.text)
+    if message.role == "user":
+        return wire.UserPromptPart(message.content)
+    images = [wire.BinaryContent(body, media_type=kind) for kind, body in data.get("images", ())]
+    content = [message.content, *images] if images else message.content
+    return wire.ToolReturnPart(data["name"], content, data["id"])

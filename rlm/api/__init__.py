@@ -1,0 +1,1 @@
+"""Assembles the parts into the public `Session` and `AsyncSession`."""

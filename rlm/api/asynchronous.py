@@ -1,0 +1,230 @@
+"""`AsyncSession`."""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import anyio
+from rlm_kernel.host.capture import OnOutput
+from rlm_kernel.mounts import AnyFunction
+from rlm_kernel.results import CellResult
+from rlm_kernel.toolbox.records import Variable
+from rlm_namespace.errors import UsageError
+
+from rlm.agent.events import OnEvent, ignore
+from rlm.agent.loop import Answer
+from rlm.api.assembly import Live, Options, assemble, user_mounts
+from rlm.session import reports, values
+from rlm.session.cells import CellRecord
+from rlm.session.reader import Reader
+from rlm.session.root import SessionClosedError, StateRoot
+from rlm.session.threads import offload
+from rlm.session.writer import Writer
+from rlm.settings import load_settings
+
+_T = TypeVar("_T")
+PathLike = str | os.PathLike[str]
+
+
+class Opening:
+    """Await it for the session, or use it in `async with`."""
+
+    def __init__(self, make: Callable[[], Awaitable["AsyncSession"]]) -> None:
+        self._make = make
+
+    def __await__(self) -> Generator[Any, None, "AsyncSession"]:
+        return self._make().__await__()
+
+    async def __aenter__(self) -> "AsyncSession":
+        self._session = await self
+        return self._session
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._session.close()
+
+
+class AsyncSession:
+    """`Session` for asyncio. The methods are the same, and are documented there."""
+
+    def __init__(self, store: Reader, options: Callable[[], Options], *, trust: bool) -> None:
+        self.name = store.name
+        self._store = store
+        self._options = options
+        self._trust = trust
+        self._live: Live | None = None
+        self._owner: asyncio.Task[None] | None = None
+        self._closing = anyio.Event()
+        self._closed = False
+
+    @classmethod
+    def open(
+        cls,
+        name: str = "default",
+        *,
+        root: PathLike | None = None,
+        cwd: PathLike | None = None,
+        model: str | None = None,
+        base_url: str | None = None,
+        functions: Mapping[str, AnyFunction] | None = None,
+        pass_env: Sequence[str] | None = None,
+        create: bool = True,
+        trust: bool = False,
+        read_only: bool = False,
+    ) -> Opening:
+        folder = Path(cwd or ".").expanduser().resolve()
+        state = StateRoot.locate(root, folder)
+        given = {"model": model, "base_url": base_url, "pass_env": pass_env}
+
+        def options() -> Options:
+            if not folder.is_dir():
+                raise UsageError(f"the working directory {folder} does not exist")
+            settings = load_settings(state.path, given, trust=trust)
+            return Options(folder, settings, user_mounts(functions or {}))
+
+        async def make() -> AsyncSession:
+            if read_only:
+                return cls(Reader.read(state, name), options, trust=trust)
+            return await cls._start(state, name, options(), create=create, trust=trust)
+
+        return Opening(make)
+
+    @classmethod
+    async def _start(
+        cls, root: StateRoot, name: str, options: Options, *, create: bool, trust: bool
+    ) -> Self:
+        store = await offload(partial(Writer, root, name, create=create, trust=trust))
+        session = cls(store, lambda: options, trust=trust)
+        ready = asyncio.get_running_loop().create_future()
+
+        async def own() -> None:
+            async with assemble(store, options) as session._live:
+                ready.set_result(None)
+                await session._closing.wait()
+
+        # A task of its own, so that the session can be opened in one task and closed in another.
+        session._owner = asyncio.create_task(own())
+        await asyncio.wait([ready, session._owner], return_when=asyncio.FIRST_COMPLETED)
+        if session._owner.done():
+            session._owner.result()
+        return session
+
+    @property
+    def restore_report(self) -> reports.RestoreReport:
+        if self._live:
+            return self._live.evaluator.report.with_failures(self._live.evaluator.failures)
+        return self._reader.restore_report(self._reader.state())
+
+    async def execute(
+        self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
+    ) -> CellResult:
+        return await self._writable.evaluator.execute(code, timeout, on_output)
+
+    async def ask(
+        self,
+        task: str | None = None,
+        *,
+        max_steps: int | None = None,
+        on_event: OnEvent | None = None,
+    ) -> Answer:
+        if task is not None and not (isinstance(task, str) and task.strip()):
+            raise UsageError("the task is empty, or is not text")
+        if max_steps is not None and max_steps < 1:
+            raise UsageError("max_steps is at least 1")
+        return await self._writable.ask(task, max_steps, on_event or ignore)
+
+    def interrupt(self) -> None:
+        if self._live:
+            self._live.interrupt()
+
+    async def flush(self) -> None:
+        if not self._reader.database.read_only:
+            await self._writable.evaluator.flush()
+
+    async def variables(self, *, at: int | None = None) -> list[Variable]:
+        failures = self._live.evaluator.failures if self._live and at is None else {}
+        return await self._look(lambda store: reports.variables_in(store.state(at), failures))
+
+    async def log(self) -> list[CellRecord]:
+        return await self._look(Reader.log)
+
+    async def get(self, name: str) -> Any:
+        await self.flush()
+        return await self._look(partial(values.fetch, name=name, signed=not self._trust))
+
+    async def set(self, name: str, value: Any) -> None:
+        evaluator = self._writable.evaluator
+        await evaluator.bind(partial(values.pickled, evaluator.store, {name: value}))
+
+    async def rewind(self, cell: int) -> None:
+        live = self._writable
+        async with live.talking:
+            await live.evaluator.rewind(cell)
+
+    def fork(self, name: str, *, at: int | None = None) -> Opening:
+        async def make() -> AsyncSession:
+            await self._copy(name, at)
+            return await self._open_copy(name)
+
+        return Opening(make)
+
+    async def _copy(self, name: str, at: int | None) -> None:
+        if self._live is None:
+            if not self._trust:
+                self._reader.state(at, signed=True)
+            await offload(self._reader.fork, name, at)
+            return
+        evaluator = self._writable.evaluator
+
+        async def copy() -> None:
+            await evaluator.settle(sweep=True)
+            await offload(evaluator.store.fork, name, at)
+
+        await evaluator.exclusively(copy)
+
+    async def _open_copy(self, name: str) -> "AsyncSession":
+        root = self._store.root
+        return await self._start(root, name, self._options(), create=False, trust=self._trust)
+
+    async def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        if self._live is None or self._owner is None:
+            self._store.close()
+            return
+        with anyio.CancelScope(shield=True):
+            try:
+                await self._live.close()
+            finally:
+                self._closing.set()
+                await self._owner
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    def __repr__(self) -> str:
+        return f"<rlm.AsyncSession {self.name!r}{', closed' * self._closed}>"
+
+    @property
+    def _reader(self) -> Reader:
+        if self._closed:
+            raise SessionClosedError(f"session {self.name!r} is closed")
+        return self._store
+
+    @property
+    def _writable(self) -> Live:
+        if self._reader.database.read_only or self._live is None:
+            raise UsageError(f"session {self.name!r} was opened read-only")
+        return self._live
+
+    async def _look(self, read: Callable[[Reader], _T]) -> _T:
+        """Read the store once every finished cell is in it. A running cell is not waited for."""
+        if self._live and not self._closed:
+            await self._live.evaluator.caught_up()
+        return await offload(read, self._reader)

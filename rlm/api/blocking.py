@@ -1,0 +1,146 @@
+"""`Session`: a thin portal to an `AsyncSession` that runs in a thread of its own."""
+
+import asyncio
+import atexit
+import contextlib
+import os
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import wait
+from functools import partial
+from typing import Any, Self, TypeVar
+
+from anyio.from_thread import start_blocking_portal
+from rlm_kernel.host.capture import OnOutput
+from rlm_kernel.mounts import AnyFunction
+from rlm_kernel.results import CellResult
+from rlm_kernel.toolbox.records import Variable
+
+from rlm.agent.events import OnEvent
+from rlm.agent.loop import Answer
+from rlm.api.asynchronous import AsyncSession, PathLike
+from rlm.session.cells import CellRecord
+from rlm.session.reports import RestoreReport
+from rlm.session.root import SessionClosedError
+
+_T = TypeVar("_T")
+
+
+class Session:
+    """A kernel whose variables are saved after every cell. Any thread may use it."""
+
+    def __init__(self, opening: Callable[[], Awaitable[AsyncSession]]) -> None:
+        async def start() -> AsyncSession:
+            self._loop = asyncio.get_running_loop()
+            return await opening()
+
+        self._pid = os.getpid()
+        with contextlib.ExitStack() as stack:
+            self._portal = stack.enter_context(start_blocking_portal())
+            self._session = self._portal.call(start)
+            self._thread = stack.pop_all()
+        self.name = self._session.name
+        self._closed = False
+        atexit.register(self.close)
+
+    @classmethod
+    def open(
+        cls,
+        name: str = "default",
+        *,
+        root: PathLike | None = None,
+        cwd: PathLike | None = None,
+        model: str | None = None,
+        base_url: str | None = None,
+        functions: Mapping[str, AnyFunction] | None = None,
+        pass_env: Sequence[str] | None = None,
+        create: bool = True,
+        trust: bool = False,
+        read_only: bool = False,
+    ) -> Self:
+        """Create or resume a session. Its kernel starts with its first cell."""
+        options = {key: value for key, value in locals().items() if key != "cls"}
+        return cls(partial(AsyncSession.open, **options))
+
+    @property
+    def restore_report(self) -> RestoreReport:
+        """What came back, and what did not, when the session was last resumed."""
+        return self._session.restore_report
+
+    def execute(
+        self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
+    ) -> CellResult:
+        """Run a cell. `on_output(stream, text)` gets its output as it happens."""
+        return self._call(self._session.execute, code, timeout=timeout, on_output=on_output)
+
+    def ask(
+        self,
+        task: str | None = None,
+        *,
+        max_steps: int | None = None,
+        on_event: OnEvent | None = None,
+    ) -> Answer:
+        """Have the model work until it answers. With no task, carry on where it stopped."""
+        return self._call(self._session.ask, task, max_steps=max_steps, on_event=on_event)
+
+    def interrupt(self) -> None:
+        """Stop the running cell, and the `ask` that ran it. Returns at once."""
+        with contextlib.suppress(RuntimeError):  # It is closed, so nothing runs.
+            self._loop.call_soon_threadsafe(self._session.interrupt)
+
+    def flush(self) -> None:
+        """Return once every finished cell is on disk, or raise the reason why one is not."""
+        self._call(self._session.flush)
+
+    def variables(self, *, at: int | None = None) -> list[Variable]:
+        """Summaries of the variables, now or as a cell left them. Nothing is loaded."""
+        return self._call(self._session.variables, at=at)
+
+    def log(self) -> list[CellRecord]:
+        """Every cell that ran, with what it bound, changed and removed."""
+        return self._call(self._session.log)
+
+    def get(self, name: str) -> Any:
+        """A copy of a variable, unpickled in this process."""
+        return self._call(self._session.get, name)
+
+    def set(self, name: str, value: Any) -> None:
+        """Bind a copy of `value` in the session."""
+        self._call(self._session.set, name, value)
+
+    def rewind(self, cell: int) -> None:
+        """Take the variables and the conversation back to just after a cell. Files stay."""
+        self._call(self._session.rewind, cell)
+
+    def fork(self, name: str, *, at: int | None = None) -> "Session":
+        """A new, open session that starts from this one's state, now or just after a cell."""
+        self._call(self._session._copy, name, at)
+        return Session(partial(self._session._open_copy, name))
+
+    def close(self) -> None:
+        """Stop any running cell, save, and end the kernel."""
+        if self._closed or os.getpid() != self._pid:  # A forked process has no such thread.
+            return
+        self._closed = True
+        atexit.unregister(self.close)
+        with self._thread:
+            self._portal.call(self._session.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<rlm.Session {self.name!r}{', closed' * self._closed}>"
+
+    def _call(self, method: Callable[..., Awaitable[_T]], /, *args: Any, **kwargs: Any) -> _T:
+        if self._closed:
+            raise SessionClosedError(f"session {self.name!r} is closed")
+        future = self._portal.start_task_soon(partial(method, *args, **kwargs))
+        try:
+            return future.result()
+        except KeyboardInterrupt:
+            self.interrupt()
+            wait([future])
+            raise

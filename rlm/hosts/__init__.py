@@ -1,0 +1,1 @@
+"""Thin adapters that put a session where users work."""

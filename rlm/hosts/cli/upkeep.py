@@ -1,0 +1,71 @@
+"""`rlm verify`, `gc` and `rm`."""
+
+from typing import Annotated
+
+import typer
+from rlm_namespace.errors import UsageError
+from typer import Argument, Option
+
+from rlm.hosts.cli import display
+from rlm.hosts.cli.options import Continue, Exit, Json, Name, named, state_root
+
+
+def _chosen(session: str | None, latest: bool) -> list[str]:
+    name = named(session, latest)
+    return state_root().names() if name is None else [name]
+
+
+def verify(session: Name = None, latest: Continue = False, json: Json = False) -> None:
+    """Check every stored byte, of all sessions unless one is named."""
+    from rlm.session import upkeep
+
+    names = _chosen(session, latest)
+    chunks, problems = upkeep.verify(state_root(), names)
+    if json:
+        found = [problem._asdict() for problem in problems]
+        display.print_json({"sessions": len(names), "chunks": chunks, "problems": found})
+    else:
+        for name, variables, reason, current in problems:
+            subject = ", ".join(variables) + " (an earlier value)" * (not current)
+            print(display.inert(": ".join(filter(None, (name, subject, reason)))))
+        print(f"Sessions: {len(names)}. Chunks: {chunks:,}. Problems: {len(problems) or 'none'}.")
+    raise typer.Exit(Exit.FAILED if problems else Exit.DONE)
+
+
+def gc(
+    keep: Annotated[
+        int | None,
+        Option(min=0, metavar="N", help="First drop the variables of all but the last N cells."),
+    ] = None,
+    session: Name = None,
+    latest: Continue = False,
+    json: Json = False,
+) -> None:
+    """Free the stored values that no session refers to. Safe beside running sessions."""
+    from rlm.session import upkeep
+
+    freed = upkeep.collect(state_root(), keep=keep, thin=_chosen(session, latest))
+    if json:
+        display.print_json(freed._asdict())
+        return
+    for name in freed.busy:
+        display.say(f"{name} is in use, so its history was left whole.")
+    print(f"Freed {display.size(freed.bytes)} in {freed.chunks:,} chunks.")
+
+
+def rm(
+    names: Annotated[list[str] | None, Argument(help="The sessions to delete.")] = None,
+    session: Name = None,
+) -> None:
+    """Delete sessions. Their forks stay whole, and `rlm gc` frees the values."""
+    from rlm.session import upkeep
+
+    root = state_root()
+    doomed = dict.fromkeys([*(names or ()), *([] if session is None else [session])])
+    if not doomed:
+        raise UsageError("name the sessions to delete")
+    for name in doomed:
+        root.existing(name)
+    for name in doomed:
+        upkeep.remove(root, name)
+        display.say(f"Deleted {name}.")

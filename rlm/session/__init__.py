@@ -1,0 +1,1 @@
+"""A kernel, its store and its history. Nothing here knows of models."""

@@ -1,0 +1,54 @@
+"""Lists the sessions of a state folder."""
+
+import contextlib
+import os
+import time
+from typing import NamedTuple
+
+from rlm_namespace.errors import StoreError, UsageError
+
+from rlm.session.reader import Reader
+from rlm.session.root import StateRoot
+
+
+class Summary(NamedTuple):
+    name: str
+    state: str
+    """`in use`, `idle`, or why it cannot be read."""
+    used: float = 0.0
+    cells: int = 0
+    variables: int = 0
+    task: str = ""
+    """The first one that its model was given."""
+    forked_from: str | None = None
+
+
+def summaries(root: StateRoot) -> list[Summary]:
+    """The one that was used last comes first."""
+    return sorted((_summary(root, name) for name in root.names()), key=lambda one: -one.used)
+
+
+def _summary(root: StateRoot, name: str) -> Summary:
+    try:
+        with contextlib.closing(Reader.read(root, name)) as store:
+            return Summary(
+                name,
+                "in use" if root.in_use(name) else "idle",
+                store.field("used"),
+                store.cells.highest,
+                len(store.history.names()),
+                store.transcript.first_task(),
+                store.field("forked_from"),
+            )
+    except StoreError as error:
+        return Summary(name, str(error))
+
+
+def last_used(root: StateRoot) -> str:
+    if not (found := summaries(root)):
+        raise UsageError(f"there are no sessions in {root.path} yet")
+    return found[0].name
+
+
+def fresh_name() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"

@@ -1,0 +1,368 @@
+"""Runs cells in order, commits each, and replaces the kernel whenever it has to go."""
+
+import contextlib
+import math
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import anyio
+from anyio.abc import TaskGroup
+from rlm_kernel.host.capture import Capture, OnOutput
+from rlm_kernel.host.clock import DEFAULT_TIMEOUT, Clock
+from rlm_kernel.host.kernel import Blueprint, Kernel, Outcome
+from rlm_kernel.host.process import KernelDied
+from rlm_kernel.results import CellResult
+from rlm_namespace.chunks import DamagedChunkError
+from rlm_namespace.errors import StoreError, UsageError
+from rlm_namespace.records import Group, pack
+
+from rlm.session import reports
+from rlm.session.cells import Row
+from rlm.session.root import SessionClosedError
+from rlm.session.threads import offload
+from rlm.session.writer import Writer
+
+_T = TypeVar("_T")
+_MAX_CODE = 16 << 20
+
+serving: ContextVar["Evaluator | None"] = ContextVar("serving", default=None)
+"""The evaluator on whose behalf a host function or an output callback is running."""
+
+
+class _Turn(Generic[_T]):
+    """A place in the queue. Its caller may be answered before its work is over."""
+
+    def __init__(self) -> None:
+        self.answered = anyio.Event()
+        self.abandoned = False
+        self.value: _T
+        self.error: Exception | None = None
+
+    def answer(self, value: _T) -> None:
+        self.value = value
+        self.answered.set()
+
+
+class Evaluator:
+    def __init__(self, store: Writer, blueprint: Blueprint, tasks: TaskGroup) -> None:
+        self.store = store
+        self.failures: dict[str, str] = {}
+        """Names that this kernel could not load, and why."""
+        self.report = reports.restore_report(store.current, store.missing_cells())
+        self.outside_changes = 0
+        """Counts the changes to variables that no tool call made."""
+        self._blueprint = blueprint
+        self._committed = anyio.Event()
+        self._committed.set()
+        self._tasks = tasks
+        self._queue = anyio.Lock(fast_acquire=True)
+        self._kernel: Kernel | None = None
+        self._clocks: list[Clock] = []
+        self._last: Row | None = None
+        """The cell that a further save amends."""
+        self._unsaved: StoreError | None = None
+        self._notices: list[str] = []
+        self._report_is_stale = self._report_is_due = self._restarted = self._closed = False
+
+    # The queue
+
+    async def _in_turn(self, work: Callable[[_Turn[_T]], Awaitable[None]]) -> _T:
+        """Work runs in a task of ours, so that a cancelled caller cannot tear it in half."""
+        self._check_open()
+        if serving.get() is self:
+            raise UsageError("a function that a cell calls cannot wait for that cell's session")
+        turn = _Turn[_T]()
+        self._tasks.start_soon(self._take_turn, work, turn)
+        try:
+            await turn.answered.wait()
+        finally:
+            turn.abandoned = True
+        if turn.error:
+            raise turn.error
+        return turn.value
+
+    async def _take_turn(
+        self, work: Callable[[_Turn[_T]], Awaitable[None]], turn: _Turn[_T]
+    ) -> None:
+        serving.set(self)
+        async with self._queue:
+            try:
+                if not turn.abandoned:
+                    self._check_open()
+                    await work(turn)
+            except Exception as error:
+                if turn.answered.is_set():
+                    raise
+                turn.error = error
+                turn.answered.set()
+
+    async def exclusively(self, work: Callable[[], Awaitable[_T]]) -> _T:
+        """Run after all that was submitted before, and before all that comes later."""
+
+        async def answer(turn: _Turn[_T]) -> None:
+            turn.answer(await work())
+
+        return await self._in_turn(answer)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise SessionClosedError(f"session {self.store.name!r} is closed")
+
+    # Cells
+
+    async def execute(
+        self,
+        code: str,
+        timeout: float | None = None,
+        on_output: OnOutput | None = None,
+        call: str = "",
+    ) -> CellResult:
+        _check_cell(code, timeout)
+        clock = Clock(DEFAULT_TIMEOUT if timeout is None else timeout)
+        self._clocks.append(clock)
+        try:
+            return await self._in_turn(partial(self._run, code, clock, on_output, call))
+        except anyio.get_cancelled_exc_class():
+            clock.interrupt()
+            raise
+        finally:
+            self._clocks.remove(clock)
+
+    def interrupt(self) -> None:
+        for clock in self._clocks[:1]:
+            clock.interrupt()
+
+    def warm(self) -> None:
+        """Start the kernel now. If that fails, the first cell will say why."""
+
+        async def start(turn: _Turn[None]) -> None:
+            await self._living_kernel()
+
+        self._tasks.start_soon(self._take_turn, start, _Turn[None]())
+
+    async def _run(
+        self,
+        code: str,
+        clock: Clock,
+        on_output: OnOutput | None,
+        call: str,
+        turn: _Turn[CellResult],
+    ) -> None:
+        kernel = await self._living_kernel()
+        self._announce_revival()
+        row = self._last = self.store.begin(code, call)
+        capture = Capture(row.number, self.store.output_file(row.number), on_output)
+        capture.notices, self._notices = self._notices, []
+        started = time.perf_counter()
+        outcome = await kernel.execute(code, capture, clock)
+        capture.notices += self._new_failures(outcome) + _explain(outcome, clock)
+        result = _result(outcome, capture, time.perf_counter() - started)
+        self.outside_changes += not call
+        self._committed = anyio.Event()
+        try:
+            # When the caller hears that a cell was stopped, nothing of it may still be running.
+            if not (outcome.death or outcome.restart):
+                turn.answer(result)
+                await anyio.lowlevel.checkpoint()
+            row.finish(result, capture.full_text())
+            self.store.note(row)
+            if not outcome.death:
+                await self._save(sweep=outcome.restart)
+            if outcome.death or outcome.restart:
+                await self._retire_kernel(unexpectedly=True)
+                turn.answer(result)
+        finally:
+            self._committed.set()
+
+    def _new_failures(self, outcome: Outcome) -> list[str]:
+        if outcome.death:
+            return []
+        fresh: dict[str, list[str]] = {}
+        for name, reason in outcome.failures.items():
+            if self.failures.get(name) != reason:
+                fresh.setdefault(reason, []).append(name)
+        self.failures = dict(outcome.failures)
+        return [
+            f"Could not load {reports.listing(names)}: {reason}. What was saved is kept, and "
+            "loads once the cause is mended."
+            for reason, names in fresh.items()
+        ]
+
+    # Kernels
+
+    async def _living_kernel(self) -> Kernel:
+        if self._kernel and not self._kernel.alive:
+            self._notices.append(f"The kernel died between cells ({self._kernel.death}).")
+            await self._retire_kernel(unexpectedly=True)
+        if self._kernel is None:
+            store = self.store
+            store.empty_outbox()
+            self._kernel = await Kernel.start(self._blueprint, store.current.records, self._tasks)
+            self._report_is_due = True
+        return self._kernel
+
+    def _announce_revival(self) -> None:
+        if not self._report_is_due:
+            return
+        if self._report_is_stale:
+            self.report = reports.restore_report(self.store.current, self.store.missing_cells())
+        untold = self.store.untold(self.report.lost)
+        if notice := reports.revival_notice(self.report, untold, restarted=self._restarted):
+            self._notices.append(notice)
+        self._report_is_due = self._restarted = False
+        self._report_is_stale = True
+
+    async def _retire_kernel(self, *, unexpectedly: bool = False) -> None:
+        kernel, self._kernel = self._kernel, None
+        self._last, self._unsaved, self.failures = None, None, {}
+        self._restarted = unexpectedly
+        if unexpectedly:
+            self.report = reports.restore_report(self.store.current, self.store.missing_cells())
+        if kernel:
+            await kernel.close(gently=True)
+
+    # Commits
+
+    async def _save(self, *, sweep: bool = False) -> None:
+        """Commit what changed. A failure becomes a notice, and the next save makes up for it."""
+        kernel, row = self._kernel, self._last
+        if kernel is None or not kernel.alive:
+            return
+        for _ in range(2):
+            try:
+                retry = self._unsaved is not None
+                delta = await kernel.save(self.store.cell, sweep=sweep, retry=retry)
+                if delta or (row and row.saved is None):
+                    await offload(self.store.commit, delta, row)
+                self._unsaved = None
+                return
+            except DamagedChunkError as error:
+                self._unsaved = error  # `gc` took a chunk that the kernel had counted on.
+            except StoreError as error:
+                self._unsaved = error
+                break
+            except KernelDied as death:
+                self._notices.append(f"The kernel died while saving ({death}).")
+                await self._retire_kernel(unexpectedly=True)
+                return
+        notice = (
+            f"Cell {self.store.cell} is not saved: {str(self._unsaved).rstrip('.')}. Its variables "
+            "are still in the kernel, and saving is tried again after each cell."
+        )
+        self._notices += [notice] * (notice not in self._notices)
+
+    async def settle(self, *, sweep: bool = False) -> None:
+        """Within a turn: have everything on disk, or raise the reason why it is not."""
+        if sweep or self._unsaved:
+            await self._save(sweep=sweep)
+        if self._unsaved:
+            raise StoreError(f"cell {self.store.cell} is not saved: {self._unsaved}")
+
+    async def caught_up(self) -> None:
+        """Wait for the commit of the last finished cell, but not for a running one."""
+        await self._committed.wait()
+
+    async def flush(self) -> None:
+        self._check_open()
+        await self.caught_up()
+        if self._unsaved:
+            await self.exclusively(self.settle)
+
+    async def bind(self, make: Callable[[], Sequence[Group]]) -> None:
+        """Bind the values that `make` pickles into the outbox."""
+
+        def commit() -> Sequence[Group]:
+            self.store.bind(groups := make())
+            return groups
+
+        async def work() -> None:
+            await self.settle()
+            groups = await offload(commit)
+            self._last, self._report_is_stale = None, True
+            self.outside_changes += 1
+            for group in groups:
+                self._blueprint.quarantine.difference_update(group.names)
+                self.failures = {k: v for k, v in self.failures.items() if k not in group.names}
+            if self._kernel:
+                with contextlib.suppress(KernelDied):  # The next kernel reads the commit.
+                    await self._kernel.bind([pack(group) for group in groups])
+
+        await self.exclusively(work)
+
+    async def rewind(self, cell: int) -> None:
+        async def work() -> None:
+            await self.settle(sweep=True)
+            await offload(self.store.rewind, cell)
+            await self._retire_kernel()
+            self._notices.clear()
+            self.outside_changes += 1
+            self.report = reports.restore_report(self.store.current, self.store.missing_cells())
+
+        await self.exclusively(work)
+
+    async def close(self) -> None:
+        """Stop the running cell, refuse the waiting ones, save, and end the kernel."""
+        self._closed = True
+        self.interrupt()
+        async with self._queue:
+            try:
+                await self.settle(sweep=True)
+            finally:
+                await self._retire_kernel()
+
+    async def abort(self) -> None:
+        """End the kernel with no last save, because the event loop is going away."""
+        self._closed = True
+        await self._retire_kernel()
+
+
+def _check_cell(code: Any, timeout: Any) -> None:
+    if not isinstance(code, str):
+        raise UsageError(f"a cell is text, not {type(code).__name__}")
+    if len(code) > _MAX_CODE:
+        raise UsageError(f"a cell has at most {_MAX_CODE:,} characters; put data in a file")
+    try:
+        code.encode()
+    except UnicodeEncodeError as error:
+        raise UsageError(f"the cell is not valid Unicode at character {error.start}") from None
+    number = isinstance(timeout, int | float) and not isinstance(timeout, bool)
+    if timeout is not None and (not number or math.isnan(timeout) or timeout <= 0):
+        raise UsageError(f"timeout is a positive number of seconds, not {timeout!r}")
+
+
+def _explain(outcome: Outcome, clock: Clock) -> list[str]:
+    if outcome.status in ("ok", "error"):
+        return []
+    what = {
+        "timeout": f"The cell timed out after {clock.timeout:g} s",
+        "cancelled": "The cell was interrupted",
+        "crashed": f"The kernel crashed ({outcome.death})",
+    }[outcome.status]
+    if not outcome.death:
+        restart = " One of its threads would not stop, so the kernel restarts." * outcome.restart
+        return [f"{what}. The names that it bound are kept.{restart}"]
+    killed = "" if outcome.status == "crashed" else f", and was killed because {outcome.death}"
+    return [
+        f"{what}{killed}. The names that it bound are lost; the next cell runs on the variables "
+        "as they were before it."
+    ]
+
+
+def _result(outcome: Outcome, capture: Capture, duration: float) -> CellResult:
+    stdout, stderr = capture.stream_text("stdout"), capture.stream_text("stderr")
+    text = capture.finish(outcome.result, outcome.error.traceback if outcome.error else None)
+    return CellResult(
+        cell=capture.cell,
+        status=outcome.status,
+        stdout=stdout,
+        stderr=stderr,
+        result=outcome.result,
+        error=outcome.error,
+        images=capture.images,
+        notices=capture.notices,
+        duration=duration,
+        text=text,
+    )

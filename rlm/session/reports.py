@@ -1,0 +1,99 @@
+"""What a state holds and how two differ, from the summaries alone. Nothing is unpickled here."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from rlm_kernel.toolbox.records import Variable
+from rlm_kernel.toolbox.session import variable
+from rlm_namespace.history import State
+from rlm_namespace.records import PYTHON, Binding, groups_in
+
+from rlm.session.cells import Changes
+
+_MAX_LISTED = 40
+_DAMAGED = "its record is damaged"
+
+
+@dataclass(frozen=True)
+class RestoreReport:
+    restored: list[str] = field(default_factory=list)
+    """Loaded when the kernel starts."""
+    deferred: list[str] = field(default_factory=list)
+    """Loaded when a cell first reaches them."""
+    lost: dict[str, str] = field(default_factory=dict)
+    """Names with the reason. One that lost only a part is also in a list above."""
+    missing_cells: list[int] = field(default_factory=list)
+    """Cells whose effects on variables were never saved, because a process died first."""
+
+    def with_failures(self, failures: Mapping[str, str]) -> "RestoreReport":
+        return RestoreReport(
+            [name for name in self.restored if name not in failures],
+            [name for name in self.deferred if name not in failures],
+            self.lost | dict(failures),
+            self.missing_cells,
+        )
+
+
+def bindings_in(records: Mapping[str, bytes | None]) -> dict[str, Binding]:
+    return {binding.name: binding for group in groups_in(records) for binding in group.bindings}
+
+
+def restore_report(state: State, missing_cells: list[int]) -> RestoreReport:
+    restored, deferred = list[str](), list[str]()
+    lost = {name: _DAMAGED for names in state.damaged.values() for name in names}
+    for group in groups_in(state.records):
+        for binding in group.bindings:
+            lost.pop(binding.name, None)
+            if group.python not in ("", PYTHON):
+                lost[binding.name] = f"code for Python {group.python}, from cell {binding.cell}"
+                continue
+            if binding.lost:
+                lost[binding.name] = binding.lost if binding.whole else f"its {binding.lost}"
+            if not binding.whole:
+                (restored if group.eager else deferred).append(binding.name)
+    return RestoreReport(
+        sorted(restored), sorted(deferred), dict(sorted(lost.items())), missing_cells
+    )
+
+
+def variables_in(state: State, failures: Mapping[str, str]) -> list[Variable]:
+    found = {
+        name: Variable(name, "", 0, "", 0, "lost", _DAMAGED)
+        for names in state.damaged.values()
+        for name in names
+    }
+    for name, binding in bindings_in(state.records).items():
+        failure = failures.get(name, "")
+        found[name] = variable(binding, "lost" if binding.whole or failure else "saved", failure)
+    return [found[name] for name in sorted(found)]
+
+
+def compare(old: Mapping[str, Binding], new: Mapping[str, Binding]) -> Changes:
+    kept = old.keys() & new.keys()
+    return Changes(
+        sorted(new.keys() - kept),
+        sorted(name for name in kept if old[name].digest != new[name].digest),
+        sorted(old.keys() - kept),
+    )
+
+
+def listing(names: Iterable[object]) -> str:
+    items = list(map(str, names))
+    more = f" and {len(items) - _MAX_LISTED} more" if len(items) > _MAX_LISTED else ""
+    return ", ".join(items[:_MAX_LISTED]) + more
+
+
+def revival_notice(report: RestoreReport, untold: Sequence[str], *, restarted: bool) -> str:
+    """What a model is told about a new kernel. After a clean resume that is nothing."""
+    sentences = []
+    if report.missing_cells or restarted:
+        sentences.append("The kernel was restarted from the last saved state.")
+        if missing := report.missing_cells:
+            cells = f"cell{'s' * (len(missing) > 1)} {listing(missing)}"
+            sentences.append(f"Changes to variables by {cells} are missing.")
+        if revived := sorted(report.restored + report.deferred):
+            sentences.append(f"Revived: {listing(revived)}.")
+    if untold:
+        reasons = (f"{name} ({report.lost[name]})" for name in untold)
+        sentences.append(f"Lost in the restart: {listing(reasons)}.")
+    return " ".join(sentences)

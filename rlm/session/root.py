@@ -1,0 +1,124 @@
+"""The state folder: its layout, its sessions' names, and who may write each."""
+
+import fcntl
+import os
+import re
+import sys
+import time
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Self
+
+from rlm_namespace.chunks import ChunkStore
+from rlm_namespace.errors import RLMError, StoreError, UsageError
+
+DATABASE = "session.db"
+_NAME = re.compile(r"\w[\w.-]*")
+_MAX_NAME_BYTES = 200
+_LOCK_PATIENCE = 0.3
+
+
+class SessionInUseError(RLMError):
+    """Another writer has the session open."""
+
+
+class SessionClosedError(RLMError):
+    """The session was used after `close`."""
+
+
+class StateRoot:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.chunks = ChunkStore(path / "chunks")
+        self._sessions = path / "sessions"
+
+    @classmethod
+    def locate(cls, root: str | os.PathLike[str] | None, cwd: Path) -> Self:
+        chosen = root or os.environ.get("RLM_STATE_DIR") or cwd / ".rlm"
+        return cls(Path(chosen).expanduser().absolute())
+
+    def folder(self, name: str) -> Path:
+        name = unicodedata.normalize("NFC", name) if isinstance(name, str) else name
+        if not isinstance(name, str) or not _NAME.fullmatch(name):
+            raise UsageError(
+                f"{name!r:.80} is not a session name. Use letters, digits, '_', '-' and '.', and "
+                "start with a letter or digit."
+            )
+        if len(name.encode()) > _MAX_NAME_BYTES:
+            raise UsageError(f"a session name has at most {_MAX_NAME_BYTES} bytes")
+        return self._sessions / name
+
+    def has(self, name: str) -> bool:
+        with self.explaining():
+            return (self.folder(name) / DATABASE).exists()
+
+    def existing(self, name: str) -> Path:
+        if not self.has(name):
+            raise UsageError(f"there is no session {name!r} in {self.path}; see `rlm sessions`")
+        return self.folder(name)
+
+    def names(self) -> list[str]:
+        found = (path.parent.name for path in self._sessions.glob(f"*/{DATABASE}"))
+        return sorted(filter(_NAME.fullmatch, found))
+
+    def prepare(self) -> None:
+        if self._sessions.is_dir() and self.chunks.folder.is_dir():
+            return
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # A folder that holds the user's own files is not ours to hide.
+        if self.path.name == ".rlm" or not any(self.path.iterdir()):
+            self.path.chmod(0o700)
+            if not (self.path / ".gitignore").exists():
+                (self.path / ".gitignore").write_text("*\n!/config.toml\n")
+        for folder in (self.chunks.folder, self._sessions):
+            folder.mkdir(mode=0o700, exist_ok=True)
+
+    def lock(self, name: str) -> IO[str]:
+        """Become the session's one writer, until the file is closed or this process dies."""
+        folder = self.folder(name)
+        with self.explaining():
+            self.prepare()
+            folder.mkdir(exist_ok=True)
+            file = (folder / "lock").open("a+", errors="replace")
+        # `in_use` holds the lock for an instant, and so does a writer that was just killed.
+        deadline = time.monotonic() + _LOCK_PATIENCE
+        while not _try_lock(file, fcntl.LOCK_EX):
+            if time.monotonic() > deadline:
+                with file:
+                    file.seek(0)
+                    holder = file.read().strip() or "another process"
+                raise SessionInUseError(
+                    f"session {name!r} is in use by {holder}. Wait for it, or use another session."
+                )
+            time.sleep(0.01)
+        holder = f"process {os.getpid()} ({Path(sys.argv[0] if sys.argv else '').name})"
+        with suppress(OSError):  # On a full disk, the session is still worth opening.
+            os.pwrite(file.fileno(), os.fsencode(holder), file.truncate(0))
+        return file
+
+    def in_use(self, name: str) -> bool:
+        try:
+            with (self.folder(name) / "lock").open() as file:
+                return not _try_lock(file, fcntl.LOCK_SH)
+        except FileNotFoundError:
+            return False
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StoreError(
+                f"cannot write to {self.path}: {error.strerror}. Make room or mend its "
+                "permissions, or set RLM_STATE_DIR to another folder."
+            ) from error
+
+
+def _try_lock(file: IO[str], kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,16 @@
+"""Runs blocking work without stalling the event loop."""
+
+import threading
+from collections.abc import Callable
+from typing import TypeVar, TypeVarTuple
+
+import anyio
+
+_T = TypeVar("_T")
+_Args = TypeVarTuple("_Args")
+
+
+async def offload(work: Callable[[*_Args], _T], *args: *_Args) -> _T:
+    if not threading.main_thread().is_alive():
+        return work(*args)  # Python is exiting, and may refuse to start a thread.
+    return await anyio.to_thread.run_sync(work, *args)

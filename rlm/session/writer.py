@@ -1,0 +1,191 @@
+"""One session's files, as their one writer changes them. Every call here blocks."""
+
+import contextlib
+import os
+import secrets
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rlm_namespace.blobs import Blobs
+from rlm_namespace.chunks import sync
+from rlm_namespace.database import Database
+from rlm_namespace.errors import StoreError, UntrustedError
+from rlm_namespace.records import Delta, Group, difference, groups_in, pack, unpack
+
+from rlm.session import reports
+from rlm.session.cells import Changes, Row
+from rlm.session.reader import Reader
+from rlm.session.root import DATABASE, StateRoot
+
+
+class Writer(Reader):
+    """The one process that may change a session. It keeps the newest state in memory."""
+
+    def __init__(
+        self, root: StateRoot, name: str, *, create: bool = True, trust: bool = False
+    ) -> None:
+        folder = root.folder(name) if create else root.existing(name)
+        with contextlib.ExitStack() as undo:
+            self._lock = undo.enter_context(root.lock(name))
+            if not root.has(name):
+                with root.explaining():
+                    _create(root, folder)
+            super().__init__(root, name, Database(folder / DATABASE))
+            undo.callback(self.database.close)
+            try:
+                self.current = self.state(signed=True)
+            except UntrustedError:
+                if not trust:
+                    raise
+                self.history.adopt(self.signer)
+                self.current = self.state(signed=True)
+            self.outbox = folder / "outbox"
+            self.head, self.cell = self.history.head, self.field("cell")
+            self._highest = self.cells.highest
+            self._unwritten: dict[int, Row] = {}
+            if (last := self.cells.get(self._highest)).status == "running" and last.number:
+                last.status = "crashed"
+                self.note(last)
+            undo.pop_all()
+
+    def empty_outbox(self) -> Blobs:
+        """A writer of chunks, with none left over from one that was killed half-way."""
+        with self.root.explaining():
+            self.outbox.mkdir(exist_ok=True)
+            for leftover in self.outbox.iterdir():
+                leftover.unlink()
+        return Blobs(self.root.chunks, self.outbox)
+
+    def begin(self, code: str, call: str) -> Row:
+        """Number a cell and record it before it runs, so that a kill cannot hide it."""
+        self._highest += 1
+        row = Row(
+            self._highest, self.cell, time.time(), code, self.head, self.transcript.head, call
+        )
+        self.cell = row.number
+        self.note(row)
+        return row
+
+    def note(self, row: Row) -> None:
+        """Record a cell if the disk allows: it may be the very cell that makes room."""
+        self._unwritten[row.number] = row
+        with contextlib.suppress(StoreError):
+            with self.database.transaction(durable=False):
+                self._write_cells()
+            self._unwritten.clear()
+
+    def _write_cells(self) -> None:
+        for row in self._unwritten.values():
+            self.cells.write(row)
+        self.database.query("UPDATE session SET cell = ?, used = ?", self.cell, time.time())
+
+    def missing_cells(self) -> list[int]:
+        number, missing = self.cell, list[int]()
+        while (row := self._unwritten.get(number)) and row.saved is None:
+            missing.insert(0, number)
+            number = row.parent
+        return missing if row else self.cells.unsaved_up_to(number) + missing
+
+    def commit(self, delta: Delta, row: Row | None = None) -> None:
+        """Make a change durable, as the effect of `row` if there is one. All or nothing."""
+        records = self.current.records
+        delta = {key: body for key, body in delta.items() if records.get(key) != body}
+        old = list(groups_in({key: records.get(key) for key in delta}))
+        new = list(groups_in(delta))
+        with self.root.explaining(), self.root.chunks.lock():
+            self._adopt_chunks(old, new)
+            with self.database.transaction():
+                head = self.history.commit(delta, self.signer) if delta else self.head
+                self._write_cells()
+                if row:
+                    changes = _amended(row.changes, reports.compare(_named(old), _named(new)))
+                    self.cells.write(replace(row, saved=head, changes=changes))
+        if row:
+            row.saved, row.changes = head, changes
+        self.head = head
+        self._unwritten.clear()
+        for key, body in delta.items():
+            self.current.damaged.pop(key, None)
+            if body is None:
+                del records[key]
+            else:
+                records[key] = body
+
+    def _adopt_chunks(self, old: Iterable[Group], new: Iterable[Group]) -> None:
+        wanted = {address for group in new for address in group.chunks()}
+        held = {address for group in old for address in group.chunks()}
+        waiting = {bytes.fromhex(file.name) for file in self.outbox.glob("*")}
+        # One that is both held and waiting is a fresh copy of a damaged chunk.
+        self.root.chunks.adopt(self.outbox, wanted - (held - waiting))
+        if waiting:
+            self.empty_outbox()
+
+    def bind(self, groups: Sequence[Group]) -> None:
+        """Commit values that were pickled outside the kernel."""
+        names = set(_named(groups))
+        delta: Delta = {}
+        for group in groups_in(self.current.records):
+            if not names.isdisjoint(group.names):
+                delta.setdefault(group.key, None)
+                if (rest := group.without(names)).bindings:
+                    delta[rest.key] = pack(rest)
+        self.commit(delta | {group.key: pack(group) for group in groups})
+
+    def rewind(self, cell: int) -> None:
+        """A new commit that equals an old one, with the conversation as it was then."""
+        with self.root.chunks.lock():
+            row, state = self._kept(cell), self.state(cell, signed=True)
+            delta = difference(self.current.records, state.records)
+            delta |= dict.fromkeys(self.current.damaged.keys() - state.records.keys())
+            with self.database.transaction():
+                head = self.history.commit(delta, self.signer)
+                self._write_cells()
+                message = self.transcript.as_of(cell, row.message)
+                self.database.query(
+                    "UPDATE session SET cell = ?, message = ?, told = NULL", cell, message
+                )
+        self.head, self.cell, self.current = head, cell, state
+        self._unwritten.clear()
+
+    def untold(self, lost: dict[str, str]) -> list[str]:
+        """The losses that were never reported. They now count as reported."""
+        told = unpack(self.field("told") or pack({}))
+        if lost != told:
+            with contextlib.suppress(StoreError), self.database.transaction(durable=False):
+                self.database.query("UPDATE session SET told = ?", pack(lost))
+        return [name for name, reason in lost.items() if told.get(name) != reason]
+
+    def close(self) -> None:
+        super().close()
+        self._lock.close()
+
+
+def _create(root: StateRoot, folder: Path) -> None:
+    """The database appears whole, so that a reader never meets one without its tables."""
+    for leftover in folder.glob("*.db*"):
+        leftover.unlink()
+    draft = folder / "draft.db"
+    # A seed that the user fixed is the one that they expect cells to have.
+    fixed = os.environ.get("PYTHONHASHSEED", "")
+    seed = int(fixed) if fixed.isdecimal() else secrets.randbelow(2**32 - 1) + 1
+    with contextlib.closing(Reader(root, folder.name, Database(draft))) as new:
+        insert = "INSERT INTO session (created, used, hash_seed) VALUES (?1, ?1, ?2)"
+        new.database.query(insert, time.time(), seed)
+    draft.replace(folder / DATABASE)
+    sync(folder)
+    sync(folder.parent)
+
+
+def _named(groups: Iterable[Group]) -> dict[str, Any]:
+    return {binding.name: binding for group in groups for binding in group.bindings}
+
+
+def _amended(packed: bytes, later: Changes) -> bytes:
+    """A sweep can add to what a cell's own commit found."""
+    bound, changed, removed = map(set, unpack(packed) if packed else ((), (), ()))
+    bound |= set(later.bound)
+    merged = bound, (changed | set(later.changed)) - bound, removed | set(later.removed)
+    return pack([sorted(names) for names in merged])
