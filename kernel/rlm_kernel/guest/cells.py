@@ -84,6 +84,7 @@ class Cells:
         with contextlib.suppress(asyncio.CancelledError, KeyboardInterrupt):
             await self._task
         self._task = None
+        self._streams.mend()
 
         error, shell.error, shell.last_execution_result = shell.error, None, None
         result, shell.result = shell.result, None

@@ -4,11 +4,14 @@ import asyncio
 import base64
 import socket
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ipykernel.ipkernel import IPythonKernel
 from rlm_namespace.errors import describe
 from rlm_namespace.records import pack, unpack
+
+Message = dict[str, Any]
 from traitlets import Type
 
 from rlm_kernel.guest.cells import Cells
@@ -22,7 +25,6 @@ class Kernel(IPythonKernel):
     def __init__(self, **options: Any) -> None:
         main = MainModule("__main__")
         super().__init__(**options | {"user_module": main, "user_ns": vars(main)})
-        self._execute_sleep = 0
 
     def prepare(
         self, settings: dict[str, Any], handoff: socket.socket, loop: asyncio.AbstractEventLoop
@@ -31,33 +33,39 @@ class Kernel(IPythonKernel):
         cells = self._cells = Cells(self.shell, settings, handoff, loop)
         for action in (cells.save, cells.bind, cells.settle, cells.close):
             self.shell_handlers[f"{action.__name__}_request"] = self._handler(action)
+        self.shell_handlers["execute_request"] = self._execute
         self.control_handlers["stop_request"] = self._handler(cells.stop)
         return cells.restore(settings["records"])
 
+    async def _execute(self, stream: Any, identity: Any, request: Message) -> None:
+        run = partial(self._cells.run, request["metadata"]["cell"], request["content"]["code"])
+        await self._answer(run, stream, identity, request)
+
     def _handler(self, action: Callable[..., Any]) -> Any:
-        async def handle(stream: Any, identity: Any, request: dict[str, Any]) -> None:
-            try:
-                result = action(**unpack(base64.b64decode(request["content"]["payload"])))
-                answer = {"value": await result if asyncio.iscoroutine(result) else result}
-            except Exception as error:
-                answer = {"error": describe(error)}
-            # Jupyter does not sign binary buffers, so the payload travels as content.
-            content = {"status": "ok", "payload": base64.b64encode(pack(answer)).decode()}
-            assert self.session is not None
-            self.session.send(stream, f"{action.__name__}_reply", content, request, identity)
+        async def handle(stream: Any, identity: Any, request: Message) -> None:
+            arguments = unpack(base64.b64decode(request["content"]["payload"]))
+            await self._answer(partial(action, **arguments), stream, identity, request)
 
         return handle
 
-    async def do_execute(  # type: ignore[override]
-        self, code: str, *, cell_meta: dict[str, Any], **ignored: Any
-    ) -> dict[str, Any]:
-        outcome = await self._cells.run(cell_meta["cell"], code)
-        payload = base64.b64encode(pack({"value": outcome})).decode()
-        return {"status": "error" if outcome["error"] else "ok", "payload": payload}
+    async def _answer(
+        self, work: Callable[[], Any], stream: Any, identity: Any, request: Message
+    ) -> None:
+        """Replies whatever happens, so that the host never waits in vain."""
+        try:
+            result = work()
+            answer = pack({"value": await result if asyncio.iscoroutine(result) else result})
+        except BaseException as error:
+            answer = pack({"error": describe(error)})
+        # Jupyter does not sign binary buffers, so the payload travels as content.
+        content = {"status": "ok", "payload": base64.b64encode(answer).decode()}
+        kind = request["header"]["msg_type"].replace("_request", "_reply")
+        assert self.session is not None
+        self.session.send(stream, kind, content, request, identity)
 
     def _unheard(self, *args: Any, **kwargs: Any) -> None:
         """The host reads outcomes from replies, so it subscribes to no broadcasts."""
 
-    _publish_status = _publish_execute_input = _unheard
+    _publish_status = _unheard
     # These swap the SIGINT handler around each request. `Cells` keeps one of its own.
     pre_handler_hook = post_handler_hook = _unheard

@@ -19,10 +19,19 @@ class Streams:
         self.newest: Origin | None = None
         self.spare = os.dup(1), os.dup(2)
         """For the rare writer whose cell's pipes are closed."""
-        sys.stdout, sys.stderr = (
-            io.TextIOWrapper(_Router(self, number), "utf-8", "backslashreplace", write_through=True)
-            for number in (1, 2)
-        )
+        sys.stdout, sys.stderr = self._writer(1), self._writer(2)
+
+    def mend(self) -> None:
+        """A cell that leaves `sys.stdout` closed or detached must not silence the ones after it."""
+        for number, name in enumerate(("stdout", "stderr"), 1):
+            try:
+                getattr(sys, name).flush()
+            except Exception:
+                setattr(sys, name, self._writer(number))
+
+    def _writer(self, number: int) -> io.TextIOWrapper:
+        raw: Any = _Router(self, number)
+        return io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
 
     def begin(self, cell: int) -> Origin:
         _, pipes, _, _ = socket.recv_fds(self._handoff, 1, 2)
@@ -50,7 +59,7 @@ class _Router(io.RawIOBase):
         return True
 
     def close(self) -> None:
-        """A cell that closes `sys.stdout` must not silence the cells after it."""
+        """Logging handlers and the like still hold it."""
 
     def fileno(self) -> int:
         origin = whose()

@@ -1,0 +1,53 @@
+import os
+
+import pytest
+
+import rlm
+from tests.model_server import ModelServer
+from tests.support import PROVIDER_VARIABLE
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, tmp_path_factory, monkeypatch):
+    """An empty working directory, and an environment that can reach no real provider."""
+    for name in filter(PROVIDER_VARIABLE.match, list(os.environ)):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("RLM_CONFIG_DIR", str(tmp_path_factory.mktemp("config")))
+    monkeypatch.setenv("RLM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def open_session():
+    """`rlm.Session.open`, with every session closed at the end of the test."""
+    opened = []
+
+    def open_(name="test", **options):
+        opened.append(rlm.Session.open(name, **options))
+        return opened[-1]
+
+    yield open_
+    for one in opened:
+        one.close()
+
+
+@pytest.fixture
+def session(open_session):
+    return open_session()
+
+
+@pytest.fixture
+def resume(open_session):
+    def resume_(old, **options):
+        old.close()
+        return open_session(old.name, **options)
+
+    return resume_
+
+
+@pytest.fixture
+def server():
+    with ModelServer() as running:
+        yield running

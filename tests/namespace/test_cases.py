@@ -1,0 +1,19 @@
+"""Cases that break other persistent kernels. Each stands for a whole kind."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+CASES = json.loads((Path(__file__).parents[1] / "data/cell-cases.json").read_text())["cases"]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+def test_case(case, session, resume):
+    for code in case["before"]:
+        session.execute(code)
+    if case["kind"] == "resume":
+        session = resume(session)
+    for code in case["after"]:
+        result = session.execute(code)
+    assert result.stdout.strip() == case["expect"], result.text
