@@ -99,7 +99,7 @@ class ModelServer(ThreadingHTTPServer):
     def options(self, wire="openai"):
         """For `Session.open`."""
         base_url = self.url + "/v1" * (wire != "anthropic")
-        name = {"anthropic": "claude-sonnet-4-5", "openrouter": "lab/scripted"}.get(
+        name = {"anthropic": "claude-sonnet-5-5", "openrouter": "lab/scripted"}.get(
             wire, "scripted"
         )
         return {"model": f"{wire}/{name}", "base_url": base_url}

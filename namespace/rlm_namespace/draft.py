@@ -67,7 +67,7 @@ class Draft:
         """Objects that are not the user's, and so tie no names together."""
         kind: Any = picklers.Deep if deep else picklers.Fast
         self._pickler: Any = kind(self._stream, 5, buffer_callback=self._store_buffer)
-        self._pickler.reducer_override = self._reduce
+        self._pickler.reduce_with(self._reduce)
         self._pickler.memo = {id(anchor): (i, anchor) for i, anchor in enumerate(anchors)}
         remember = pickle.BINPERSID + pickle.MEMOIZE + pickle.POP
         for index in range(len(anchors)):

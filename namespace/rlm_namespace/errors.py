@@ -25,5 +25,5 @@ def describe(error: BaseException) -> str:
     """One line for an error that came from somewhere else."""
     if isinstance(error, RLMError):
         return str(error)
-    first_line = str(error).partition("\n")[0][:300]
+    first_line = str(error).partition("\n")[0][:300].encode(errors="replace").decode()
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

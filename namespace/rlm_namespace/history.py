@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rlm_namespace.database import Database
 from rlm_namespace.errors import UntrustedError
-from rlm_namespace.records import GROUP_PREFIX, Delta, Group, groups_in
+from rlm_namespace.records import GROUP_PREFIX, Delta, Group, as_text, groups_in
 from rlm_namespace.signing import Signer, intact
 
 _MIGRATIONS = [
@@ -77,7 +77,7 @@ class History:
                 )
                 if body is not None:
                     names = Group.unpack(body).names if key.startswith(GROUP_PREFIX) else []
-                    row = key, "\n".join(names), number, signer.seal(key, body), body
+                    row = key, "\n".join(map(as_text, names)), number, signer.seal(key, body), body
                     database.query("INSERT INTO records VALUES (?, ?, ?, NULL, ?, ?)", *row)
         return number
 

@@ -12,10 +12,14 @@ from typing import Any
 
 _LEVELS_PER_THREAD = 120
 _MAX_LEVELS = 500_000
+_ATOMS = {id(cls) for cls in (type(None), bool, int, float, str, bytes)}
+_NATIVE = _ATOMS | {id(cls) for cls in (list, tuple, dict, set, frozenset, bytearray)}
+_NATIVE.add(id(pickle.PickleBuffer))
 
 
 class Fast(pickle.Pickler):
-    """Exists to be given a `reducer_override`."""
+    def reduce_with(self, reduce: Callable[[Any], Any]) -> None:
+        vars(self)["reducer_override"] = reduce
 
 
 class Deep(pickle._Pickler):
@@ -27,12 +31,18 @@ class Deep(pickle._Pickler):
     memo: dict[int, Any]
     _level = 0
 
+    def reduce_with(self, reduce: Callable[[Any], Any]) -> None:
+        # Unlike C's pickler, this one would ask about lists and strings too.
+        vars(self)["reducer_override"] = lambda value: (
+            NotImplemented if id(type(value)) in _NATIVE else reduce(value)
+        )
+
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
         self._level += 1
         try:
             if self._level > _MAX_LEVELS:
                 raise pickle.PicklingError(f"it is nested more than {_MAX_LEVELS:,} levels deep")
-            if self._level % _LEVELS_PER_THREAD or id(obj) in self.memo:
+            if self._level % _LEVELS_PER_THREAD or id(type(obj)) in _ATOMS or id(obj) in self.memo:
                 pickle._Pickler.save(self, obj)  # type: ignore[attr-defined]
             else:
                 _on_new_stack(lambda: pickle._Pickler.save(self, obj))  # type: ignore[attr-defined]

@@ -28,6 +28,11 @@ def unpack(data: bytes) -> Any:
     return msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass")
 
 
+def as_text(name: str) -> str:
+    """`globals()` takes any string as a name, and SQLite does not."""
+    return name if name.isidentifier() else ascii(name)
+
+
 class Blob(NamedTuple):
     """Bytes of any length: small ones in place, others as chunk addresses."""
 
@@ -70,7 +75,7 @@ class Group(NamedTuple):
 
     @property
     def key(self) -> str:
-        return GROUP_PREFIX + self.bindings[0].name
+        return GROUP_PREFIX + as_text(self.bindings[0].name)
 
     @property
     def names(self) -> list[str]:

@@ -10,7 +10,6 @@ from pydantic_ai.direct import model_request_stream
 from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
-from rlm_namespace.errors import describe
 
 from rlm.agent.events import OnEvent
 from rlm.agent.providers import Choice, connect
@@ -31,11 +30,8 @@ _EXECUTE = ToolDefinition(
     },
     strict=False,
 )
-_PASSING = (
-    *(errors.ModelRateLimitError, errors.ModelUnavailableError, errors.ModelServerError),
-    *(errors.ModelConnectionError, errors.ModelEmptyResponseError),
-    errors.ModelInvalidResponseError,
-)
+# Sending the same request again would get the same refusal.
+_LASTING = (errors.ModelRequestRejectedError, errors.ModelQuotaExceededError, errors.UserError)
 
 
 class Client:
@@ -58,13 +54,16 @@ class Client:
             ) as stream:
                 async for event in stream:
                     _announce(event, emit)
-                return _reply(stream.get(), str(self.choice))
+                response = stream.get()
+            if response.state != "complete":
+                raise errors.ModelAPIError(self.choice.name, "the stream ended early")
+            return _reply(response, str(self.choice))
         except (errors.AgentRunError, errors.UserError) as error:
             raise self._failure(error) from error
 
     def _failure(self, error: Exception) -> Failure:
         choice, status = self.choice, getattr(error, "status_code", 0)
-        said = _server_message(getattr(error, "body", None)) or describe(error)
+        said = _server_message(getattr(error, "body", None)) or _server_message(str(error))
         said = said.replace(choice.key, "…") if len(choice.key) > 8 else said
         where = f"{choice} at {choice.base_url}" if choice.base_url else str(choice)
         unsent = getattr(error, "phase", None) in ("pool", "connect")
@@ -80,10 +79,10 @@ class Client:
             text = f"{where} answered with status {status} ({said})"
         else:
             text = f"{where} gave a broken reply ({said})"
-        passing = isinstance(error, _PASSING) or status in (408, 429) or status >= 500
+        refused = 300 <= status < 500 and status not in (408, 409, 429)
         return Failure(
             text,
-            passing=passing and not isinstance(error, errors.ModelQuotaExceededError),
+            passing=not refused and not isinstance(error, _LASTING),
             unreachable=unsent,
             free=unsent or (status >= 400 and not getattr(error, "in_stream", False)),
             retry_after=getattr(error, "retry_after", None),

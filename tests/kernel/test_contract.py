@@ -350,7 +350,7 @@ def test_a_kernel_that_cannot_start_fails_with_its_own_stderr(session, monkeypat
 
 
 def test_the_users_own_modules_do_not_break_the_start(session, project):
-    for name in ("random", "rlm", "kernel", "json", "zmq", "psutil", "cloudpickle", "dill"):
+    for name in ("random", "rlm", "kernel", "json", "zmq", "ipykernel", "threading"):
         (project / f"{name}.py").write_text("raise SystemExit('the user\\'s own')")
     (project / "mine.py").write_text("VALUE = 5")
     code = "import mine, threading\nclass A: pass\na, lock = A(), threading.Lock()\nmine.VALUE"

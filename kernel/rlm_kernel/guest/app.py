@@ -66,10 +66,16 @@ def serve(descriptor: int) -> NoReturn:
         HistoryManager={"enabled": False, "hist_file": ":memory:"},
         InteractiveShell={"colors": "nocolor", "cache_size": 0, "display_page": True},
     )
+    inherited = os.environ.get("IPYTHONDIR")
+    os.environ["IPYTHONDIR"] = settings["folder"]
     app = App.instance(config=config, kernel_class=Kernel)
-    app.ipython_dir = settings["folder"]
     app.load_connection_info(settings["connection"])
     app.initialize([])
+    del os.environ["IPYTHONDIR"]
+    os.environ.update({"IPYTHONDIR": inherited} if inherited else {})
+    # Where Jupyter puts the working directory: after the standard library, which it must not hide.
+    installed = (i for i, entry in enumerate(sys.path) if entry.endswith("-packages"))
+    sys.path.insert(next(installed, len(sys.path)), "")
     connection.sendall(handoff.frame(app.kernel.prepare(settings, connection, loop)))
     app.kernel.start()
     while True:

@@ -59,7 +59,7 @@ class Cells:
         self._stop_requested = 0
         self._children = _child_activity()
 
-        shell.show = lambda text, images: self.call("_show", text, images)
+        shell.show = lambda text, images: self.call("_show", _valid(text), images)
         MainModule.revive = self._revive
         origins.track(loop)
         warnings.filterwarnings("ignore", "To exit: use")
@@ -88,11 +88,16 @@ class Cells:
 
         error, shell.error, shell.last_execution_result = shell.error, None, None
         result, shell.result = shell.result, None
-        known = [name for name in shell.user_ns if type(name) is str] if error else []
+        known = (
+            [name for name in shell.user_ns if type(name) is str]
+            if type(error) is NameError
+            else []
+        )
+        report = None if error is None else tracebacks.render(error, known + self._preloaded)
         children, self._children = self._children, _child_activity()
         return {
-            "result": result and result[:_MAX_RESULT],
-            "error": error and tracebacks.render(error, known + self._preloaded),
+            "result": result and _valid(result[:_MAX_RESULT]),
+            "error": report and tuple(map(_valid, report)),
             "stopped": origin.stopped,
             "notices": list(self._tidy(error)),
             "failures": self.namespace.failures,
@@ -193,6 +198,11 @@ class Cells:
 
     def close(self) -> None:
         self.namespace.shop.losses.close_files()
+
+
+def _valid(text: str) -> str:
+    """A lone surrogate, as in a file name that is not UTF-8, can be neither stored nor sent."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _child_activity() -> Any:

@@ -1,6 +1,7 @@
 """IPython, made to keep nothing and to wait for nobody."""
 
 import ast
+import base64
 import builtins
 import subprocess
 import sys
@@ -10,7 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 from ipykernel.displayhook import ZMQShellDisplayHook
-from ipykernel.jsonutil import encode_images
 from ipykernel.zmqshell import ZMQDisplayPublisher, ZMQInteractiveShell
 from IPython.core.compilerop import CachingCompiler
 from IPython.core.interactiveshell import InteractiveShell
@@ -72,13 +72,13 @@ class _Publisher(ZMQDisplayPublisher):
         pass
 
 
-def split(bundle: Bundle) -> tuple[str, list[tuple[str, str]]]:
-    """What a model can take in: text, and an image in base64."""
+def split(bundle: Bundle) -> tuple[str, list[tuple[str, bytes]]]:
+    """What a model can take in: text, and at most one image."""
     text = bundle.get("text/plain", "")
     if not text or text.startswith("<IPython.core.display."):
         text = next((bundle[kind] for kind in _MARKUP_TYPES if kind in bundle), text)
-    encoded = encode_images(bundle)
-    return text, [(kind, encoded[kind]) for kind in IMAGE_TYPES if kind in bundle][:1]
+    images = [(kind, bundle[kind]) for kind in IMAGE_TYPES if kind in bundle][:1]
+    return text, [(k, base64.b64decode(d) if isinstance(d, str) else d) for k, d in images]
 
 
 class Shell(ZMQInteractiveShell):
@@ -88,7 +88,7 @@ class Shell(ZMQInteractiveShell):
     source = ""
     result: str | None = None
     error: BaseException | None = None
-    show: Callable[[str, list[tuple[str, str]]], object]
+    show: Callable[[str, list[tuple[str, bytes]]], object]
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)

@@ -1,7 +1,6 @@
 """One kernel process, from its start to its death."""
 
 import asyncio
-import base64
 import contextlib
 import inspect
 import time
@@ -141,7 +140,7 @@ class Kernel:
 
     @property
     def alive(self) -> bool:
-        return not self._process.ended.is_set()
+        return self._process.alive
 
     @property
     def death(self) -> str:
@@ -247,7 +246,7 @@ class Kernel:
             self._output.close()
             await self._resources.aclose()
 
-    async def _show(self, text: str, images: list[tuple[str, str]]) -> None:
+    async def _show(self, text: str, images: list[tuple[str, bytes]]) -> None:
         from rlm_kernel.host.bridge import caller
 
         self._output.drain()  # What the cell printed before comes first.
@@ -255,7 +254,7 @@ class Kernel:
         if text:
             capture.write("stdout", text)
         for mime_type, data in images:
-            capture.show(Image(mime_type, base64.b64decode(data)))
+            capture.show(Image(mime_type, data))
 
     async def _note_loading(self, names: list[str]) -> None:
         if self._blueprint.quarantine.intersection(names):

@@ -104,18 +104,28 @@ class Process:
             their_handoff.close()
             os.close(their_output)
         self.handoff.setblocking(False)
+        self._lifeline.setblocking(False)
         asyncio.get_running_loop().add_reader(self._lifeline, self._read_report)
 
     def _read_report(self) -> None:
         """The supervisor writes its own pid and the kernel's, and later the kernel's exit code."""
-        with contextlib.suppress(ConnectionError):
-            if data := self._lifeline.recv(64):
+        try:
+            while data := self._lifeline.recv(64):
                 self._report += data
-                return
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            pass
         asyncio.get_running_loop().remove_reader(self._lifeline)
         self.ended.set()
         for scope in self._waiting:
             scope.cancel()
+
+    @property
+    def alive(self) -> bool:
+        if not self.ended.is_set():
+            self._read_report()  # The loop may not have looked yet.
+        return not self.ended.is_set() and len(self._report.split()) < 3
 
     async def unless_dead(self, work: Callable[[], Awaitable[_T]]) -> _T:
         if not self.ended.is_set():

@@ -1,6 +1,5 @@
 """`tools`."""
 
-import base64
 import os
 import re
 from collections.abc import Iterator
@@ -30,7 +29,7 @@ class Tools:
         if kind := _IMAGES.get(file.suffix.lower()):
             if (size := file.stat().st_size) > _MAX_IMAGE:
                 raise ValueError(f"{file} has {size:,} bytes, and models take images up to 5 MiB")
-            image = f"image/{kind}", base64.b64encode(file.read_bytes()).decode()
+            image = f"image/{kind}", file.read_bytes()
             self._runtime.call("_show", "", [image])
             return f"[image {file}, {size:,} bytes]"
         if offset < 0 or (limit is not None and limit < 1):

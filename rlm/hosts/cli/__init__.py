@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import warnings
 
 import typer
 from rlm_namespace.errors import RLMError, UsageError
@@ -38,6 +39,7 @@ def main() -> None:
         arguments.insert(0, "run")
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    warnings.showwarning = lambda message, *where: print(f"[{message}]", file=sys.stderr)
     # Whoever asks politely gets the same clean stop as Ctrl-C.
     signal.signal(signal.SIGTERM, lambda *_: os.kill(os.getpid(), signal.SIGINT))
     try:

@@ -1,0 +1,46 @@
+import pytest
+
+import rlm
+from rlm.settings import Settings, config_dir, load_settings
+
+
+@pytest.fixture
+def load(project):
+    return lambda trust=False, **given: load_settings(project, given, trust=trust)
+
+
+def test_sources_merge_field_by_field(load, project, monkeypatch):
+    (config_dir() / "config.toml").write_text('model = "a/user"\nmax_steps = 1\nbase_url = "u"')
+    (project / "config.toml").write_text('model = "a/project"\nmax_steps = 2')
+    assert load() == Settings(model="a/project", max_steps=2, base_url="u")
+    monkeypatch.setenv("RLM_MAX_STEPS", "3")
+    monkeypatch.setenv("RLM_PASS_ENV", "A, B")
+    assert (load().max_steps, load().pass_env, load(max_steps=4).max_steps) == (3, ("A", "B"), 4)
+
+
+def test_a_file_from_windows_reads_the_same(load, project):
+    (project / "config.toml").write_bytes('model = "a/é"\r\nmax_steps = 2\r\n'.encode("utf-8-sig"))
+    assert load() == Settings(model="a/é", max_steps=2)
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        (b"max-steps = 2", "Did you mean max_steps"),
+        (b"max_steps = 0", "greater than 0"),
+        (b"model = gpt", "line 1"),
+        ("model = 'a/b'".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_bad_file_is_named_with_the_cause(load, project, text, message):
+    (project / "config.toml").write_bytes(text)
+    with pytest.raises(rlm.UsageError, match=rf"config\.toml.*{message}"):
+        load()
+
+
+@pytest.mark.parametrize("line", ['base_url = "http://127.0.0.1:1"', 'pass_env = ["KEY"]'])
+def test_a_projects_config_needs_trust_to_send_keys_anywhere(load, project, line):
+    (project / "config.toml").write_text(line)
+    with pytest.raises(rlm.UntrustedError, match="--trust"):
+        load()
+    assert load(trust=True) != Settings()
