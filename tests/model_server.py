@@ -128,7 +128,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         size, server = int(self.headers["content-length"]), self.server
         if len(raw := self.rfile.read(size)) < size:
-            return
+            return None
         headers = {name.lower(): value for name, value in self.headers.items()}
         request = Request(self.path, headers, json.loads(raw), len(raw) // 4)
         with server.lock:

@@ -284,7 +284,7 @@ def test_cancelling_an_async_caller_stops_its_cell():
         "threading.Thread(target=stubborn).start()",
         "asyncio.create_task(tick())",
         "asyncio.get_running_loop().run_in_executor(None, count)",
-        "def again():\n    ticks.append(1); asyncio.get_running_loop().call_later(0.01, again)\nagain()",
+        "def go(): ticks.append(1); asyncio.get_running_loop().call_later(0.01, go)\ngo()",
     ],
     ids=["thread", "thread that will not stop", "task", "pool", "timer"],
 )
@@ -294,7 +294,8 @@ def test_nothing_that_a_stopped_cell_started_can_still_write(session, start):
         IMPORTS,
         "ticks = []\n"
         "def count():\n    while True: ticks.append(1); time.sleep(0.01)\n"
-        "def stubborn():\n    while True:\n        try: count()\n        except BaseException: pass\n"
+        "def stubborn():\n    while True:\n"
+        "        try: count()\n        except BaseException: pass\n"
         "async def tick():\n    while True: ticks.append(1); await asyncio.sleep(0.01)",
     )
     assert session.execute(f"{start}\nawait asyncio.sleep(999)", timeout=0.5).status == "timeout"

@@ -10,8 +10,6 @@ from typing import Any
 from ipykernel.ipkernel import IPythonKernel
 from rlm_namespace.errors import describe
 from rlm_namespace.records import pack, unpack
-
-Message = dict[str, Any]
 from traitlets import Type
 
 from rlm_kernel.guest.cells import Cells
