@@ -12,6 +12,15 @@ from typing import TYPE_CHECKING, Any
 from rlm._exports import EXPORTS
 
 if TYPE_CHECKING:
+    from rlm.agent.loop import Answer as Answer
+    from rlm.agent.usage import ModelError as ModelError
+    from rlm.agent.usage import Usage as Usage
+    from rlm.api.asynchronous import AsyncSession as AsyncSession
+    from rlm.api.blocking import Session as Session
+    from rlm.session.cells import CellRecord as CellRecord
+    from rlm.session.reports import RestoreReport as RestoreReport
+    from rlm.session.root import SessionClosedError as SessionClosedError
+    from rlm.session.root import SessionInUseError as SessionInUseError
     from rlm_kernel.host.process import KernelError as KernelError
     from rlm_kernel.results import CellError as CellError
     from rlm_kernel.results import CellResult as CellResult
@@ -22,16 +31,6 @@ if TYPE_CHECKING:
     from rlm_namespace.errors import StoreError as StoreError
     from rlm_namespace.errors import UntrustedError as UntrustedError
     from rlm_namespace.errors import UsageError as UsageError
-
-    from rlm.agent.loop import Answer as Answer
-    from rlm.agent.usage import ModelError as ModelError
-    from rlm.agent.usage import Usage as Usage
-    from rlm.api.asynchronous import AsyncSession as AsyncSession
-    from rlm.api.blocking import Session as Session
-    from rlm.session.cells import CellRecord as CellRecord
-    from rlm.session.reports import RestoreReport as RestoreReport
-    from rlm.session.root import SessionClosedError as SessionClosedError
-    from rlm.session.root import SessionInUseError as SessionInUseError
 else:
     __all__ = sorted(EXPORTS)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
+
 from rlm_namespace.errors import UntrustedError, UsageError
 
 # A project's config can arrive in a clone, and these would send keys or code elsewhere.

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 import msgpack
+
 from rlm_namespace.errors import RLMError
 
 MAX_PAYLOAD = 1 << 30

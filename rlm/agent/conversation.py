@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rlm_kernel.results import Image
-
 from rlm.agent.replies import Call
 from rlm.session.threads import offload
 from rlm.session.transcript import Message, Role
 from rlm.session.writer import Writer
+from rlm_kernel.results import Image
 
 _NOT_RUN = "This call was not run, because the session stopped first."
 _IN_FLIGHT = (

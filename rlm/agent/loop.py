@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import anyio
-from rlm_kernel.mounts import Mount
-from rlm_namespace.errors import UsageError
 
 from rlm.agent import prompt
 from rlm.agent.conversation import Conversation, call_key
@@ -19,6 +17,8 @@ from rlm.agent.usage import ModelError, Usage
 from rlm.session import reports
 from rlm.session.evaluator import Evaluator
 from rlm.session.transcript import Message
+from rlm_kernel.mounts import Mount
+from rlm_namespace.errors import UsageError
 
 _MAX_CORRECTIONS = 3
 _EMPTY = "Your reply was empty. Call execute, or give your answer as text."

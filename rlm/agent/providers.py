@@ -5,9 +5,8 @@ import re
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
-from rlm_namespace.errors import UsageError
-
 from rlm.agent.usage import ModelError
+from rlm_namespace.errors import UsageError
 
 if TYPE_CHECKING:
     from pydantic_ai.models import Model

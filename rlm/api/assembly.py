@@ -9,10 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import anyio
-from rlm_kernel.host.kernel import Blueprint
-from rlm_kernel.mounts import AnyFunction, Mount
-from rlm_kernel.toolbox import TOOLBOX
-from rlm_namespace.errors import UsageError
 
 from rlm._exports import EXPORTS
 from rlm.agent.events import OnEvent
@@ -22,6 +18,10 @@ from rlm.agent.providers import choose
 from rlm.session.evaluator import Evaluator
 from rlm.session.writer import Writer
 from rlm.settings import Settings
+from rlm_kernel.host.kernel import Blueprint
+from rlm_kernel.mounts import AnyFunction, Mount
+from rlm_kernel.toolbox import TOOLBOX
+from rlm_namespace.errors import UsageError
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,6 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import anyio
-from rlm_kernel.host.capture import OnOutput
-from rlm_kernel.mounts import AnyFunction
-from rlm_kernel.results import CellResult
-from rlm_kernel.toolbox.records import Variable
-from rlm_namespace.errors import UsageError
 
 from rlm.agent.events import OnEvent, ignore
 from rlm.agent.loop import Answer
@@ -24,6 +19,11 @@ from rlm.session.root import SessionClosedError, StateRoot
 from rlm.session.threads import offload
 from rlm.session.writer import Writer
 from rlm.settings import load_settings
+from rlm_kernel.host.capture import OnOutput
+from rlm_kernel.mounts import AnyFunction
+from rlm_kernel.results import CellResult
+from rlm_kernel.toolbox.records import Variable
+from rlm_namespace.errors import UsageError
 
 _T = TypeVar("_T")
 PathLike = str | os.PathLike[str]

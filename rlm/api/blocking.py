@@ -10,10 +10,6 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from anyio.from_thread import start_blocking_portal
-from rlm_kernel.host.capture import OnOutput
-from rlm_kernel.mounts import AnyFunction
-from rlm_kernel.results import CellResult
-from rlm_kernel.toolbox.records import Variable
 
 from rlm.agent.events import OnEvent
 from rlm.agent.loop import Answer
@@ -21,6 +17,10 @@ from rlm.api.asynchronous import AsyncSession, PathLike
 from rlm.session.cells import CellRecord
 from rlm.session.reports import RestoreReport
 from rlm.session.root import SessionClosedError
+from rlm_kernel.host.capture import OnOutput
+from rlm_kernel.mounts import AnyFunction
+from rlm_kernel.results import CellResult
+from rlm_kernel.toolbox.records import Variable
 
 _T = TypeVar("_T")
 

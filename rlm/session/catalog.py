@@ -5,10 +5,9 @@ import os
 import time
 from typing import NamedTuple
 
-from rlm_namespace.errors import StoreError, UsageError
-
 from rlm.session.reader import Reader
 from rlm.session.root import StateRoot
+from rlm_namespace.errors import StoreError, UsageError
 
 
 class Summary(NamedTuple):

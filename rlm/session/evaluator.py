@@ -10,6 +10,12 @@ from typing import Any, Generic, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
+
+from rlm.session import reports
+from rlm.session.cells import Row
+from rlm.session.root import SessionClosedError
+from rlm.session.threads import offload
+from rlm.session.writer import Writer
 from rlm_kernel.host.capture import Capture, OnOutput
 from rlm_kernel.host.clock import DEFAULT_TIMEOUT, Clock
 from rlm_kernel.host.kernel import Blueprint, Kernel, Outcome
@@ -18,12 +24,6 @@ from rlm_kernel.results import CellResult
 from rlm_namespace.chunks import DamagedChunkError
 from rlm_namespace.errors import StoreError, UsageError
 from rlm_namespace.records import Group, pack
-
-from rlm.session import reports
-from rlm.session.cells import Row
-from rlm.session.root import SessionClosedError
-from rlm.session.threads import offload
-from rlm.session.writer import Writer
 
 _T = TypeVar("_T")
 _MAX_CODE = 16 << 20

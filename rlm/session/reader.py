@@ -7,17 +7,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rlm_namespace.chunks import sync
-from rlm_namespace.database import Database
-from rlm_namespace.errors import UsageError
-from rlm_namespace.history import History, State
-from rlm_namespace.signing import Signer
-
 from rlm.session import reports
 from rlm.session.cells import CellLog, CellRecord, Row
 from rlm.session.root import DATABASE, StateRoot
 from rlm.session.transcript import Transcript
 from rlm.settings import config_dir
+from rlm_namespace.chunks import sync
+from rlm_namespace.database import Database
+from rlm_namespace.errors import UsageError
+from rlm_namespace.history import History, State
+from rlm_namespace.signing import Signer
 
 _MIGRATIONS = [
     """

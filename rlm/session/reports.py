@@ -3,12 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from rlm.session.cells import Changes
 from rlm_kernel.toolbox.records import Variable
 from rlm_kernel.toolbox.session import variable
 from rlm_namespace.history import State
 from rlm_namespace.records import PYTHON, Binding, groups_in
-
-from rlm.session.cells import Changes
 
 _MAX_LISTED = 40
 _DAMAGED = "its record is damaged"

@@ -5,12 +5,11 @@ import shutil
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from rlm.session.reader import Reader
+from rlm.session.root import DATABASE, SessionInUseError, StateRoot
 from rlm_namespace.chunks import DamagedChunkError
 from rlm_namespace.database import Database
 from rlm_namespace.errors import StoreError
-
-from rlm.session.reader import Reader
-from rlm.session.root import DATABASE, SessionInUseError, StateRoot
 
 
 class Problem(NamedTuple):

@@ -6,12 +6,11 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
+from rlm.session.reader import Reader
+from rlm.session.writer import Writer
 from rlm_namespace.blobs import Blobs
 from rlm_namespace.errors import LostValueError, UsageError
 from rlm_namespace.records import Group, groups_in
-
-from rlm.session.reader import Reader
-from rlm.session.writer import Writer
 
 
 def variable_name(name: str) -> str:

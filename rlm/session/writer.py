@@ -9,16 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rlm.session import reports
+from rlm.session.cells import Changes, Row
+from rlm.session.reader import Reader
+from rlm.session.root import DATABASE, StateRoot
 from rlm_namespace.blobs import Blobs
 from rlm_namespace.chunks import sync
 from rlm_namespace.database import Database
 from rlm_namespace.errors import StoreError, UntrustedError
 from rlm_namespace.records import Delta, Group, difference, groups_in, pack, unpack
-
-from rlm.session import reports
-from rlm.session.cells import Changes, Row
-from rlm.session.reader import Reader
-from rlm.session.root import DATABASE, StateRoot
 
 
 class Writer(Reader):

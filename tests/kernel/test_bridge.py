@@ -5,10 +5,10 @@ import threading
 from dataclasses import dataclass
 
 import pytest
-from rlm_kernel.host.bridge import caller
-from rlm_kernel.mounts import waits
 
 import rlm
+from rlm_kernel.host.bridge import caller
+from rlm_kernel.mounts import waits
 from tests.support import run
 
 

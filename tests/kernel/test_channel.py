@@ -7,8 +7,8 @@ import psutil
 import pytest
 import zmq
 from jupyter_client.session import Session as Signer
-from rlm_kernel import wire
 
+from rlm_kernel import wire
 from tests.support import run
 
 SECRETS = (

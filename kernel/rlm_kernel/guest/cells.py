@@ -18,6 +18,11 @@ from contextvars import copy_context
 from pathlib import Path
 from typing import Any
 
+from rlm_kernel.guest import origins, tracebacks
+from rlm_kernel.guest.bridge import Bridge
+from rlm_kernel.guest.preload import preload
+from rlm_kernel.guest.shell import MainModule, Shell
+from rlm_kernel.guest.streams import Streams
 from rlm_namespace.blobs import Blobs
 from rlm_namespace.chunks import ChunkStore
 from rlm_namespace.draft import Workshop
@@ -25,12 +30,6 @@ from rlm_namespace.guard import Guard
 from rlm_namespace.live import Namespace
 from rlm_namespace.reach import names_in_cell
 from rlm_namespace.records import Delta, Group, Records
-
-from rlm_kernel.guest import origins, tracebacks
-from rlm_kernel.guest.bridge import Bridge
-from rlm_kernel.guest.preload import preload
-from rlm_kernel.guest.shell import MainModule, Shell
-from rlm_kernel.guest.streams import Streams
 
 _MAX_RESULT = 64 << 20
 _SETTLE_SECONDS = 0.5

@@ -8,12 +8,14 @@ from functools import partial
 from typing import Any
 
 from ipykernel.ipkernel import IPythonKernel
-from rlm_namespace.errors import describe
-from rlm_namespace.records import pack, unpack
 from traitlets import Type
 
 from rlm_kernel.guest.cells import Cells
 from rlm_kernel.guest.shell import Compiler, MainModule, Shell
+from rlm_namespace.errors import describe
+from rlm_namespace.records import pack, unpack
+
+Message = dict[str, Any]
 
 
 class Kernel(IPythonKernel):

@@ -14,9 +14,8 @@ import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from rlm_namespace.rebuild import AWAITABLE
-
 from rlm_kernel.mounts import AnyFunction, Runtime, check_call, public_methods
+from rlm_namespace.rebuild import AWAITABLE
 
 
 def _suggest(owner: str, name: str, known: list[str]) -> NoReturn:

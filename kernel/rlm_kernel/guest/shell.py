@@ -14,8 +14,9 @@ from ipykernel.displayhook import ZMQShellDisplayHook
 from ipykernel.zmqshell import ZMQDisplayPublisher, ZMQInteractiveShell
 from IPython.core.compilerop import CachingCompiler
 from IPython.core.interactiveshell import InteractiveShell
-from rlm_namespace.rebuild import AWAITABLE
 from traitlets import Type
+
+from rlm_namespace.rebuild import AWAITABLE
 
 Bundle = dict[str, Any]
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")

@@ -12,8 +12,6 @@ from typing import Any, Self
 
 import anyio
 from anyio.abc import TaskGroup
-from rlm_namespace.errors import StoreError
-from rlm_namespace.records import Delta, Records, unpack
 
 from rlm_kernel import handoff
 from rlm_kernel.host.capture import Capture
@@ -30,6 +28,8 @@ from rlm_kernel.host.process import (
 )
 from rlm_kernel.mounts import Mount
 from rlm_kernel.results import CellError, Image, Status
+from rlm_namespace.errors import StoreError
+from rlm_namespace.records import Delta, Records, unpack
 
 GRACE_SECONDS = 2.0
 _START_SECONDS = 120.0

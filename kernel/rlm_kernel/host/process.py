@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import anyio
+
 from rlm_namespace.errors import RLMError
 
 _T = TypeVar("_T")

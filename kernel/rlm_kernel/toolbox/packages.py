@@ -14,8 +14,9 @@ from pathlib import Path
 import platformdirs
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
-from rlm_namespace.errors import RLMError
 from uv import find_uv_bin
+
+from rlm_namespace.errors import RLMError
 
 
 def require(requirements: tuple[str, ...]) -> None:

@@ -1,11 +1,10 @@
 """The functions of `rlm` that are about the kernel itself."""
 
+from rlm_kernel.mounts import Runtime
+from rlm_kernel.toolbox.records import Variable
 from rlm_namespace.rebuild import Lost
 from rlm_namespace.records import Binding
 from rlm_namespace.summary import preview, type_name
-
-from rlm_kernel.mounts import Runtime
-from rlm_kernel.toolbox.records import Variable
 
 
 def variable(binding: Binding, state: str, failure: str = "") -> Variable:

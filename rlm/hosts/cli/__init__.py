@@ -6,10 +6,10 @@ import sys
 import warnings
 
 import typer
-from rlm_namespace.errors import RLMError, UsageError
 
 from rlm.hosts.cli import history, running, upkeep
 from rlm.hosts.cli.options import Exit
+from rlm_namespace.errors import RLMError, UsageError
 
 app = typer.Typer(
     help="A one-tool agent on a Python kernel whose variables survive crashes, restarts and time.",

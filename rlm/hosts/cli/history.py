@@ -93,10 +93,9 @@ def diff(
     json: Json = False,
 ) -> None:
     """Show how the variables differ between two cells."""
-    from rlm_kernel.toolbox.session import variable
-
     from rlm.session.cells import Changes
     from rlm.session.reports import bindings_in, compare
+    from rlm_kernel.toolbox.session import variable
 
     with reading(looked_at(session)) as store:
         before, after = (bindings_in(store.state(cell).records) for cell in (old, new))

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from rlm_namespace.errors import UsageError
 from typer import Option
+
+from rlm_namespace.errors import UsageError
 
 if TYPE_CHECKING:
     from rlm.session.reader import Reader

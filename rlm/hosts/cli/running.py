@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rlm_namespace.errors import UsageError
 from typer import Argument, Option
 
 from rlm.hosts.cli import display
@@ -21,6 +20,7 @@ from rlm.hosts.cli.options import (
     named,
     state_root,
 )
+from rlm_namespace.errors import UsageError
 
 _EXITS = {"completed": Exit.DONE, "halted": Exit.HALTED, "cancelled": Exit.INTERRUPTED}
 

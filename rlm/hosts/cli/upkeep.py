@@ -3,11 +3,11 @@
 from typing import Annotated
 
 import typer
-from rlm_namespace.errors import UsageError
 from typer import Argument, Option
 
 from rlm.hosts.cli import display
 from rlm.hosts.cli.options import Continue, Exit, Json, Name, named, state_root
+from rlm_namespace.errors import UsageError
 
 
 def _chosen(session: str | None, latest: bool) -> list[str]:
