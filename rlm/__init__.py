@@ -12,11 +12,10 @@ from typing import TYPE_CHECKING, Any
 from rlm._exports import EXPORTS
 
 if TYPE_CHECKING:
-    from rlm.agent.loop import Answer as Answer
-    from rlm.agent.usage import ModelError as ModelError
-    from rlm.agent.usage import Usage as Usage
+    from rlm.agent.answer import Answer as Answer
     from rlm.api.asynchronous import AsyncSession as AsyncSession
     from rlm.api.blocking import Session as Session
+    from rlm.api.handles import AsyncChild as AsyncChild
     from rlm.session.cells import CellRecord as CellRecord
     from rlm.session.reports import RestoreReport as RestoreReport
     from rlm.session.root import SessionClosedError as SessionClosedError
@@ -31,6 +30,12 @@ if TYPE_CHECKING:
     from rlm_namespace.errors import StoreError as StoreError
     from rlm_namespace.errors import UntrustedError as UntrustedError
     from rlm_namespace.errors import UsageError as UsageError
+    from rlm_subagents.errors import BatchError as BatchError
+    from rlm_subagents.errors import BudgetError as BudgetError
+    from rlm_subagents.errors import ChildError as ChildError
+    from rlm_subagents.errors import ModelError as ModelError
+    from rlm_subagents.handle import Child as Child
+    from rlm_subagents.usage import Usage as Usage
 else:
     __all__ = sorted(EXPORTS)
 

@@ -1,8 +1,11 @@
 """Where each public name lives. They load on first use, here and in a cell's `rlm` handle."""
 
 _MODULES = {
-    "rlm.agent.loop": ["Answer"],
-    "rlm.agent.usage": ["ModelError", "Usage"],
+    "rlm.agent.answer": ["Answer"],
+    "rlm.api.handles": ["AsyncChild"],
+    "rlm_subagents.errors": ["BatchError", "BudgetError", "ChildError", "ModelError"],
+    "rlm_subagents.handle": ["Child"],
+    "rlm_subagents.usage": ["Usage"],
     "rlm.api.asynchronous": ["AsyncSession"],
     "rlm.api.blocking": ["Session"],
     "rlm.session.cells": ["CellRecord"],

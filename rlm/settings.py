@@ -13,15 +13,28 @@ import platformdirs
 from rlm_namespace.errors import UntrustedError, UsageError
 
 # A project's config can arrive in a clone, and these would send keys or code elsewhere.
-_NEED_TRUST = ("base_url", "pass_env")
+_NEED_TRUST = ("base_url", "pass_env", "cluster")
+
+
+def _positive(default: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"gt": 0})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     model: str | None = None
     base_url: str | None = None
-    max_steps: int = dataclasses.field(default=200, metadata={"gt": 0})
+    subagent_model: str | None = None
     pass_env: tuple[str, ...] = ()
+    max_steps: int = _positive(200)
+    max_output_tokens: int | None = _positive(None)
+    max_tokens: int | None = _positive(None)
+    max_cost: float | None = _positive(None)
+    max_time: float | None = _positive(None)
+    max_depth: int = dataclasses.field(default=2, metadata={"ge": 0})
+    concurrency: int = _positive(8)
+    query_concurrency: int = _positive(16)
+    cluster: str | None = None
 
 
 _FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
@@ -33,6 +46,8 @@ def config_dir() -> Path:
 
 def load_settings(root: Path, given: Mapping[str, Any], *, trust: bool) -> Settings:
     project = root / "config.toml"
+    for name in given.keys() - _FIELDS.keys():
+        raise TypeError(_unknown(name))
     chosen: dict[str, tuple[Any, str]] = {}
     for name, value, source in (
         *_from_file(config_dir() / "config.toml"),
@@ -61,10 +76,14 @@ def _from_file(path: Path) -> Iterator[tuple[str, Any, str]]:
         raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     for name, value in table.items():
         if name not in _FIELDS:
-            close = difflib.get_close_matches(name, _FIELDS, 1)
-            hint = f"Did you mean {close[0]}?" if close else f"There are: {', '.join(_FIELDS)}."
-            raise UsageError(f"{path}: there is no setting {name!r}. {hint}")
+            raise UsageError(f"{path}: {_unknown(name)}")
         yield name, value, str(path)
+
+
+def _unknown(name: str) -> str:
+    close = difflib.get_close_matches(name, _FIELDS, 1)
+    hint = f"Did you mean {close[0]}?" if close else f"There are: {', '.join(_FIELDS)}."
+    return f"there is no setting {name!r}. {hint}"
 
 
 def _from_environment() -> Iterator[tuple[str, Any, str]]:

@@ -6,13 +6,23 @@ from that declaration.
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from rlm_namespace.live import Namespace
 
 AnyFunction = Callable[..., Any]
 _F = TypeVar("_F", bound=AnyFunction)
+
+
+class Caller(NamedTuple):
+    cell: int
+    line: int
+
+
+caller: ContextVar[Caller] = ContextVar("caller")
+"""In the host: where the call that is being served was made."""
 
 
 class Runtime(Protocol):

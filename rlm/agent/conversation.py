@@ -1,13 +1,11 @@
 """The messages of one session: on disk before they are acted on, and made whole after a kill."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from rlm.agent.replies import Call
 from rlm.session.threads import offload
 from rlm.session.transcript import Message, Role
 from rlm.session.writer import Writer
-from rlm_kernel.results import Image
 
 _NOT_RUN = "This call was not run, because the session stopped first."
 _IN_FLIGHT = (
@@ -33,16 +31,8 @@ class Conversation:
         self.messages.append(message)
         return message
 
-    async def answer(
-        self,
-        call: Call,
-        text: str,
-        cell: int = 0,
-        images: Sequence[Image] = (),
-        notes: Sequence[str] = (),
-    ) -> None:
-        shown = [(image.mime_type, image.data) for image in images]
-        await self.add("tool", text, cell, id=call.id, name=call.name, images=shown, notes=notes)
+    async def answer(self, call: Call, text: str, cell: int = 0, **data: Any) -> None:
+        await self.add("tool", text, cell, id=call.id, name=call.name, **data)
 
     async def close_open_calls(self) -> None:
         """Give each call without a result the truth about what became of it."""

@@ -1,117 +1,118 @@
-"""The agent: ask the model, run its cells, and go on until it answers in plain text."""
+"""The agent: ask the model, run its cells, and go on until it answers."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import NamedTuple
 
 import anyio
 
 from rlm.agent import prompt
+from rlm.agent.answer import Status
 from rlm.agent.conversation import Conversation, call_key
 from rlm.agent.events import OnEvent, cell_event
 from rlm.agent.models import Models
+from rlm.agent.news import News
 from rlm.agent.providers import Choice
 from rlm.agent.replies import BadCall, Call, Reply
-from rlm.agent.usage import ModelError, Usage
-from rlm.session import reports
+from rlm.session import parcels
 from rlm.session.evaluator import Evaluator
 from rlm.session.transcript import Message
 from rlm_kernel.mounts import Mount
 from rlm_namespace.errors import UsageError
+from rlm_subagents.errors import BudgetError, ModelError
+from rlm_subagents.link import Link
 
 _MAX_CORRECTIONS = 3
 _EMPTY = "Your reply was empty. Call execute, or give your answer as text."
 _CUT_OFF = "Your reply was cut off at the length limit, and nothing in it was run. Write less."
 
 
-@dataclass(frozen=True)
-class Answer:
-    text: str
-    value: Any
-    status: Literal["completed", "halted", "cancelled"]
-    usage: Usage
+class Stop(NamedTuple):
+    status: Status
+    text: str = ""
+    """The answer, or else why there is none."""
+    parcel: Path | None = None
+    """Holds the answer instead, if it came through `rlm.answer`."""
 
 
 class Agent:
     def __init__(
-        self, evaluator: Evaluator, models: Models, mounts: Sequence[Mount], cwd: Path
+        self, evaluator: Evaluator, models: Models, link: Link, mounts: Sequence[Mount], cwd: Path
     ) -> None:
         self._evaluator = evaluator
         self._models = models
-        self._mounts = mounts
-        self._cwd = cwd
+        self._link = link
+        self._system_prompt = partial(prompt.system_prompt, mounts, cwd)
         self._conversation = Conversation(evaluator.store)
-        self._changes_told: int | None = None
+        self._news = News(evaluator, link, mounts)
         self._scope = anyio.CancelScope()
-        self._interrupted = False
-        self._usage = Usage()
+        self.interrupted = False
 
-    async def ask(self, task: str | None, model: Choice, max_steps: int, emit: OnEvent) -> Answer:
+    async def ask(
+        self, task: str | None, notes: Sequence[str], model: Choice, max_steps: int, emit: OnEvent
+    ) -> Stop:
         """With no task, carry on from wherever the conversation stopped."""
-        self._usage, self._interrupted = Usage(), False
-        if (earlier := await self._begin(task)) is not None:
-            return Answer(earlier, earlier, "completed", self._usage)
-        faults = 0
-        for _ in range(max_steps):
-            if (reply := await self._query(model, emit)) is None:
-                break
+        await self._begin(task, notes)
+        steps = faults = 0
+        while not (stop := await self._answer()):
+            if steps == max_steps:
+                return Stop("halted", f"it reached the limit of {max_steps} steps")
+            try:
+                reply = await self._query(model, emit)
+            except BudgetError as error:
+                return Stop("out_of_budget", str(error))
+            if reply is None:
+                return Stop("cancelled", "it was interrupted")
             message = await self._conversation.add("assistant", reply.text, **reply.stored())
-            if _is_answer(message):
-                return Answer(reply.text, reply.text, "completed", self._usage)
             fault = await self._act(reply, message, emit)
-            faults = faults + 1 if fault else 0
+            steps, faults = steps + 1, faults + 1 if fault else 0
             if faults > _MAX_CORRECTIONS:
                 raise ModelError(f"{model} gave {faults} unusable replies in a row. Last: {fault}")
-        return Answer("", None, "cancelled" if self._interrupted else "halted", self._usage)
+        return stop
 
     def interrupt(self) -> None:
-        self._interrupted = True
+        self.interrupted = True
         self._scope.cancel()
 
-    async def _begin(self, task: str | None) -> str | None:
-        """Put the task to the model. Returns the last answer if there is nothing left to do."""
+    async def _begin(self, task: str | None, notes: Sequence[str]) -> None:
         conversation = self._conversation
-        await self._evaluator.flush()
+        await self._evaluator.caught_up()
         conversation.refresh()
         if task is None and len(conversation.messages) < 2:
             raise UsageError("there is no conversation to carry on; give a task")
         if not conversation.messages:
-            await conversation.add("system", prompt.system_prompt(self._mounts, self._cwd))
+            await conversation.add("system", self._system_prompt())
+        if task is None and not notes and self._last_answer():
+            return
         await conversation.close_open_calls()
         last = conversation.messages[-1]
-        if task is None and _is_answer(last):
-            return last.text
+        notes = [*notes, *await self._news.before_a_task(conversation.messages)]
         # After a wrong key, say, the same command is run again. Its task is already there.
-        repeated = last.role == "user" and last.text == task
-        notes = [note for note in self._news() if not (repeated and note in last.data["notes"])]
-        if task is not None and not repeated:
-            await conversation.add("user", task, notes=notes)
-        elif notes or last.role == "assistant":
-            await conversation.add("user", "", notes=notes or [_CUT_OFF])
-        return None
+        if last.role == "user" and task in (last.text, None):
+            task, notes = None, [note for note in notes if note not in last.data["notes"]]
+        if task or notes or last.role == "assistant":
+            await conversation.add("user", task or "", notes=notes or [_CUT_OFF] * (not task))
 
-    def _news(self) -> list[str]:
-        """What changed behind the model's back. The system prompt must not change to say it."""
-        evaluator, notes = self._evaluator, []
-        said = "\n".join(
-            m.content for m in self._conversation.messages if m.role in ("system", "user")
-        )
-        if fresh := [line for line in prompt.function_lines(self._mounts) if line not in said]:
-            notes.append("Now also preloaded:\n" + "\n".join(fresh))
-        if evaluator.outside_changes != self._changes_told:
-            self._changes_told = evaluator.outside_changes
-            found = reports.variables_in(evaluator.store.current, evaluator.failures)
-            if named := [f"{v.name} ({v.type})" for v in found if v.state != "lost"]:
-                notes.append(f"Variables in the kernel: {reports.listing(named)}.")
-        return notes
+    async def _answer(self) -> Stop | None:
+        """The answer that ends the turn, unless a parent has more to say."""
+        if sent := await self._link("messages"):
+            await self._conversation.close_open_calls()
+            await self._conversation.add("user", "\n\n".join(sent), notes=[])
+        return self._last_answer()
+
+    def _last_answer(self) -> Stop | None:
+        last = self._conversation.messages[-1]
+        if name := last.data.get("answer"):
+            parcel = self._evaluator.store.folder / name
+            return Stop("completed", parcel=parcel) if parcel.exists() else None
+        return Stop("completed", last.text) if _is_answer(last) else None
 
     async def _query(self, model: Choice, emit: OnEvent) -> Reply | None:
         with anyio.CancelScope() as self._scope:
-            if not self._interrupted:
+            if not self.interrupted:
                 messages = self._conversation.messages
                 reply = await self._models.request(model, messages, tool=True, emit=emit)
-                self._usage += reply.usage
                 if reply.finish == "content_filter":
                     raise ModelError(f"{model} declined to answer; rephrase the task, or rewind")
                 return reply
@@ -119,31 +120,41 @@ class Agent:
 
     async def _act(self, reply: Reply, message: Message, emit: OnEvent) -> str:
         """Run a reply's calls in order. Returns the correction, if none of it could be used."""
-        conversation = self._conversation
+        conversation, faults = self._conversation, []
+        if _is_answer(message):
+            return ""
         if not reply.calls:
             fault = _CUT_OFF if reply.finish == "length" else _EMPTY
             emit({"type": "correction", "text": fault})
             await conversation.add("user", "", notes=[fault])
             return fault
-        faults = []
         for index, call in enumerate(reply.calls):
-            if self._interrupted:
+            if self.interrupted or self._last_answer():
                 break
             try:
                 if reply.finish == "length":
                     raise BadCall(_CUT_OFF)
                 await self._run(call, call_key(message, index), emit)
-            except (BadCall, UsageError) as fault:
-                faults.append(str(fault))
-                emit({"type": "correction", "text": str(fault)})
-                await conversation.answer(call, str(fault))
+            except (BadCall, UsageError) as error:
+                faults.append(str(error))
+                emit({"type": "correction", "text": str(error)})
+                await conversation.answer(call, str(error))
         return faults[-1] if len(faults) == len(reply.calls) else ""
 
     async def _run(self, call: Call, key: str, emit: OnEvent) -> None:
         code, timeout = call.parse()
         emit({"type": "execute", "code": code})
         result = await self._evaluator.execute(code, timeout, _as_events(emit), key)
-        await self._conversation.answer(call, result.text, result.cell, result.images)
+        parcel = parcels.answer_of(result.cell)
+        answered = result.status == "ok" and (self._evaluator.store.folder / parcel).exists()
+        await self._conversation.answer(
+            call,
+            result.text,
+            result.cell,
+            images=[(image.mime_type, image.data) for image in result.images],
+            notes=await self._news.after_a_cell(),
+            answer=parcel if answered else None,
+        )
         emit(cell_event(result))
 
 

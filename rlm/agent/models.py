@@ -1,7 +1,8 @@
-"""Calls models, and tries again when that may help."""
+"""Calls models within the budget, and tries again when that may help."""
 
 import contextlib
 import itertools
+import math
 import random
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -11,9 +12,13 @@ import anyio
 from rlm.agent.events import OnEvent, ignore
 from rlm.agent.providers import Choice
 from rlm.agent.replies import Failure, Reply
-from rlm.agent.usage import ModelError
 from rlm.session.threads import offload
 from rlm.session.transcript import Message
+from rlm_namespace.errors import UsageError
+from rlm_subagents.budget import Limits, Need
+from rlm_subagents.errors import ModelError
+from rlm_subagents.link import Link
+from rlm_subagents.usage import Usage
 
 if TYPE_CHECKING:
     from rlm.agent.sdk import Client
@@ -21,13 +26,47 @@ if TYPE_CHECKING:
 _ATTEMPTS = 7
 _ATTEMPTS_IF_UNREACHABLE = 3
 _LONGEST_WAIT = 300.0
+_REPLY_UNDER_A_CAP = 8192
+# What providers add around the text, in tokens.
+_PER_REQUEST, _PER_MESSAGE, _PER_TOOL, _PER_IMAGE = 100, 20, 1000, 50_000
 
 
-class Models:
+class Clients:
+    """Connections, which a whole tree of sessions shares."""
+
     def __init__(self) -> None:
         self._clients: dict[Choice, Client] = {}
         self._connecting = anyio.Lock()
         self._connections = contextlib.AsyncExitStack()
+
+    async def get(self, choice: Choice) -> "Client":
+        if choice not in self._clients:
+            async with self._connecting:
+                if choice not in self._clients:
+                    client = await offload(_make_client, choice)
+                    await self._connections.enter_async_context(client.model)
+                    self._clients[choice] = client
+        return self._clients[choice]
+
+    async def aclose(self) -> None:
+        await self._connections.aclose()
+
+
+def _make_client(choice: Choice) -> "Client":
+    from rlm.agent.sdk import Client
+
+    return Client(choice)
+
+
+class Models:
+    def __init__(
+        self, clients: Clients, link: Link, limits: Limits, max_output: int | None
+    ) -> None:
+        self._clients = clients
+        self._link = link
+        self._limits = limits
+        self._capped = min(limits.tokens, limits.cost) < math.inf
+        self._max_output = max_output or (_REPLY_UNDER_A_CAP if self._capped else 0)
 
     async def request(
         self,
@@ -37,34 +76,66 @@ class Models:
         tool: bool = False,
         emit: OnEvent = ignore,
     ) -> Reply:
-        client = await self._client(choice)
+        client = await self._clients.get(choice)
+        bound = input_bound(messages, str(choice)) + tool * _PER_TOOL if self._capped else 0
+        need = Need(bound, self._max_output, *await self._prices(choice, bound))
         for attempt in itertools.count(1):
+            ticket, max_tokens = await self._link("reserve", need)
+            used: Usage | None = None
             try:
-                return await client.request(messages, tool=tool, max_tokens=None, emit=emit)
+                reply = await client.request(messages, tool=tool, max_tokens=max_tokens, emit=emit)
+                used = reply.usage if reply.usage.total_tokens else None
+                return reply
             except Failure as failure:
+                used = Usage() if failure.free else None
                 delay = _delay(failure, attempt)
                 about = {"reason": str(failure), "unreachable": failure.unreachable}
                 emit({"type": "retry", "delay": round(delay, 2), **about})
-                await anyio.sleep(delay)
+            finally:
+                with anyio.move_on_after(5, shield=True):
+                    await self._link("settle", ticket, used and vars(used))
+            await anyio.sleep(delay)
         raise AssertionError("unreachable")
 
-    async def _client(self, choice: Choice) -> "Client":
-        if choice not in self._clients:
-            async with self._connecting:
-                if choice not in self._clients:
-                    client = await offload(_make_client, choice)
-                    await self._connections.enter_async_context(client.model)
-                    self._clients[choice] = client
-        return self._clients[choice]
+    async def afford(self, choice: Choice, prompts: Sequence[str]) -> None:
+        """The estimate errs low, so that a batch is refused only when it cannot fit."""
+        if self._capped:
+            tokens = sum(map(len, prompts)) // 4
+            each = tokens // len(prompts)
+            cost = (await self.priced(choice)).price(each, 0) if self._limits.cost < math.inf else 0
+            await self._link("afford", tokens, (cost or 0) * len(prompts))
 
-    async def close(self) -> None:
-        await self._connections.aclose()
+    async def priced(self, choice: Choice) -> "Client":
+        client = await self._clients.get(choice)
+        if client.price(1, 1) is None:
+            raise UsageError(
+                f"{choice} has no known price, so its cost cannot be capped; cap tokens"
+            )
+        return client
+
+    async def _prices(self, choice: Choice, bound: int) -> tuple[float, float]:
+        if self._limits.cost == math.inf:
+            return 0, 0
+        price = (await self.priced(choice)).price
+        # Writing to a provider's cache costs more than plain input.
+        before = max(price(bound, 0) or 0, price(bound, 0, cache_writes=bound) or 0)
+        reply = (price(bound, self._max_output) or 0) - (price(bound, 0) or 0)
+        return before, reply / self._max_output
 
 
-def _make_client(choice: Choice) -> "Client":
-    from rlm.agent.sdk import Client
-
-    return Client(choice)
+def input_bound(messages: Sequence[Message], model: str) -> int:
+    """The provider's last count, and a token for each byte that is new since."""
+    bound: int = _PER_REQUEST
+    for message in reversed(messages):
+        data = message.data
+        bound += _PER_MESSAGE + len(message.content.encode(errors="replace"))
+        bound += sum(_PER_MESSAGE + len("".join(call).encode()) for call in data.get("calls", ()))
+        bound += sum(min(1000 + len(body), _PER_IMAGE) for _, body in data.get("images", ()))
+        if usage := data.get("usage"):
+            bound += usage["output_tokens"]  # Its thinking goes back too.
+            if data["model"] == model and usage["input_tokens"]:
+                return int(bound + usage["input_tokens"])
+    return bound
 
 
 def _delay(failure: Failure, attempt: int) -> float:

@@ -5,8 +5,8 @@ import re
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
-from rlm.agent.usage import ModelError
 from rlm_namespace.errors import UsageError
+from rlm_subagents.errors import ModelError
 
 if TYPE_CHECKING:
     from pydantic_ai.models import Model
@@ -46,13 +46,18 @@ class Choice(NamedTuple):
         return os.environ.get(self.key_variable, "").strip()
 
 
-def choose(model: str | None, base_url: str | None) -> Choice:
-    """Settle which model is meant, and refuse now if it could never be called."""
+def choose(model: str | None, base_url: str | None, served: str | None = None) -> Choice:
+    """Settle which model is meant, and refuse now if it could never be called.
+
+    If `base_url` was given for the model `served`, it is for that model's provider alone.
+    """
     if model is None and base_url:
         raise ModelError("name the model that the server has, as in --model openai/NAME")
     model = model or _default()
-    provider, name = (*re.split("[/:]", model.strip(), maxsplit=1), "")[:2]
-    if (provider := provider.lower()) not in _PROVIDERS or not name:
+    provider, name = _split(model)
+    if served and _split(served)[0] != provider:
+        base_url = None
+    if provider not in _PROVIDERS or not name:
         raise UsageError(
             f"{model!r} is not a model name. Write provider/model, with one of "
             f"{', '.join(_PROVIDERS)}. For a compatible server, use openai/NAME with --base-url."
@@ -66,6 +71,11 @@ def choose(model: str | None, base_url: str | None) -> Choice:
     if not (choice.key.isascii() and choice.key.isprintable()):
         raise ModelError(f"{choice.key_variable} holds characters that no key has; copy it again")
     return choice
+
+
+def _split(model: str) -> tuple[str, str]:
+    provider, name, *_ = *re.split("[/:]", model.strip(), maxsplit=1), ""
+    return provider.lower(), name
 
 
 def _default() -> str:

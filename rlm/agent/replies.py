@@ -4,7 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rlm.agent.usage import ModelError, Usage
+from rlm_subagents.errors import ModelError
+from rlm_subagents.usage import Usage
 
 _SHAPE = 'Call execute with {"code": "<Python source>"} and, if needed, "timeout" in seconds.'
 

@@ -10,12 +10,13 @@ from pydantic_ai.direct import model_request_stream
 from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
+from pydantic_ai.usage import RequestUsage
 
 from rlm.agent.events import OnEvent
 from rlm.agent.providers import Choice, connect
 from rlm.agent.replies import Call, Failure, Reply
-from rlm.agent.usage import Usage
 from rlm.session.transcript import Message
+from rlm_subagents.usage import Usage
 
 _EXECUTE = ToolDefinition(
     name="execute",
@@ -38,9 +39,11 @@ class Client:
     def __init__(self, choice: Choice) -> None:
         self.choice = choice
         self.model = connect(choice)
+        self._unpriced = False
+        self.price(1, 1)  # The first look at the price list is slow.
 
     async def request(
-        self, messages: Sequence[Message], *, tool: bool, max_tokens: int | None, emit: OnEvent
+        self, messages: Sequence[Message], *, tool: bool, max_tokens: int, emit: OnEvent
     ) -> Reply:
         """One attempt. Raises `Failure`."""
         settings = ModelSettings(max_retries=0, cache=tool)
@@ -57,9 +60,46 @@ class Client:
                 response = stream.get()
             if response.state != "complete":
                 raise errors.ModelAPIError(self.choice.name, "the stream ended early")
-            return _reply(response, str(self.choice))
+            return self._reply(response)
         except (errors.AgentRunError, errors.UserError) as error:
             raise self._failure(error) from error
+
+    def price(
+        self, input_tokens: int, output_tokens: int, cache_reads: int = 0, cache_writes: int = 0
+    ) -> float | None:
+        """In dollars, if this model's price is known."""
+        if self._unpriced:
+            return None
+        usage = RequestUsage(
+            input_tokens=input_tokens,
+            output_tokens=output_tokens,
+            cache_read_tokens=cache_reads,
+            cache_write_tokens=cache_writes,
+        )
+        response = wire.ModelResponse(
+            [], usage=usage, model_name=self.choice.name, provider_name=self.choice.provider
+        )
+        try:
+            return float(response.cost().total_price)
+        except LookupError:
+            self._unpriced = True
+        except ValueError:
+            pass  # The server's counts contradict each other.
+        return None
+
+    def _reply(self, response: wire.ModelResponse) -> Reply:
+        used = response.usage
+        counts = used.input_tokens, used.output_tokens, used.cache_read_tokens
+        return Reply(
+            text=response.text or "",
+            calls=[
+                Call(c.tool_call_id, c.tool_name, _as_json(c.args)) for c in response.tool_calls
+            ],
+            finish=response.finish_reason or "stop",
+            usage=Usage(1, *counts, self.price(*counts, used.cache_write_tokens) or 0.0),
+            model=str(self.choice),
+            native=wire.ModelMessagesTypeAdapter.dump_json([response]),
+        )
 
     def _failure(self, error: Exception) -> Failure:
         choice, status = self.choice, getattr(error, "status_code", 0)
@@ -89,6 +129,10 @@ class Client:
         )
 
 
+def _as_json(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments or {})
+
+
 def _server_message(body: Any) -> str:
     while isinstance(body, dict):
         body = body.get("message") or body.get("error")
@@ -109,30 +153,6 @@ def _announce(event: Any, emit: OnEvent) -> None:
             emit({"type": "thinking", "text": thought})
 
 
-def _reply(response: wire.ModelResponse, model: str) -> Reply:
-    try:
-        cost = float(response.cost().total_price)
-    except LookupError:
-        cost = 0.0
-    used = response.usage
-    calls = [
-        Call(
-            call.tool_call_id,
-            call.tool_name,
-            call.args if isinstance(call.args, str) else json.dumps(call.args or {}),
-        )
-        for call in response.tool_calls
-    ]
-    return Reply(
-        text=response.text or "",
-        calls=calls,
-        finish=response.finish_reason or "stop",
-        usage=Usage(1, used.input_tokens, used.output_tokens, used.cache_read_tokens, cost),
-        model=model,
-        native=wire.ModelMessagesTypeAdapter.dump_json([response]),
-    )
-
-
 def _history(messages: Sequence[Message]) -> list[wire.ModelMessage]:
     history: list[wire.ModelMessage] = []
     before = None
@@ -141,7 +161,7 @@ def _history(messages: Sequence[Message]) -> list[wire.ModelMessage]:
             message.rendered = _render(message)
         if message.role == "assistant":
             # Providers refuse a message with nothing in it.
-            history += message.rendered if message.text.strip() or message.data["calls"] else []
+            history += message.rendered if message.text.strip() or message.data.get("calls") else []
         elif before == "system" or before == message.role == "tool":
             history[-1] = wire.ModelRequest([*history[-1].parts, message.rendered])
         else:
@@ -152,12 +172,14 @@ def _history(messages: Sequence[Message]) -> list[wire.ModelMessage]:
 
 def _render(message: Message) -> Any:
     data = message.data
+    if message.role == "assistant" and "native" not in data:
+        return [wire.ModelResponse([wire.TextPart(message.text)])]
     if message.role == "assistant":
         return wire.ModelMessagesTypeAdapter.validate_json(data["native"])
     if message.role == "system":
         return wire.SystemPromptPart(message.text)
     if message.role == "user":
-        return wire.UserPromptPart(message.content)
+        return wire.UserPromptPart(message.content.encode(errors="replace").decode())
     images = [wire.BinaryContent(body, media_type=kind) for kind, body in data.get("images", ())]
     content = [message.content, *images] if images else message.content
     return wire.ToolReturnPart(data["name"], content, data["id"])

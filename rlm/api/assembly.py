@@ -1,58 +1,93 @@
-"""Builds a live session from its parts, and takes it down again."""
+"""Builds one live session from its parts, and takes it down again."""
 
-import builtins
 import contextlib
-import inspect
-import keyword
-from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import anyio
+from anyio.abc import TaskGroup
 
 from rlm._exports import EXPORTS
 from rlm.agent.events import OnEvent
-from rlm.agent.loop import Agent, Answer
+from rlm.agent.loop import Agent, Stop
 from rlm.agent.models import Models
-from rlm.agent.providers import choose
+from rlm.agent.providers import Choice
+from rlm.api.delegation import Delegation
+from rlm.api.options import BUILT_IN, Options, Seat
 from rlm.session.evaluator import Evaluator
 from rlm.session.writer import Writer
-from rlm.settings import Settings
 from rlm_kernel.host.kernel import Blueprint
-from rlm_kernel.mounts import AnyFunction, Mount
-from rlm_kernel.toolbox import TOOLBOX
-from rlm_namespace.errors import UsageError
-
-
-@dataclass(frozen=True)
-class Options:
-    cwd: Path
-    settings: Settings
-    mounts: tuple[Mount, ...]
+from rlm_kernel.mounts import Mount
+from rlm_namespace.records import Group
+from rlm_subagents.guest import OUTBOX
+from rlm_subagents.parcel import Packer
 
 
 class Live:
     """A session that is open for writing."""
 
-    def __init__(self, evaluator: Evaluator, agent: Agent, settings: Settings) -> None:
-        self.evaluator = evaluator
-        self._agent = agent
-        self._settings = settings
+    def __init__(self, store: Writer, options: Options, seat: Seat, tasks: TaskGroup) -> None:
+        self.options = options
+        self.link = seat.link
         self.talking = anyio.Lock()
+        self.models = Models(
+            seat.clients, seat.link, seat.limits, options.settings.max_output_tokens
+        )
+        self.delegation = Delegation(
+            store, options, seat, self.models, lambda text: self.evaluator.progress(text)
+        )
 
-    async def ask(self, task: str | None, max_steps: int | None, emit: OnEvent) -> Answer:
-        settings = self._settings
-        model = choose(settings.model, settings.base_url)
-        async with self.talking:
-            self.evaluator.warm()
-            return await self._agent.ask(task, model, max_steps or settings.max_steps, emit)
+        def output(cell: int) -> str:
+            """The full output of an earlier cell, of which you may have seen only a part."""
+            return store.output(cell)
+
+        hidden = self.delegation.functions(store.folder / OUTBOX).items()
+        ours = Mount("rlm", {"output": output} | {f"_{name}": f for name, f in hidden})
+        mounts = (*BUILT_IN, ours, *options.mounts)
+        blueprint = Blueprint(
+            cwd=options.cwd,
+            chunks=store.root.chunks.folder,
+            outbox=store.outbox,
+            hash_seed=store.field("hash_seed"),
+            mounts=mounts,
+            package=[str(Path(__file__).parents[1])],
+            exports=EXPORTS,
+            pass_env=options.settings.pass_env,
+            environment={"RLM_DEPTH": str(seat.depth)} if seat.depth else {},
+            launch=seat.launch,
+        )
+        self.evaluator: Evaluator = Evaluator(store, blueprint, tasks)
+        self.agent = Agent(self.evaluator, self.models, seat.link, mounts, options.cwd)
+
+    async def ask(
+        self,
+        task: str | None,
+        notes: Sequence[str],
+        model: Choice,
+        steps: int | None,
+        emit: OnEvent,
+    ) -> Stop:
+        """Hold `talking`."""
+        stop = await self.agent.ask(
+            task, notes, model, steps or self.options.settings.max_steps, emit
+        )
+        if stop.status == "cancelled" and (reason := (await self.link("budget"))["ran_out"]):
+            return Stop("out_of_budget", reason)
+        return stop
+
+    async def bind(self, values: Mapping[str, Any]) -> None:
+        store = self.evaluator.store
+        packer = Packer(store.root.chunks, store.outbox)
+        await self.evaluator.bind(partial(packer.send, values, _groups))
 
     def interrupt(self) -> None:
-        self._agent.interrupt()
+        self.agent.interrupt()
         self.evaluator.interrupt()
 
     async def close(self) -> None:
-        self._agent.interrupt()
+        self.agent.interrupt()
         try:
             await self.evaluator.close()
         finally:
@@ -60,60 +95,18 @@ class Live:
                 pass
 
 
+def _groups(records: Sequence[bytes]) -> list[Group]:
+    return list(map(Group.unpack, records))
+
+
 @contextlib.asynccontextmanager
-async def assemble(store: Writer, options: Options) -> AsyncIterator[Live]:
-    """Owns every task of the session. Leaving it ends the kernel and frees the lock."""
-    mounts = (*TOOLBOX, _history_mount(store), *options.mounts)
-    blueprint = Blueprint(
-        cwd=options.cwd,
-        chunks=store.root.chunks.folder,
-        outbox=store.outbox,
-        hash_seed=store.field("hash_seed"),
-        mounts=mounts,
-        package=[str(Path(__file__).parents[1])],
-        exports=EXPORTS,
-        pass_env=options.settings.pass_env,
-    )
-    with contextlib.closing(store):
-        async with anyio.create_task_group() as tasks:
-            evaluator, models = Evaluator(store, blueprint, tasks), Models()
-            try:
-                yield Live(
-                    evaluator, Agent(evaluator, models, mounts, options.cwd), options.settings
-                )
-            finally:
-                tasks.cancel_scope.cancel()
-                with anyio.CancelScope(shield=True):
-                    await evaluator.abort()
-                    await models.close()
-
-
-def _history_mount(store: Writer) -> Mount:
-    def output(cell: int) -> str:
-        """The full output of an earlier cell, of which you may have seen only a part."""
-        return store.output(cell)
-
-    return Mount("rlm", {"output": output})
-
-
-def user_mounts(functions: Mapping[str, AnyFunction]) -> tuple[Mount, ...]:
-    """`search` is preloaded under that name, and `db.query` as a function of `db`."""
-    # Mounts live in `builtins`, so one called `open` would replace it for every library.
-    ours = {"rlm", "sh", "tools", *vars(builtins)}
-    owners: dict[str, dict[str, AnyFunction]] = {}
-    for path, function in functions.items():
-        parts = str(path).split(".")
-        if len(parts) > 2 or not all(map(_is_public_name, parts)):
-            raise UsageError(f"{path!r} cannot name a function; use `name` or `group.name`")
-        if parts[0] in ours or (len(parts) == 2 and parts[0] in functions):
-            raise UsageError(f"the name {parts[0]!r} is taken; mount the function under another")
+async def assemble(store: Writer, options: Options, seat: Seat) -> AsyncIterator[Live]:
+    """Owns every task of the session. Leaving it ends the kernel."""
+    async with anyio.create_task_group() as tasks:
+        live = Live(store, options, seat, tasks)
         try:
-            inspect.signature(function)
-        except (TypeError, ValueError):
-            raise UsageError(f"functions[{path!r}] must be a function with a signature") from None
-        owners.setdefault("".join(parts[:-1]), {})[parts[-1]] = function
-    return tuple(Mount(owner, members) for owner, members in owners.items())
-
-
-def _is_public_name(name: str) -> bool:
-    return name.isidentifier() and not keyword.iskeyword(name) and not name.startswith("_")
+            yield live
+        finally:
+            tasks.cancel_scope.cancel()
+            with anyio.CancelScope(shield=True):
+                await live.evaluator.abort()

@@ -2,16 +2,20 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import anyio
 
+from rlm.agent.answer import Answer
 from rlm.agent.events import OnEvent, ignore
-from rlm.agent.loop import Answer
-from rlm.api.assembly import Live, Options, assemble, user_mounts
+from rlm.api import asking
+from rlm.api.assembly import Live
+from rlm.api.handles import AsyncChild, ScriptPort
+from rlm.api.options import Options, user_mounts
+from rlm.api.tree import Tree, grow
 from rlm.session import reports, values
 from rlm.session.cells import CellRecord
 from rlm.session.reader import Reader
@@ -24,6 +28,8 @@ from rlm_kernel.mounts import AnyFunction
 from rlm_kernel.results import CellResult
 from rlm_kernel.toolbox.records import Variable
 from rlm_namespace.errors import UsageError
+from rlm_subagents import handle
+from rlm_subagents.handle import Child
 
 _T = TypeVar("_T")
 PathLike = str | os.PathLike[str]
@@ -55,6 +61,8 @@ class AsyncSession:
         self._options = options
         self._trust = trust
         self._live: Live | None = None
+        self._tree: Tree
+        self._port: ScriptPort
         self._owner: asyncio.Task[None] | None = None
         self._closing = anyio.Event()
         self._closed = False
@@ -67,22 +75,20 @@ class AsyncSession:
         root: PathLike | None = None,
         cwd: PathLike | None = None,
         model: str | None = None,
-        base_url: str | None = None,
         functions: Mapping[str, AnyFunction] | None = None,
-        pass_env: Sequence[str] | None = None,
         create: bool = True,
         trust: bool = False,
         read_only: bool = False,
+        **settings: Any,
     ) -> Opening:
         folder = Path(cwd or ".").expanduser().resolve()
         state = StateRoot.locate(root, folder)
-        given = {"model": model, "base_url": base_url, "pass_env": pass_env}
 
         def options() -> Options:
             if not folder.is_dir():
                 raise UsageError(f"the working directory {folder} does not exist")
-            settings = load_settings(state.path, given, trust=trust)
-            return Options(folder, settings, user_mounts(functions or {}))
+            chosen = load_settings(state.path, settings | {"model": model}, trust=trust)
+            return Options(folder, chosen, user_mounts(functions or {}), trust)
 
         async def make() -> AsyncSession:
             if read_only:
@@ -100,7 +106,8 @@ class AsyncSession:
         ready = asyncio.get_running_loop().create_future()
 
         async def own() -> None:
-            async with assemble(store, options) as session._live:
+            async with grow(store, options) as tree:
+                session._tree, session._live, session._port = tree, tree.live, ScriptPort(tree)
                 ready.set_result(None)
                 await session._closing.wait()
 
@@ -126,14 +133,42 @@ class AsyncSession:
         self,
         task: str | None = None,
         *,
+        context: Any = None,
+        returns: Any = None,
         max_steps: int | None = None,
         on_event: OnEvent | None = None,
     ) -> Answer:
-        if task is not None and not (isinstance(task, str) and task.strip()):
-            raise UsageError("the task is empty, or is not text")
-        if max_steps is not None and max_steps < 1:
-            raise UsageError("max_steps is at least 1")
-        return await self._writable.ask(task, max_steps, on_event or ignore)
+        emit = on_event or ignore
+        return await asking.ask(self._writable, task, context, returns, max_steps, emit)
+
+    async def run(
+        self,
+        task: str,
+        *,
+        name: str | None = None,
+        model: str | None = None,
+        vars: Mapping[str, Any] | None = None,
+        returns: Any = None,
+        cwd: PathLike | None = None,
+        max_cost: float | None = None,
+    ) -> AsyncChild:
+        options = {key: value for key, value in locals().items() if key != "self"}
+        id = await offload(partial(handle.spawn, self._children, **options))
+        return AsyncChild(Child(id, returns, self._port), self._port)
+
+    async def children(self) -> list[AsyncChild]:
+        port = self._children
+        return [AsyncChild(Child(f["id"], None, port), port) for f in self._tree.member.children()]
+
+    async def wait(
+        self, handles: Iterable[AsyncChild] | None = None, *, timeout: float | None = None
+    ) -> list[AsyncChild]:
+        given = await self.children() if handles is None else list(handles)
+        with anyio.move_on_after(timeout):
+            await self._children.wait([child.id for child in given], None)
+            if handles is None:
+                await self._tree.registry.wait_for_all()
+        return [child for child in given if child.status not in ("queued", "running")]
 
     def interrupt(self) -> None:
         if self._live:
@@ -155,8 +190,7 @@ class AsyncSession:
         return await self._look(partial(values.fetch, name=name, signed=not self._trust))
 
     async def set(self, name: str, value: Any) -> None:
-        evaluator = self._writable.evaluator
-        await evaluator.bind(partial(values.pickled, evaluator.store, {name: value}))
+        await self._writable.bind({name: value})
 
     async def rewind(self, cell: int) -> None:
         live = self._writable
@@ -197,8 +231,9 @@ class AsyncSession:
             return
         with anyio.CancelScope(shield=True):
             try:
-                await self._live.close()
+                await self._tree.close()
             finally:
+                self._port.closed = True
                 self._closing.set()
                 await self._owner
 
@@ -222,6 +257,11 @@ class AsyncSession:
         if self._reader.database.read_only or self._live is None:
             raise UsageError(f"session {self.name!r} was opened read-only")
         return self._live
+
+    @property
+    def _children(self) -> ScriptPort:
+        self._writable  # noqa: B018 - it refuses a closed or read-only session
+        return self._port
 
     async def _look(self, read: Callable[[Reader], _T]) -> _T:
         """Read the store once every finished cell is in it. A running cell is not waited for."""

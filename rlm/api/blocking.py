@@ -4,16 +4,17 @@ import asyncio
 import atexit
 import contextlib
 import os
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from concurrent.futures import wait
 from functools import partial
 from typing import Any, Self, TypeVar
 
 from anyio.from_thread import start_blocking_portal
 
+from rlm.agent.answer import Answer
 from rlm.agent.events import OnEvent
-from rlm.agent.loop import Answer
 from rlm.api.asynchronous import AsyncSession, PathLike
+from rlm.api.handles import AsyncChild
 from rlm.session.cells import CellRecord
 from rlm.session.reports import RestoreReport
 from rlm.session.root import SessionClosedError
@@ -21,6 +22,8 @@ from rlm_kernel.host.capture import OnOutput
 from rlm_kernel.mounts import AnyFunction
 from rlm_kernel.results import CellResult
 from rlm_kernel.toolbox.records import Variable
+from rlm_subagents import handle
+from rlm_subagents.handle import Child
 
 _T = TypeVar("_T")
 
@@ -50,16 +53,18 @@ class Session:
         root: PathLike | None = None,
         cwd: PathLike | None = None,
         model: str | None = None,
-        base_url: str | None = None,
         functions: Mapping[str, AnyFunction] | None = None,
-        pass_env: Sequence[str] | None = None,
         create: bool = True,
         trust: bool = False,
         read_only: bool = False,
+        **settings: Any,
     ) -> Self:
-        """Create or resume a session. Its kernel starts with its first cell."""
-        options = {key: value for key, value in locals().items() if key != "cls"}
-        return cls(partial(AsyncSession.open, **options))
+        """Create or resume a session. Its kernel starts with its first cell.
+
+        Any setting of `config.toml` may be given too, such as `base_url` or `max_cost`.
+        """
+        options = {key: value for key, value in locals().items() if key not in ("cls", "settings")}
+        return cls(partial(AsyncSession.open, **options, **settings))
 
     @property
     def restore_report(self) -> RestoreReport:
@@ -76,11 +81,42 @@ class Session:
         self,
         task: str | None = None,
         *,
+        context: Any = None,
+        returns: Any = None,
         max_steps: int | None = None,
         on_event: OnEvent | None = None,
     ) -> Answer:
         """Have the model work until it answers. With no task, carry on where it stopped."""
-        return self._call(self._session.ask, task, max_steps=max_steps, on_event=on_event)
+        options = {key: value for key, value in locals().items() if key != "self"}
+        return self._call(self._session.ask, **options)
+
+    def run(
+        self,
+        task: str,
+        *,
+        name: str | None = None,
+        model: str | None = None,
+        vars: Mapping[str, Any] | None = None,
+        returns: Any = None,
+        cwd: PathLike | None = None,
+        max_cost: float | None = None,
+    ) -> Child:
+        """Start a child agent, as `rlm.run` does in a cell."""
+        options = {key: value for key, value in locals().items() if key != "self"}
+        port = self._session._children
+        return Child(handle.spawn(port, **options), returns, port)
+
+    def children(self) -> list[Child]:
+        """The handles of this session's children, those from before a resume included."""
+        return [child._child for child in self._call(self._session.children)]
+
+    def wait(
+        self, handles: Iterable[Child] | None = None, *, timeout: float | None = None
+    ) -> list[Child]:
+        """Wait for these children, or else for all descendants. Returns those that have ended."""
+        port = self._session._children
+        given = None if handles is None else [AsyncChild(child, port) for child in handles]
+        return [child._child for child in self._call(self._session.wait, given, timeout=timeout)]
 
     def interrupt(self) -> None:
         """Stop the running cell, and the `ask` that ran it. Returns at once."""
@@ -117,7 +153,7 @@ class Session:
         return Session(partial(self._session._open_copy, name))
 
     def close(self) -> None:
-        """Stop any running cell, save, and end the kernel."""
+        """Stop any running cell, save, and end the kernel. Unfinished children become `lost`."""
         if self._closed or os.getpid() != self._pid:  # A forked process has no such thread.
             return
         self._closed = True
@@ -134,6 +170,12 @@ class Session:
     def __repr__(self) -> str:
         return f"<rlm.Session {self.name!r}{', closed' * self._closed}>"
 
+    def _active_children(self) -> int:
+        return self._session._tree.registry.active
+
+    def _ran_out(self) -> str:
+        return str(self._session._tree.member.budget()["ran_out"])
+
     def _call(self, method: Callable[..., Awaitable[_T]], /, *args: Any, **kwargs: Any) -> _T:
         if self._closed:
             raise SessionClosedError(f"session {self.name!r} is closed")
@@ -142,5 +184,9 @@ class Session:
             return future.result()
         except KeyboardInterrupt:
             self.interrupt()
-            wait([future])
+            # A cell ends by itself now, and is saved. A wait for children would not.
+            if method == self._session.wait:
+                future.cancel()
+            else:
+                wait([future])
             raise

@@ -61,6 +61,7 @@ class Evaluator:
         self._queue = anyio.Lock(fast_acquire=True)
         self._kernel: Kernel | None = None
         self._clocks: list[Clock] = []
+        self._on_output: OnOutput | None = None
         self._last: Row | None = None
         """The cell that a further save amends."""
         self._unsaved: StoreError | None = None
@@ -135,6 +136,11 @@ class Evaluator:
         for clock in self._clocks[:1]:
             clock.interrupt()
 
+    def progress(self, text: str) -> None:
+        """Tell whoever watches the running cell. It is no part of the cell's output."""
+        if self._on_output:
+            self._on_output("progress", text)
+
     def warm(self) -> None:
         """Start the kernel now. If that fails, the first cell will say why."""
 
@@ -157,7 +163,9 @@ class Evaluator:
         capture = Capture(row.number, self.store.output_file(row.number), on_output)
         capture.notices, self._notices = self._notices, []
         started = time.perf_counter()
+        self._on_output = on_output
         outcome = await kernel.execute(code, capture, clock)
+        self._on_output = None
         capture.notices += self._new_failures(outcome) + _explain(outcome, clock)
         result = _result(outcome, capture, time.perf_counter() - started)
         self.outside_changes += not call
@@ -172,7 +180,7 @@ class Evaluator:
             if not outcome.death:
                 await self._save(sweep=outcome.restart)
             if outcome.death or outcome.restart:
-                await self._retire_kernel(unexpectedly=True)
+                await self._retire_kernel(unexpectedly=True, gently=not outcome.death)
                 turn.answer(result)
         finally:
             self._committed.set()
@@ -215,14 +223,14 @@ class Evaluator:
         self._report_is_due = self._restarted = False
         self._report_is_stale = True
 
-    async def _retire_kernel(self, *, unexpectedly: bool = False) -> None:
+    async def _retire_kernel(self, *, unexpectedly: bool = False, gently: bool = True) -> None:
         kernel, self._kernel = self._kernel, None
         self._last, self._unsaved, self.failures = None, None, {}
         self._restarted = unexpectedly
         if unexpectedly:
             self.report = reports.restore_report(self.store.current, self.store.missing_cells())
         if kernel:
-            await kernel.close(gently=True)
+            await kernel.close(gently=gently)
 
     # Commits
 
@@ -316,7 +324,7 @@ class Evaluator:
     async def abort(self) -> None:
         """End the kernel with no last save, because the event loop is going away."""
         self._closed = True
-        await self._retire_kernel()
+        await self._retire_kernel(gently=False)
 
 
 def _check_cell(code: Any, timeout: Any) -> None:

@@ -24,15 +24,22 @@ class Writer(Reader):
     """The one process that may change a session. It keeps the newest state in memory."""
 
     def __init__(
-        self, root: StateRoot, name: str, *, create: bool = True, trust: bool = False
+        self,
+        root: StateRoot,
+        name: str,
+        *,
+        create: bool = True,
+        trust: bool = False,
+        hash_seed: int | None = None,
+        shared_disk: bool = False,
     ) -> None:
         folder = root.folder(name) if create else root.existing(name)
         with contextlib.ExitStack() as undo:
             self._lock = undo.enter_context(root.lock(name))
             if not root.has(name):
                 with root.explaining():
-                    _create(root, folder)
-            super().__init__(root, name, Database(folder / DATABASE))
+                    _create(root, folder, hash_seed, shared_disk)
+            super().__init__(root, name, Database(folder / DATABASE, shared_disk=shared_disk))
             undo.callback(self.database.close)
             try:
                 self.current = self.state(signed=True)
@@ -162,15 +169,18 @@ class Writer(Reader):
         self._lock.close()
 
 
-def _create(root: StateRoot, folder: Path) -> None:
+def _create(root: StateRoot, folder: Path, seed: int | None, shared_disk: bool) -> None:
     """The database appears whole, so that a reader never meets one without its tables."""
     for leftover in folder.glob("*.db*"):
         leftover.unlink()
     draft = folder / "draft.db"
-    # A seed that the user fixed is the one that they expect cells to have.
-    fixed = os.environ.get("PYTHONHASHSEED", "")
-    seed = int(fixed) if fixed.isdecimal() else secrets.randbelow(2**32 - 1) + 1
-    with contextlib.closing(Reader(root, folder.name, Database(draft))) as new:
+    if seed is None:
+        # A seed that the user fixed is the one that they expect cells to have.
+        fixed = os.environ.get("PYTHONHASHSEED", "")
+        seed = int(fixed) if fixed.isdecimal() else secrets.randbelow(2**32 - 1) + 1
+    with contextlib.closing(
+        Reader(root, folder.name, Database(draft, shared_disk=shared_disk))
+    ) as new:
         insert = "INSERT INTO session (created, used, hash_seed) VALUES (?1, ?1, ?2)"
         new.database.query(insert, time.time(), seed)
     draft.replace(folder / DATABASE)

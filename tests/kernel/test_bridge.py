@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import pytest
 
 import rlm
-from rlm_kernel.host.bridge import caller
-from rlm_kernel.mounts import waits
+from rlm_kernel.mounts import caller, waits
 from tests.support import run
 
 

@@ -5,10 +5,9 @@ import inspect
 import os
 import typing
 from collections.abc import Mapping
-from contextvars import ContextVar
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import anyio
 import zmq
@@ -16,16 +15,7 @@ from anyio.abc import TaskGroup
 
 from rlm_kernel import wire
 from rlm_kernel.host.clock import Clock
-from rlm_kernel.mounts import AnyFunction, brief, check_call
-
-
-class Caller(NamedTuple):
-    cell: int
-    line: int
-
-
-caller: ContextVar[Caller] = ContextVar("caller")
-"""Where the call that is being served was made."""
+from rlm_kernel.mounts import AnyFunction, Caller, brief, caller, check_call
 
 
 class Bridge:
@@ -81,7 +71,7 @@ class Bridge:
         with anyio.CancelScope() as scope:
             self._calls[scope] = cell
             try:
-                if cell not in self._stopped or path.startswith("_"):
+                if cell not in self._stopped or path.startswith("_"):  # The kernel's own calls.
                     frames = seal({"value": await self._call(cell, path, args, kwargs)})
             except (Exception, SystemExit) as error:
                 frames = seal({"error": wire.encode_error(error)})
@@ -94,16 +84,24 @@ class Bridge:
         function = self._functions[path]
         pauses = getattr(function, "stops_the_clock", False) and cell in self.clocks
         with self.clocks[cell].paused() if pauses else contextlib.nullcontext():
-            if not path.rpartition(".")[2].startswith("_"):
-                args, kwargs = _validate(path, function, args, kwargs)
-            call = partial(function, *args, **kwargs)
-            if inspect.iscoroutinefunction(function):
-                return await call()
-            # A thread cannot be stopped, but the cell need not wait for it.
-            result = await anyio.to_thread.run_sync(
-                call, abandon_on_cancel=True, limiter=self._threads
-            )
-            return await result if inspect.isawaitable(result) else result
+            return await invoke(path, function, args, kwargs, self._threads)
+
+
+async def invoke(
+    path: str,
+    function: AnyFunction,
+    args: Any,
+    kwargs: Any,
+    threads: anyio.CapacityLimiter | None = None,
+) -> Any:
+    if not path.rpartition(".")[2].startswith("_"):
+        args, kwargs = _validate(path, function, args, kwargs)
+    call = partial(function, *args, **kwargs)
+    if inspect.iscoroutinefunction(function):
+        return await call()
+    # A thread cannot be stopped, but the cell need not wait for it.
+    result = await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=threads)
+    return await result if inspect.isawaitable(result) else result
 
 
 def _validate(path: str, function: AnyFunction, args: Any, kwargs: Any) -> tuple[Any, Any]:

@@ -14,7 +14,7 @@ _NOTICES_LIMIT = 5_000
 _LATE_LIMIT = 2_000
 
 OnOutput = Callable[[str, str], object]
-"""Called with `"stdout"` or `"stderr"`, and text."""
+"""Called with `"stdout"`, `"stderr"` or `"progress"`, and text."""
 
 
 class Clip:

@@ -26,7 +26,7 @@ from rlm_kernel.host.process import (
     kernel_environment,
     launch_plain,
 )
-from rlm_kernel.mounts import Mount
+from rlm_kernel.mounts import Mount, caller
 from rlm_kernel.results import CellError, Image, Status
 from rlm_namespace.errors import StoreError
 from rlm_namespace.records import Delta, Records, unpack
@@ -247,8 +247,6 @@ class Kernel:
             await self._resources.aclose()
 
     async def _show(self, text: str, images: list[tuple[str, bytes]]) -> None:
-        from rlm_kernel.host.bridge import caller
-
         self._output.drain()  # What the cell printed before comes first.
         capture = self._output.capture_of(caller.get().cell)
         if text:

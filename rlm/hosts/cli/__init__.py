@@ -7,7 +7,7 @@ import warnings
 
 import typer
 
-from rlm.hosts.cli import history, running, upkeep
+from rlm.hosts.cli import history, running, stack, upkeep
 from rlm.hosts.cli.options import Exit
 from rlm_namespace.errors import RLMError, UsageError
 
@@ -20,7 +20,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _command in (
-    *(running.run, running.exec_),
+    *(running.run, running.exec_, stack.stack),
     *(history.sessions, history.log, history.vars_, history.diff, history.fork, history.rewind),
     *(upkeep.verify, upkeep.gc, upkeep.rm),
 ):

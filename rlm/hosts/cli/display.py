@@ -57,7 +57,9 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """On a terminal, the last column is cut to fit."""
     from rich.cells import cell_len, set_cell_size
 
-    cells = [[one_line(str(cell), 1000) for cell in row] for row in (header, *rows)]
+    cells = [
+        [inert(re.sub(r"[\t\r\n]+", " ", str(cell))) for cell in row] for row in (header, *rows)
+    ]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     room = shutil.get_terminal_size().columns - sum(widths[:-1]) - 2 * (len(widths) - 1)
     for *first, last in cells:

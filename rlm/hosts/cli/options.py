@@ -36,6 +36,19 @@ PassEnv = Annotated[
     list[str] | None,
     Option("--pass-env", metavar="NAME", help="Let cells see this API key. Repeatable."),
 ]
+ContextPaths = Annotated[
+    list[Path] | None,
+    Option(metavar="PATH", help="A file or folder to bind to `context`. Repeatable."),
+]
+MaxCost = Annotated[float | None, Option(metavar="DOLLARS", help="Cap the session's spend.")]
+MaxTokens = Annotated[int | None, Option(metavar="N", help="Cap the session's tokens.")]
+MaxTime = Annotated[float | None, Option(metavar="SECONDS", help="Cap this run's time.")]
+Concurrency = Annotated[
+    int | None, Option(metavar="N", help="Children that work at once. [default: 8]")
+]
+Cluster = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Run children on this Dask scheduler's workers.")
+]
 
 
 def state_root() -> "StateRoot":

@@ -41,6 +41,9 @@ class Progress:
         self._lines, self._pending = 0, ""
 
     def _output(self, event: Event) -> None:
+        if event.get("stream") == "progress":
+            display.say(f"    [{event['text']}]")
+            return
         *lines, rest = (self._pending + event["text"]).split("\n")
         self._pending = rest[:_WIDTH]
         for line in lines[: max(0, _OUTPUT_LINES - self._lines)]:

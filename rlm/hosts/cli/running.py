@@ -1,78 +1,94 @@
 """`rlm run` and `rlm exec`."""
 
+import os
+import stat
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from rlm.hosts.cli import display
-from rlm.hosts.cli.options import (
-    BaseUrl,
-    Continue,
-    Exit,
-    Json,
-    Model,
-    Name,
-    PassEnv,
-    Trust,
-    named,
-    state_root,
-)
+from rlm.hosts.cli import options as flags
+from rlm.hosts.cli.options import Exit
 from rlm_namespace.errors import UsageError
 
-_EXITS = {"completed": Exit.DONE, "halted": Exit.HALTED, "cancelled": Exit.INTERRUPTED}
+if TYPE_CHECKING:
+    from rlm.agent.context import Context
+    from rlm.api.blocking import Session
+
+_SETTINGS = (
+    *("model", "base_url", "pass_env", "max_cost", "max_tokens", "max_time"),
+    *("concurrency", "cluster"),
+)
+_EXITS = {
+    "completed": Exit.DONE,
+    "halted": Exit.HALTED,
+    "out_of_budget": Exit.OUT_OF_BUDGET,
+    "cancelled": Exit.INTERRUPTED,
+}
+_CURES = {"halted": "", "out_of_budget": " and a higher cap"}
 
 
 def run(
     task: Annotated[str | None, Argument(help="Leave it out to carry on a session.")] = None,
-    session: Name = None,
-    latest: Continue = False,
-    model: Model = None,
-    base_url: BaseUrl = None,
+    session: flags.Name = None,
+    latest: flags.Continue = False,
+    context: flags.ContextPaths = None,
+    model: flags.Model = None,
+    base_url: flags.BaseUrl = None,
     max_steps: Annotated[
         int | None, Option(min=1, metavar="N", help="Halt after N model replies. [default: 200]")
     ] = None,
-    pass_env: PassEnv = None,
-    trust: Trust = False,
+    max_cost: flags.MaxCost = None,
+    max_tokens: flags.MaxTokens = None,
+    max_time: flags.MaxTime = None,
+    concurrency: flags.Concurrency = None,
+    cluster: flags.Cluster = None,
+    pass_env: flags.PassEnv = None,
+    trust: flags.Trust = False,
     json: Annotated[bool, Option("--json", help="Print one event a line.")] = False,
 ) -> None:
     """Run the agent. The answer goes to stdout, and progress to stderr."""
+    given = _settings(locals())
     from rlm.agent.providers import choose
     from rlm.api.blocking import Session
     from rlm.hosts.cli.progress import Progress
     from rlm.session.catalog import fresh_name
     from rlm.settings import load_settings
 
-    name = named(session, latest)
+    name = flags.named(session, latest)
     if not (task or "").strip() and (task is not None or name is None):
         raise UsageError('give a task, as in rlm run "count the lines", or -c to carry on')
     # A run that cannot begin should leave no empty session behind.
-    root, name = state_root(), fresh_name() if name is None else name
+    root, name = flags.state_root(), fresh_name() if name is None else name
     root.folder(name)
-    settings = load_settings(root.path, {"model": model, "base_url": base_url}, trust=trust)
+    settings = load_settings(root.path, given, trust=trust)
     choice = choose(settings.model, settings.base_url)
+    data = _context(context, piped=_is_piped())
 
     progress = Progress()
-    with Session.open(
-        name, model=model, base_url=base_url, pass_env=pass_env, trust=trust, create=bool(task)
-    ) as live:
+    with Session.open(name, trust=trust, create=bool(task), **given) as live:
         if json:
             display.print_json({"type": "session", "name": live.name, "model": str(choice)})
         elif session is None and not latest:
             display.say(f"[session {live.name}]")
-        answer = live.ask(
-            task, max_steps=max_steps, on_event=display.print_json if json else progress
-        )
-    if json:
-        display.print_json({"type": "answer", **vars(answer)})
-    elif answer.status == "completed":
-        shown = progress.streams_answer and progress.streamed
-        print("" if shown else display.inert(answer.text) if sys.stdout.isatty() else answer.text)
-    if answer.status == "halted":
-        display.say(f"rlm: halted at the step limit. Carry on with: rlm run -s {name}")
-    raise typer.Exit(_EXITS[answer.status])
+        on_event = display.print_json if json else progress
+        answer = live.ask(task, context=data, max_steps=max_steps, on_event=on_event)
+        if json:
+            fields = {key: getattr(answer, key) for key in ("status", "text", "usage", "reason")}
+            display.print_json({"type": "answer", **fields})
+        elif answer.status == "completed":
+            shown = progress.streams_answer and progress.streamed == answer.text
+            text = display.inert(answer.text) if sys.stdout.isatty() else answer.text
+            print("" if shown else text, flush=True)
+        status, reason = answer.status, answer.reason
+        if ran_out := _wait_for_children(live):
+            status, reason = "out_of_budget", ran_out
+    if status in _CURES:
+        display.say(f"rlm: {reason}. Carry on with `rlm run -s {name}`{_CURES[status]}.")
+    raise typer.Exit(_EXITS[status])
 
 
 def exec_(
@@ -80,36 +96,43 @@ def exec_(
     file: Annotated[
         Path | None, Option("-f", "--file", metavar="FILE", help="Run this file as one cell.")
     ] = None,
-    session: Name = None,
-    latest: Continue = False,
+    session: flags.Name = None,
+    latest: flags.Continue = False,
     timeout: Annotated[
         float | None, Option(metavar="SECONDS", help="Stop the cell after this. [default: 300]")
     ] = None,
-    model: Model = None,
-    base_url: BaseUrl = None,
-    pass_env: PassEnv = None,
-    trust: Trust = False,
-    json: Json = False,
+    context: flags.ContextPaths = None,
+    model: flags.Model = None,
+    base_url: flags.BaseUrl = None,
+    max_cost: flags.MaxCost = None,
+    max_tokens: flags.MaxTokens = None,
+    max_time: flags.MaxTime = None,
+    concurrency: flags.Concurrency = None,
+    cluster: flags.Cluster = None,
+    pass_env: flags.PassEnv = None,
+    trust: flags.Trust = False,
+    json: flags.Json = False,
 ) -> None:
     """Run one cell, in the session `default` unless another is named."""
+    given = _settings(locals())
     from rlm.agent.events import cell_event
     from rlm.api.blocking import Session
 
-    source, name = _source(code, file), named(session, latest)
+    source, name = _source(code, file), flags.named(session, latest)
+    data = _context(context, piped=False)
     ends_line = True
 
     def echo(stream: str, text: str) -> None:
         nonlocal ends_line
-        ends_line = text.endswith("\n") if stream == "stdout" else ends_line
-        print(text, end="", file=getattr(sys, stream), flush=True)
+        if stream == "progress":
+            display.say(f"[{text}]")
+        else:
+            ends_line = text.endswith("\n") if stream == "stdout" else ends_line
+            print(text, end="", file=getattr(sys, stream), flush=True)
 
-    with Session.open(
-        "default" if name is None else name,
-        model=model,
-        base_url=base_url,
-        pass_env=pass_env,
-        trust=trust,
-    ) as live:
+    with Session.open("default" if name is None else name, trust=trust, **given) as live:
+        if data:
+            live.set("context", data.plain)
         result = live.execute(source, timeout=timeout, on_output=None if json else echo)
         if json:
             display.print_json(cell_event(result))
@@ -120,7 +143,44 @@ def exec_(
                 display.say(result.error.traceback)
             for remark in (*map(repr, result.images), *result.notices):
                 display.say(f"[{remark}]")
+        ran_out = _wait_for_children(live) or (result.status != "ok" and live._ran_out())
+    if ran_out:
+        display.say(f"rlm: {ran_out}. Run it again with a higher cap.")
+    if ran_out or (result.error and result.error.type == "BudgetError"):
+        raise typer.Exit(Exit.OUT_OF_BUDGET)
     raise typer.Exit(Exit.DONE if result.status == "ok" else Exit.FAILED)
+
+
+def _settings(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: arguments[name] for name in _SETTINGS}
+
+
+def _wait_for_children(live: "Session") -> str:
+    """Returns why they could not finish, if that was the budget."""
+    if not (count := live._active_children()):
+        return ""
+    display.say(f"[waiting for {count} child{'ren' * (count > 1)}]")
+    live.wait()
+    return live._ran_out()
+
+
+def _is_piped() -> bool:
+    mode = os.fstat(sys.stdin.fileno()).st_mode if sys.stdin else 0
+    return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
+
+
+def _context(paths: list[Path] | None, *, piped: bool) -> "Context | None":
+    from rlm.agent import context
+
+    files = [path for path in paths or () if str(path) != "-"]
+    piped |= len(files) < len(paths or ())
+    data = sys.stdin.buffer.read(context.MAX_BYTES + 1) if piped else b""
+    if not files and not data:
+        return None
+    found = context.read(files, data)
+    for path in found.skipped:
+        display.say(f"[left out of the context, as not UTF-8 text: {path}]")
+    return found
 
 
 def _source(code: str | None, file: Path | None) -> str:

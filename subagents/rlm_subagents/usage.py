@@ -1,12 +1,6 @@
-"""What model calls cost, and how they fail."""
+"""What model calls cost."""
 
 from dataclasses import dataclass
-
-from rlm_namespace.errors import RLMError
-
-
-class ModelError(RLMError):
-    """There is no model, or it cannot be reached or used."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +18,7 @@ class Usage:
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(
-            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
-        )
+        return Usage(**{name: mine + vars(other)[name] for name, mine in vars(self).items()})
+
+    def __sub__(self, other: "Usage") -> "Usage":
+        return Usage(**{name: mine - vars(other)[name] for name, mine in vars(self).items()})

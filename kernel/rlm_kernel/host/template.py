@@ -1,0 +1,46 @@
+"""Launches kernels by forking a warm process, in a fraction of the time of a fresh start."""
+
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+
+from rlm_kernel import handoff
+from rlm_kernel.host.process import Birth, launch_plain
+
+
+class Template:
+    """A `Launcher`. It serves the kernels whose interpreter would have started as its own did."""
+
+    def __init__(self, environment: Mapping[str, str], modules: Sequence[str]) -> None:
+        self._start_up = _read_at_start_up(environment)
+        self._connection, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-P", "-m", "rlm_kernel.guest.template"]
+            self._process = subprocess.Popen(
+                [*command, str(theirs.fileno()), *modules],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=environment,
+                start_new_session=True,
+            )
+
+    def __call__(self, birth: Birth) -> subprocess.Popen[bytes] | None:
+        fits = _read_at_start_up(birth.environment) == self._start_up
+        if not fits or self._process.poll() is not None:
+            return launch_plain(birth)
+        places = {"cwd": str(birth.cwd), "folder": str(birth.folder)}
+        socket.send_fds(self._connection, [b"."], [birth.lifeline, birth.handoff, birth.output])
+        self._connection.sendall(handoff.frame(places | {"environment": dict(birth.environment)}))
+        return None
+
+    def close(self) -> None:
+        self._connection.close()
+        self._process.kill()
+        self._process.wait()
+
+
+def _read_at_start_up(environment: Mapping[str, str]) -> dict[str, str]:
+    return {k: v for k, v in environment.items() if k.startswith(("PYTHON", "LC_", "LANG", "LD_"))}

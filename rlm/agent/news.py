@@ -1,0 +1,48 @@
+"""What changed behind the model's back. It arrives in messages, so that the prompt stays put."""
+
+from collections.abc import Sequence
+
+from rlm.agent import prompt
+from rlm.session import reports
+from rlm.session.evaluator import Evaluator
+from rlm.session.transcript import Message
+from rlm_kernel.mounts import Mount
+from rlm_subagents.link import Link
+from rlm_subagents.usage import Usage
+
+_LOW = 0.25
+
+
+class News:
+    def __init__(self, evaluator: Evaluator, link: Link, mounts: Sequence[Mount]) -> None:
+        self._evaluator = evaluator
+        self._link = link
+        self._mounts = mounts
+        self._changes_told: int | None = None
+        self._warned = False
+
+    async def before_a_task(self, messages: Sequence[Message]) -> list[str]:
+        evaluator, notes = self._evaluator, []
+        said = "\n".join(m.content for m in messages if m.role in ("system", "user"))
+        if fresh := [line for line in prompt.function_lines(self._mounts) if line not in said]:
+            notes.append("Now also preloaded:\n" + "\n".join(fresh))
+        if evaluator.outside_changes != self._changes_told:
+            self._changes_told = evaluator.outside_changes
+            found = reports.variables_in(evaluator.store.current, evaluator.failures)
+            if named := [f"{v.name} ({v.type})" for v in found if v.state != "lost"]:
+                notes.append(f"Variables in the kernel: {reports.listing(named)}.")
+        return notes + await self.after_a_cell()
+
+    async def after_a_cell(self) -> list[str]:
+        notes: list[str] = await self._link("news")
+        if not self._warned:
+            left = await self._link("budget")
+            spent = Usage(**left["spent"])
+            for rest, used, shown in (
+                (left["tokens"], spent.total_tokens, "{:,.0f} tokens"),
+                (left["cost"], spent.cost, "${:.2f}"),
+            ):
+                if rest is not None and rest < _LOW * (rest + used):
+                    self._warned = True
+                    notes.append(f"The budget has only {shown.format(rest)} left. Finish soon.")
+        return notes

@@ -1,0 +1,70 @@
+"""One `ask`: binds its context, runs the agent, and checks the answer's shape."""
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+from rlm.agent.answer import Answer
+from rlm.agent.context import gather
+from rlm.agent.events import OnEvent
+from rlm.agent.loop import Stop
+from rlm.api.assembly import Live
+from rlm.session import parcels
+from rlm.session.threads import offload
+from rlm_namespace.errors import UsageError
+from rlm_subagents.errors import ModelError
+from rlm_subagents.parcel import Packer
+from rlm_subagents.usage import Usage
+
+
+async def ask(
+    live: Live, task: str | None, context: Any, returns: Any, steps: int | None, emit: OnEvent
+) -> Answer:
+    if task is not None and not (isinstance(task, str) and task.strip()):
+        raise UsageError("the task is empty, or is not text")
+    if steps is not None and steps < 1:
+        raise UsageError("max_steps is at least 1")
+    model = live.options.choose()
+    if returns is not None:
+        from rlm_subagents.returns import Mismatch, Shape
+
+        shape = Shape(returns)
+        task = task and shape.instruct(task, has_kernel=True)
+    async with live.talking:
+        live.agent.interrupted = False
+        before, notes = await _spent(live), []
+        if context is not None:
+            gathered = await offload(gather, context)
+            await live.bind({"context": gathered.plain})
+            notes.append(gathered.note)
+        live.evaluator.warm()
+        for last_chance in (False, True):
+            stop = await live.ask(task, notes, model, steps, emit)
+            answer = await offload(_answer, live, stop, await _spent(live) - before)
+            if returns is None or stop.status != "completed":
+                break
+            try:
+                value = await offload(
+                    shape.from_value if stop.parcel else shape.from_text, answer.value
+                )
+                return dataclasses.replace(answer, _load=lambda: value)  # noqa: B023
+            except Mismatch as mismatch:
+                if last_chance:
+                    raise ModelError(f"{model} answered wrongly twice: {mismatch}") from None
+                task, notes = str(mismatch), []
+    return answer
+
+
+async def _spent(live: Live) -> Usage:
+    return Usage(**(await live.link("budget"))["spent"])
+
+
+def _answer(live: Live, stop: Stop, usage: Usage) -> Answer:
+    if stop.status != "completed":
+        return Answer(stop.status, "", usage, reason=stop.text)
+    if stop.parcel is None:
+        return Answer(stop.status, stop.text, usage)
+    store = live.evaluator.store
+    parcel = parcels.read(stop.parcel, None if live.options.trust else store.signer)
+    load = partial(Packer(store.root.chunks, store.outbox).load, parcel.records)
+    return Answer(stop.status, parcel.text, usage, _load=load)

@@ -1,0 +1,88 @@
+"""Runs a child's session, in the root's process or on a worker of a cluster."""
+
+import contextlib
+import dataclasses
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+
+import anyio
+
+from rlm.agent.events import ignore
+from rlm.agent.loop import Stop
+from rlm.api.assembly import Live, assemble
+from rlm.api.options import Options, Seat
+from rlm.session import parcels
+from rlm.session.root import StateRoot
+from rlm.session.threads import offload
+from rlm.session.writer import Writer
+from rlm_namespace.records import Group
+from rlm_subagents import frames
+from rlm_subagents.errors import BudgetError, ChildError
+from rlm_subagents.link import Ending, Job
+
+
+async def run_child(
+    job: Job, seat: Seat, options: Options, open_store: Callable[[str], Writer]
+) -> Ending:
+    """Cancelling this stops the child as Ctrl-C would, so that its last cell is saved."""
+    working, outcome = anyio.CancelScope(), list[Ending | Exception]()
+    options = dataclasses.replace(options, cwd=Path(job.cwd))
+
+    async def live_and_close() -> None:
+        with contextlib.closing(await offload(open_store, job.id)) as store:
+            async with assemble(store, options, seat) as live:
+                with working:
+                    await _noting(outcome, partial(_work, live, job))
+                await _noting(outcome, live.close)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(_relay_cancellation, working)
+        with anyio.CancelScope(shield=True):
+            await _noting(outcome, live_and_close)
+        tasks.cancel_scope.cancel()
+    await anyio.lowlevel.checkpoint()
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
+    return outcome[0]
+
+
+async def _noting(
+    outcome: list[Ending | Exception], work: Callable[[], Awaitable[Ending | None]]
+) -> None:
+    """Raised inside a task group, an error would come out wrapped."""
+    try:
+        outcome += filter(None, [await work()])
+    except Exception as error:
+        outcome.append(error)
+
+
+async def _relay_cancellation(scope: anyio.CancelScope) -> None:
+    try:
+        await anyio.sleep_forever()
+    finally:
+        scope.cancel()
+
+
+async def _work(live: Live, job: Job) -> Ending:
+    store = live.evaluator.store
+    if (inputs := store.folder / parcels.INPUTS).exists():
+        records = parcels.read(inputs, None if live.options.trust else store.signer).records
+        await live.evaluator.bind(lambda: list(map(Group.unpack, records)))
+        inputs.unlink()
+    begun = bool(store.transcript.first_task())
+    task = None if begun else (store.folder / frames.TASK).read_bytes().decode()
+    model = live.options.choose(job.model)
+    stop: Stop = await live.ask(task, (), model, None, ignore)
+    if stop.status != "completed":
+        raise (BudgetError if stop.status == "out_of_budget" else ChildError)(stop.text)
+    if stop.parcel is None:
+        return Ending(stop.text)
+    return Ending((await offload(parcels.read, stop.parcel, None)).text, stop.parcel.name)
+
+
+def store_opener(
+    root: StateRoot, trust: bool, hash_seed: int, *, shared_disk: bool = False
+) -> Callable[[str], Writer]:
+    """Children take their root's hash seed, so that one warm template serves them all."""
+    return partial(Writer, root, trust=trust, hash_seed=hash_seed, shared_disk=shared_disk)

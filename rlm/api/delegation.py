@@ -1,0 +1,187 @@
+"""The host's half of queries and children: what `rlm_subagents.guest` calls."""
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rlm.agent.models import Models
+from rlm.agent.providers import Choice
+from rlm.api.options import Options, Seat
+from rlm.session import parcels
+from rlm.session.threads import offload
+from rlm.session.transcript import Message
+from rlm.session.writer import Writer
+from rlm_kernel.mounts import AnyFunction, caller, waits
+from rlm_namespace.errors import RLMError, StoreError, UsageError
+from rlm_namespace.records import pack
+from rlm_subagents import frames
+from rlm_subagents.budget import Limits
+from rlm_subagents.errors import ModelError
+from rlm_subagents.fanout import Item, fan_out
+from rlm_subagents.ledger import Ledger
+
+_RELAYED = ("frame", "children", "send", "cancel", "resume", "delete", "budget")
+
+
+def ledger_of(store: Writer) -> Ledger:
+    def failed(cell: int) -> bool:
+        row = store.cells.find("number", cell)
+        return row is not None and (row.status != "ok" or row.saved is None)
+
+    return Ledger(store.database, failed)
+
+
+class Delegation:
+    def __init__(
+        self,
+        store: Writer,
+        options: Options,
+        seat: Seat,
+        models: Models,
+        progress: Callable[[str], object],
+    ) -> None:
+        self._store = store
+        self._options = options
+        self._seat = seat
+        self._models = models
+        self._progress = progress
+        self._ledger = ledger_of(store)
+
+    def functions(self, outbox: Path) -> dict[str, AnyFunction]:
+        """For a caller whose pickled values wait in `outbox`."""
+        link = self._seat.link
+
+        async def relay(method: str, *args: Any) -> Any:
+            return await link(method, *args)
+
+        return {method: partial(relay, method) for method in _RELAYED} | {
+            "wait": waits(partial(relay, "wait")),
+            "query": waits(partial(self._query)),
+            "delegate": self._delegate,
+            "give_back": self._give_back,
+            "spawn": partial(self._spawn, outbox),
+            "answer": partial(self._answer, outbox),
+            "folder": self._folder,
+            "text": self._text,
+            "value": self._value,
+        }
+
+    # Queries
+
+    async def _query(
+        self, conversations: Sequence[Sequence[str]], model: str | None, fresh: bool
+    ) -> list[Item]:
+        choice, cell = self._options.choose(model, for_child=True), caller.get().cell
+        keys = [_key("query", choice, turns) for turns in conversations]
+        claimed = {} if fresh else self._ledger.claim(keys, cell)
+        items = {position: Item(*found) for position, found in claimed.items()}
+        missing = [position for position in range(len(keys)) if position not in items]
+
+        async def ask(position: int) -> Item:
+            turns = enumerate(conversations[position])
+            messages = [Message(0, "assistant" if n % 2 else "user", text, {}) for n, text in turns]
+            reply = await self._models.request(choice, messages)
+            if reply.finish in ("length", "content_filter"):
+                why = "cut off at the length limit" if reply.finish == "length" else "declined"
+                raise ModelError(f"the answer was {why}")
+            return Item(self._ledger.add(keys[position], reply.text, cell), reply.text)
+
+        def progress(done: int) -> None:
+            self._progress(f"{len(claimed) + done:,} of {len(keys):,} queries")
+
+        if len(missing) > 1:
+            await self._models.afford(choice, ["".join(conversations[p]) for p in missing])
+        items |= await fan_out(missing, ask, self._options.settings.query_concurrency, progress)
+        return [items[position] for position in range(len(keys))]
+
+    async def _delegate(
+        self, tasks: Sequence[str], model: str | None, fresh: bool
+    ) -> list[tuple[int, str]] | None:
+        """The journal holds each child's id, so that asking again finds the same child."""
+        if self._seat.depth >= self._options.settings.max_depth:
+            return None
+        choice, cell = self._options.choose(model, for_child=True), caller.get().cell
+        keys = [_key("child", choice, [task]) for task in tasks]
+        claimed = {} if fresh else self._ledger.claim(keys, cell)
+        if len(tasks) - len(claimed) > 1:
+            await self._models.afford(choice, [t for p, t in enumerate(tasks) if p not in claimed])
+        for position, task in enumerate(tasks):
+            if position in claimed and (self._store.root.folder(claimed[position][1])).exists():
+                await self._seat.link("resume", claimed[position][1])
+            else:
+                id = await self._spawn(Path(), task, None, model, None, None, [])
+                claimed[position] = self._ledger.add(keys[position], id, cell), id
+        return [claimed[position] for position in range(len(tasks))]
+
+    async def _give_back(self, usable: Sequence[int], unusable: Sequence[int]) -> None:
+        """The batch failed, so its answers may serve again even if the cell goes on."""
+        self._ledger.release(usable)
+        self._ledger.discard(unusable)
+
+    # Children
+
+    async def _spawn(
+        self,
+        outbox: Path,
+        task: str,
+        name: str | None,
+        model: str | None,
+        cwd: str | None,
+        max_cost: float | None,
+        records: Sequence[bytes],
+    ) -> str:
+        options, seat, store = self._options, self._seat, self._store
+        if seat.depth >= options.settings.max_depth:
+            raise RLMError(
+                f"children go no deeper than {options.settings.max_depth} (RLM_MAX_DEPTH). Do "
+                "the work here, or use llm_query."
+            )
+        choice, folder = options.choose(model, for_child=True), options.cwd / (cwd or "")
+        if not folder.is_dir():
+            raise UsageError(f"the child's working directory {folder} does not exist")
+        if min(max_cost or math.inf, seat.limits.cost) < Limits().cost:
+            await self._models.priced(choice)
+        id = frames.new_id(store.name)
+        if records:
+            path, parcel = store.root.folder(id) / parcels.INPUTS, parcels.Parcel(records)
+            await offload(parcels.store, store.root, path, parcel, outbox, store.signer)
+        cell, line = caller.get((0, 0))
+        fields = {
+            "id": id,
+            "name": name or id.rpartition(".")[2],
+            "depth": seat.depth + 1,
+            "model": str(choice),
+            "cwd": str(folder),
+            "cell": cell,
+            "line": line,
+            "max_cost": max_cost,
+        }
+        await seat.link("spawn", task, fields)
+        return id
+
+    async def _answer(self, outbox: Path, text: str, records: Sequence[bytes]) -> None:
+        store, parcel = self._store, parcels.Parcel(records, text)
+        path = store.folder / parcels.answer_of(caller.get().cell)
+        await offload(parcels.store, store.root, path, parcel, outbox, store.signer)
+
+    async def _folder(self, id: str) -> str:
+        return str(self._store.root.folder(id))
+
+    async def _text(self, id: str) -> str:
+        path = self._store.root.folder(id) / frames.OUTPUT
+        try:
+            return (await offload(path.read_bytes)).decode(errors="replace")
+        except OSError as error:
+            raise StoreError(f"cannot read {path}: {error.strerror}") from None
+
+    async def _value(self, id: str) -> Sequence[bytes]:
+        name = (await self._seat.link("frame", id))["value"]
+        signer = None if self._options.trust else self._store.signer
+        return (await offload(parcels.read, self._store.root.folder(id) / name, signer)).records
+
+
+def _key(kind: str, choice: Choice, turns: Sequence[str]) -> bytes:
+    return hashlib.sha256(pack((kind, str(choice), turns))).digest()

@@ -1,0 +1,87 @@
+"""What a worker of a cluster needs in order to run a child."""
+
+import contextlib
+import dataclasses
+import inspect
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlm.agent.models import Clients
+from rlm.api.children import run_child, store_opener
+from rlm.api.options import Options, Seat
+from rlm.session.root import StateRoot
+from rlm.session.writer import Writer
+from rlm_kernel.host.bridge import invoke
+from rlm_kernel.mounts import AnyFunction, Mount
+from rlm_namespace.errors import UsageError
+from rlm_subagents.link import Ending, Job, Link, Runner
+
+
+@dataclass(frozen=True)
+class _Work:
+    root: Path
+    hash_seed: int
+    options: Options
+    functions: list[tuple[str, list[tuple[str, Any, bool]], str]]
+    """The user's own stay with the parent, and are called there."""
+
+    async def __call__(self, job: Job, link: Link) -> Ending:
+        if not (self.root / "sessions" / job.id).is_dir():
+            raise UsageError(f"the worker does not see {self.root}; it must be on shared storage")
+        mounts = tuple(_proxy(link, *declaration) for declaration in self.functions)
+        options = dataclasses.replace(self.options, mounts=mounts)
+        open_store = store_opener(
+            StateRoot(self.root), options.trust, self.hash_seed, shared_disk=True
+        )
+        async with contextlib.aclosing(Clients()) as clients:
+            return await run_child(
+                job, Seat(link, job.limits, job.depth, clients), options, open_store
+            )
+
+
+def _proxy(link: Link, path: str, parameters: list[tuple[str, Any, bool]], doc: str) -> Mount:
+    async def call(*args: Any, **kwargs: Any) -> Any:
+        return await link("function", path, args, kwargs)
+
+    declared = [
+        inspect.Parameter(name, kind, default=... if optional else inspect.Parameter.empty)
+        for name, kind, optional in parameters
+    ]
+    vars(call)["__signature__"], call.__doc__ = inspect.Signature(declared), doc
+    owner, _, name = path.rpartition(".")
+    return Mount(owner, {name: call})
+
+
+def cluster_runner(store: Writer, options: Options, resources: contextlib.AsyncExitStack) -> Runner:
+    try:
+        from rlm_subagents.cluster import Cluster
+    except ModuleNotFoundError:
+        raise UsageError(
+            "a cluster needs Dask: install rlm-kernel with its extra `cluster`"
+        ) from None
+
+    own: dict[str, AnyFunction] = {m.path(n): f for m in options.mounts for n, f in m.host.items()}
+    declarations = [
+        (
+            path,
+            [(p.name, p.kind, p.default is not p.empty) for p in signature.parameters.values()],
+            doc,
+        )
+        for mount in options.mounts
+        for path, signature, doc in mount.signatures()
+    ]
+    portable = dataclasses.replace(options, mounts=())
+    work = _Work(store.root.path, store.field("hash_seed"), portable, declarations)
+    cluster = Cluster(str(options.settings.cluster), work)
+    resources.push_async_callback(cluster.close)
+
+    async def run(job: Job, link: Link) -> Ending:
+        async def with_functions(method: str, /, *args: Any) -> Any:
+            if method == "function":
+                return await invoke(args[0], own[args[0]], args[1], args[2])
+            return await link(method, *args)
+
+        return await cluster(job, with_functions)
+
+    return run

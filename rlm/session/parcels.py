@@ -1,0 +1,58 @@
+"""Values on their way between sessions: a child's `vars`, and what `rlm.answer` was given."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from rlm.session.root import StateRoot
+from rlm_namespace.chunks import sync
+from rlm_namespace.errors import StoreError, UntrustedError
+from rlm_namespace.records import Group, pack, unpack
+from rlm_namespace.signing import Signer, intact
+
+INPUTS = "inputs.parcel"
+_LABEL = "parcel"
+_FORMAT = 1
+
+
+class Parcel(NamedTuple):
+    records: Sequence[bytes]
+    text: str = ""
+
+
+def answer_of(cell: int) -> str:
+    return f"answer-{cell}.parcel"
+
+
+def store(root: StateRoot, path: Path, parcel: Parcel, outbox: Path, signer: Signer) -> None:
+    body, draft = pack(parcel), path.with_suffix(".draft")
+    with root.explaining(), root.chunks.lock():
+        root.chunks.adopt(outbox, set(_chunks(parcel)))
+        path.parent.mkdir(exist_ok=True)
+        draft.write_bytes(pack((_FORMAT, signer.seal(_LABEL, body), body)))
+        sync(draft)
+        draft.replace(path)
+
+
+def read(path: Path, signer: Signer | None) -> Parcel:
+    """Give a `signer` if its values may be unpickled."""
+    try:
+        version, seal, body = unpack(path.read_bytes())
+    except (OSError, ValueError, TypeError):
+        raise StoreError(f"{path} is missing or damaged") from None
+    if version != _FORMAT:
+        raise StoreError(f"{path} was written by a newer rlm. Upgrade rlm-kernel to open it.")
+    if not intact(_LABEL, body, seal):
+        raise StoreError(f"{path} is missing or damaged")
+    if signer and not signer.made(_LABEL, body, seal):
+        raise UntrustedError(f"{path} was not signed with your key. Pass --trust (trust=True).")
+    return Parcel(*unpack(body))
+
+
+def chunks_in(root: StateRoot) -> Iterator[bytes]:
+    for path in root.path.glob("sessions/*/*.parcel"):
+        yield from _chunks(read(path, None))
+
+
+def _chunks(parcel: Parcel) -> Iterator[bytes]:
+    return (address for record in parcel.records for address in Group.unpack(record).chunks())

@@ -1,0 +1,1 @@
+"""Model-call fan-out, child agents, and the one budget that covers them all."""

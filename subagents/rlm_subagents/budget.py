@@ -1,0 +1,142 @@
+"""One budget for a whole tree. Each call reserves its upper bound first, so none can overshoot."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import anyio
+
+from rlm_subagents.errors import BudgetError
+from rlm_subagents.usage import Usage
+
+_SMALLEST_REPLY = 256
+
+
+class Limits(NamedTuple):
+    tokens: float = math.inf
+    cost: float = math.inf
+    seconds: float = math.inf
+
+
+class Need(NamedTuple):
+    """Upper bounds on one call."""
+
+    input_tokens: int
+    output_tokens: int
+    input_cost: float = 0.0
+    cost_per_output_token: float = 0.0
+
+    def usage(self) -> Usage:
+        cost = self.input_cost + self.output_tokens * self.cost_per_output_token
+        return Usage(1, self.input_tokens, self.output_tokens, 0, cost)
+
+
+@dataclass(eq=False)
+class Reservation:
+    need: Need
+
+
+def longest_reply(need: Need, limits: Limits, used: Usage) -> float:
+    """How many output tokens fit beside the input."""
+    by_tokens = limits.tokens - used.total_tokens - need.input_tokens
+    money = limits.cost - used.cost - need.input_cost
+    if need.cost_per_output_token:
+        return min(by_tokens, money / need.cost_per_output_token)
+    return by_tokens if money >= 0 else -1
+
+
+class Budget:
+    """A session's share. What it spends, its ancestors spend too."""
+
+    def __init__(
+        self,
+        limits: Limits,
+        spent: Usage,
+        record: Callable[[Usage], object],
+        parent: "Budget | None" = None,
+    ) -> None:
+        self.limits = limits
+        self.spent = spent
+        self._record = record
+        self._parent = parent
+        self._held: set[Reservation] = set()
+        self._ran_out = ""
+        self._deadline = time.monotonic() + limits.seconds
+        self._root: Budget = parent._root if parent else self
+        self._settled = anyio.Event()
+
+    def _line(self) -> Iterator["Budget"]:
+        yield self
+        if self._parent:
+            yield from self._parent._line()
+
+    @property
+    def ran_out(self) -> str:
+        """Why no more calls are made in this run, if none are."""
+        if self.left().seconds <= 0:
+            return f"the time limit of {self._root.limits.seconds:g} s has passed"
+        return next((budget._ran_out for budget in self._line() if budget._ran_out), "")
+
+    def left(self) -> Limits:
+        line = list(self._line())
+        return Limits(
+            max(0, min(one.limits.tokens - one.spent.total_tokens for one in line)),
+            max(0, min(one.limits.cost - one.spent.cost for one in line)),
+            max(0, self._root._deadline - time.monotonic()),
+        )
+
+    def afford(self, tokens: int, cost: float) -> None:
+        """Refuse a batch that is sure not to fit."""
+        left = self.left()
+        if tokens > left.tokens or cost > left.cost:
+            needs, has = (
+                (f"{tokens:,} tokens", f"{left.tokens:,.0f}")
+                if tokens > left.tokens
+                else (f"${cost:.4f}", f"${left.cost:.4f}")
+            )
+            raise BudgetError(f"the batch needs about {needs} and the budget has {has} left")
+
+    async def reserve(self, need: Need) -> Reservation:
+        """Wait until the call fits. The last calls are granted a shorter reply."""
+        while not self.ran_out:
+            crowded, longest = False, float(need.output_tokens)
+            for budget in self._line():
+                alone = longest_reply(need, budget.limits, budget.spent)
+                if alone < min(_SMALLEST_REPLY, need.output_tokens):
+                    budget._ran_out = budget._explain(need)
+                elif budget._held and min(budget.limits[:2]) < math.inf:
+                    used = sum((held.need.usage() for held in budget._held), budget.spent)
+                    crowded |= longest_reply(need, budget.limits, used) < need.output_tokens
+                longest = min(longest, alone)
+            if self.ran_out:
+                break
+            if not crowded:
+                reservation = Reservation(need._replace(output_tokens=int(longest)))
+                for budget in self._line():
+                    budget._held.add(reservation)
+                return reservation
+            await self._root._settled.wait()
+        raise BudgetError(self.ran_out)
+
+    def settle(self, reservation: Reservation, usage: Usage | None) -> None:
+        """A call that ended without a count is taken to have used all that it reserved."""
+        if usage is None:
+            capped = min(self.left()[:2]) < math.inf
+            usage = reservation.need.usage() if capped else Usage(requests=1)
+        for budget in self._line():
+            budget._held.discard(reservation)
+            if usage.requests:
+                budget.spent += usage
+                budget._record(budget.spent)
+        self._root._settled.set()
+        self._root._settled = anyio.Event()
+
+    def _explain(self, need: Need) -> str:
+        limits, spent = self.limits, self.spent
+        if limits.tokens - spent.total_tokens - need.input_tokens < _SMALLEST_REPLY:
+            used = f"{spent.total_tokens:,} of {limits.tokens:,.0f} tokens are"
+        else:
+            used = f"${spent.cost:.4f} of ${limits.cost:g} is"
+        return f"the budget ran out: {used} spent, and the next call may need more than the rest"

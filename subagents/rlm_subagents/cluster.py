@@ -1,0 +1,227 @@
+"""Runs children on a Dask cluster.
+
+Each child is one task. It reaches its parent's budget and registry through two queues on the
+scheduler, so a worker needs no route to the parent's machine.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import os
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import anyio
+import distributed
+from distributed import Client, KilledWorker, Queue
+
+from rlm_namespace.errors import RLMError, UsageError, describe
+from rlm_namespace.records import pack, unpack
+from rlm_subagents import errors
+from rlm_subagents.link import Ending, Job, Link, WorkerLost
+
+_CONNECT_SECONDS = 10
+_STOP_SECONDS = 30
+_WATCH_SECONDS = 0.25
+
+Work = Callable[[Job, Link], Awaitable[Ending]]
+"""What a worker runs. It is pickled."""
+
+
+class Cluster:
+    """A `Runner`."""
+
+    def __init__(self, address: str, work: Work) -> None:
+        self._address = address
+        self._work = work
+        self._client: Any = None
+        self._connecting = anyio.Lock()
+
+    async def __call__(self, job: Job, link: Link) -> Ending:
+        client, key = await self._connect(), f"rlm-{job.id}-{os.urandom(4).hex()}"
+        line = _ParentEnd(client, await Queue(key, client), link)
+        future = client.submit(_on_worker, self._work, job, key, key=key)
+        try:
+            outcome = await line.serve_until(future)
+        finally:
+            with anyio.move_on_after(_STOP_SECONDS, shield=True):
+                await line.close(future)
+        if isinstance(outcome, KilledWorker | distributed.client.FutureCancelledError):
+            raise WorkerLost(f"the cluster lost it ({describe(outcome)})")
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return Ending(*outcome)
+
+    async def _connect(self) -> Any:
+        async with self._connecting:
+            if self._client is None:
+                try:
+                    self._client = await _client_of(self._address)
+                except (OSError, ValueError) as error:
+                    raise UsageError(
+                        f"cannot reach a Dask scheduler at {self._address} ({describe(error)})"
+                    ) from None
+        return self._client
+
+    async def close(self) -> None:
+        if self._client:
+            await self._client.close()
+
+
+def _client_of(address: str) -> Any:
+    return Client(address, asynchronous=True, set_as_default=False, timeout=_CONNECT_SECONDS)
+
+
+class _ParentEnd:
+    def __init__(self, client: Any, requests: Any, link: Link) -> None:
+        self._client = client
+        self._requests = requests
+        self._link = link
+        self._replies: Any = None
+        self._calls: dict[int, anyio.CancelScope] = {}
+
+    async def serve_until(self, future: Any) -> Any:
+        """The task's result or error. If cancelled, this stops the child before it returns."""
+        async with anyio.create_task_group() as tasks:
+            serving = anyio.CancelScope(shield=True)
+            tasks.start_soon(self._serve, serving)
+            try:
+                return await _outcome(future)
+            finally:
+                # Cancelling the future would not stop a task that has begun.
+                if self._replies and not future.done():
+                    with anyio.move_on_after(_STOP_SECONDS, shield=True):
+                        await self._replies.put(pack((0, "stop", None)))
+                        await _outcome(future)
+                serving.cancel()
+
+    async def _serve(self, scope: anyio.CancelScope) -> None:
+        with scope, contextlib.suppress(OSError):  # The future tells of a lost scheduler.
+            async with anyio.create_task_group() as calls:
+                while True:
+                    number, method, args = unpack(await _get(self._requests))
+                    if method == "hello":
+                        await self._greet(*args)
+                    elif method == "never mind":
+                        self._calls.pop(number, anyio.CancelScope()).cancel()
+                    else:
+                        self._calls[number] = call = anyio.CancelScope()
+                        calls.start_soon(self._answer, call, self._replies, number, method, args)
+
+    async def _greet(self, queue: str) -> None:
+        """Dask runs a dead worker's task again elsewhere, so there may have been another."""
+        while self._calls:
+            self._calls.popitem()[1].cancel()
+        await self._link("restarted")
+        if self._replies:
+            self._replies.close()
+        self._replies = await Queue(queue, self._client)
+        await self._replies.put(pack((0, "go", None)))
+
+    async def _answer(
+        self, scope: anyio.CancelScope, replies: Any, number: int, method: str, args: Any
+    ) -> None:
+        with scope:
+            try:
+                reply = pack((number, None, await self._link(method, *args)))
+            except Exception as error:
+                reply = pack((number, type(error).__name__, str(error)))
+            self._calls.pop(number, None)
+            with contextlib.suppress(OSError):
+                await replies.put(reply)
+
+    async def close(self, future: Any) -> None:
+        with contextlib.suppress(OSError):
+            await future.cancel()
+            for queue in filter(None, (self._requests, self._replies)):
+                queue.close()
+
+
+async def _outcome(future: Any) -> Any:
+    try:
+        return await future
+    except distributed.client.FutureCancelledError as error:
+        return error
+    except Exception as error:
+        return error
+
+
+async def _get(queue: Any) -> bytes:
+    # The scheduler does not notice that a getter has gone, so none may wait there for ever.
+    while True:
+        with contextlib.suppress(TimeoutError):
+            message: bytes = await queue.get(timeout=10)
+            return message
+
+
+def _on_worker(work: Work, job: Job, key: str) -> tuple[str, str]:
+    return asyncio.run(_ChildEnd(key).run(work, job))
+
+
+class _ChildEnd:
+    """A `Link`."""
+
+    def __init__(self, key: str) -> None:
+        self._key = key
+        self._worker = distributed.get_worker()
+        self._numbers = itertools.count(1)
+        self._waiting: dict[int, asyncio.Future[Any]] = {}
+        self._seceded = False
+
+    async def run(self, work: Work, job: Job) -> tuple[str, str]:
+        outcome: Ending | Exception = RLMError("it was stopped")
+        async with _client_of(self._worker.scheduler.address) as client:
+            self._requests = await Queue(self._key, client)
+            replies = await Queue(f"{self._key}-{os.urandom(4).hex()}", client)
+            await self._requests.put(pack((0, "hello", [replies.name])))
+            async with anyio.create_task_group() as tasks:
+                with anyio.CancelScope() as working:
+                    tasks.start_soon(self._watch, working)
+                    await _get(replies)
+                    tasks.start_soon(self._listen, replies, working)
+                    try:
+                        outcome = await work(job, self)
+                    except Exception as error:
+                        outcome = error
+                tasks.cancel_scope.cancel()
+            replies.close()
+            self._requests.close()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome.text, outcome.value
+
+    async def __call__(self, method: str, /, *args: Any) -> Any:
+        # A parent that waits must free its worker's thread, or its children may never get one.
+        if method == "spawn" and not self._seceded:
+            self._seceded = True
+            distributed.secede()
+        number = next(self._numbers)
+        self._waiting[number] = reply = asyncio.get_running_loop().create_future()
+        try:
+            await self._requests.put(pack((number, method, args)))
+            error, value = await reply
+        except anyio.get_cancelled_exc_class():
+            with anyio.move_on_after(1, shield=True):
+                await self._requests.put(pack((number, "never mind", ())))
+            raise
+        finally:
+            del self._waiting[number]
+        if error:
+            raise getattr(errors, error, UsageError if error == "UsageError" else RLMError)(value)
+        return list(value) if isinstance(value, tuple) else value
+
+    async def _listen(self, replies: Any, working: anyio.CancelScope) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                number, error, value = unpack(await _get(replies))
+                if number == 0:
+                    working.cancel()
+                elif (reply := self._waiting.get(number)) and not reply.done():
+                    reply.set_result((error, value))
+        working.cancel()
+
+    async def _watch(self, working: anyio.CancelScope) -> None:
+        """When the parent's process dies, Dask only marks the task as no longer wanted."""
+        while (task := self._worker.state.tasks.get(self._key)) and task.state != "cancelled":
+            await anyio.sleep(_WATCH_SECONDS)
+        working.cancel()

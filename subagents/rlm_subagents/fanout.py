@@ -1,0 +1,51 @@
+"""Asks many questions at once, and journals each answer as it arrives."""
+
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple
+
+import anyio
+
+from rlm_subagents.errors import BudgetError, ModelError
+
+_PROGRESS_SECONDS = 2.0
+
+
+class Item(NamedTuple):
+    entry: int = 0
+    """Its place in the journal."""
+    text: str = ""
+    error: str = ""
+    out_of_budget: bool = False
+
+
+async def fan_out(
+    positions: Sequence[int],
+    ask: Callable[[int], Awaitable[Item]],
+    concurrency: int,
+    progress: Callable[[int], object],
+) -> dict[int, Item]:
+    """One failure costs one item. So many that the server must be down end the batch."""
+    items: dict[int, Item] = {}
+    waiting = iter(positions)
+    failures, halted, shown = 0, None, time.monotonic()
+
+    async def work() -> None:
+        nonlocal failures, halted, shown
+        while halted is None and (position := next(waiting, None)) is not None:
+            try:
+                items[position], failures = await ask(position), 0
+            except BudgetError as error:
+                halted = items[position] = Item(error=str(error), out_of_budget=True)
+            except ModelError as error:
+                items[position], failures = Item(error=str(error)), failures + 1
+                if failures >= max(concurrency, 8):
+                    halted = Item(error=f"not asked, after {failures} failures in a row")
+            if time.monotonic() - shown > _PROGRESS_SECONDS:
+                shown = time.monotonic()
+                progress(len(items))
+
+    async with anyio.create_task_group() as workers:
+        for _ in positions[:concurrency]:
+            workers.start_soon(work)
+    return {position: items.get(position) or halted or Item() for position in positions}

@@ -1,0 +1,121 @@
+"""The record of a child, kept as `frame.json` beside its output."""
+
+import dataclasses
+import functools
+import json
+import os
+import socket
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from rlm_namespace.errors import StoreError
+from rlm_subagents.usage import Usage
+
+FRAME = "frame.json"
+TASK = "task.md"
+OUTPUT = "output.md"
+_FORMAT = 1
+
+Status = Literal["queued", "running", "completed", "failed", "cancelled", "lost"]
+
+
+@dataclass
+class Frame:
+    id: str
+    """The name of its session."""
+    name: str
+    parent: str
+    depth: int
+    model: str
+    cwd: str
+    cell: int
+    line: int
+    """With `cell`, where in the parent it was spawned; 0 if from outside a cell."""
+    created: float
+    max_cost: float | None = None
+    status: Status = "queued"
+    started: float | None = None
+    ended: float | None = None
+    usage: Usage = field(default_factory=Usage)
+    """Its descendants' included."""
+    error: str = ""
+    out_of_budget: bool = False
+    value: str = ""
+    """The file that holds what it gave to `rlm.answer`."""
+    inbox: list[str] = field(default_factory=list)
+    told: bool = False
+    """Whether its parent's model has heard how it ended."""
+    owner: list[Any] = field(default_factory=list)
+    """The machine, pid and start time of the process that schedules it."""
+
+    @property
+    def active(self) -> bool:
+        return self.status in ("queued", "running")
+
+    def data(self) -> dict[str, Any]:
+        return vars(self) | {"usage": vars(self.usage)}
+
+
+def new_id(parent: str) -> str:
+    return f"{parent}.{os.urandom(4).hex()}"
+
+
+def replace_file(path: Path, text: str, *, durable: bool = False) -> None:
+    draft = path.with_name(f".{path.name}")
+    try:
+        with draft.open("wb") as file:
+            file.write(text.encode(errors="replace"))
+            file.flush()
+            if durable:
+                os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise StoreError(f"cannot write {path}: {error.strerror}") from error
+
+
+def write(folder: Path, frame: Frame) -> None:
+    replace_file(folder / FRAME, json.dumps({"format": _FORMAT} | frame.data()))
+
+
+def read(folder: Path) -> Frame | None:
+    """A frame whose scheduler died while it was active reads as lost."""
+    path = folder / FRAME
+    try:
+        data = json.loads(path.read_bytes())
+        if data.pop("format") > _FORMAT:
+            raise StoreError(f"{path} was written by a newer rlm. Upgrade rlm-kernel to open it.")
+        frame = Frame(**data | {"usage": Usage(**data["usage"])})
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        parent = folder.name.rpartition(".")[0]
+        damaged = Frame(folder.name, folder.name, parent, 1, "", "", 0, 0, path.stat().st_mtime)
+        return dataclasses.replace(damaged, status="lost", error=f"{path} is damaged")
+    if frame.active and not _lives(*frame.owner):
+        frame.status, frame.error = "lost", "its process died"
+    return frame
+
+
+def descendants(sessions: Path, name: str) -> list[Frame]:
+    """Oldest first."""
+    found = filter(None, map(read, filter(Path.is_dir, sessions.glob(f"{name}.*"))))
+    return sorted(found, key=lambda frame: frame.created)
+
+
+@functools.cache
+def owner(pid: int) -> list[Any]:
+    import psutil
+
+    return [socket.gethostname(), pid, psutil.Process(pid).create_time()]
+
+
+def _lives(machine: str, pid: int, since: float) -> bool:
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        same = machine == socket.gethostname() and abs(process.create_time() - since) < 2
+        return same and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

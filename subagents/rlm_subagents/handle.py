@@ -1,0 +1,190 @@
+"""The handle of a child, the same in a cell and in a script."""
+
+import os
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+from rlm_namespace.errors import UsageError
+from rlm_subagents import frames
+from rlm_subagents.errors import BudgetError, ChildError
+from rlm_subagents.usage import Usage
+
+
+class Port(Protocol):
+    """The way to the host, for code that holds real objects."""
+
+    def call(self, method: str, /, *args: Any) -> Any: ...
+
+    def hand_over(self, values: Mapping[str, Any], method: str, /, *args: Any) -> Any:
+        """Store the values, and call `method` with their records after its other arguments."""
+
+    def load(self, records: Sequence[bytes]) -> Any: ...
+
+
+class Child:
+    """Variables hold these, so the class's name and fields are part of the stored format."""
+
+    _port: ClassVar[Port | None] = None
+    """The kernel's own. It stays out of the instance, so that a handle can be saved."""
+
+    def __init__(self, id: str, returns: Any = None, port: Port | None = None) -> None:
+        self.id = id
+        self._returns = returns
+        self._corrected = False
+        if port:
+            vars(self)["_port"] = port
+
+    @property
+    def name(self) -> str:
+        return str(self._frame["name"])
+
+    @property
+    def model(self) -> str:
+        return str(self._frame["model"])
+
+    @property
+    def status(self) -> frames.Status:
+        """`queued`, `running`, `completed`, `failed`, `cancelled` or `lost`."""
+        status: frames.Status = self._frame["status"]
+        return status
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(**self._frame["usage"])
+
+    @property
+    def session_dir(self) -> Path:
+        return Path(self._host.call("folder", self.id))
+
+    @property
+    def output_file(self) -> Path:
+        return self.session_dir / frames.OUTPUT
+
+    def result(self, timeout: float | None = None) -> Any:
+        """Wait for its answer, or the value that it gave to `rlm.answer`."""
+        started = time.monotonic()
+        (frame,) = self._host.call("wait", [self.id], timeout)
+        _check_completed(frame, timeout)
+        if frame["value"]:
+            answer = self._host.load(self._host.call("value", self.id))
+        else:
+            answer = self._host.call("text", self.id)
+        if self._returns is None:
+            return answer
+        from rlm_subagents.returns import Mismatch, Shape
+
+        shape = Shape(self._returns)
+        try:
+            return shape.from_value(answer) if frame["value"] else shape.from_text(answer)
+        except Mismatch as mismatch:
+            if self._corrected:
+                raise ChildError(
+                    f"child {frame['name']} answered wrongly twice: {mismatch}"
+                ) from None
+            self._corrected = True
+            self.send(str(mismatch))
+        return self.result(timeout and max(0, timeout - (time.monotonic() - started)))
+
+    def send(self, message: str) -> None:
+        """Tell it something. If it has ended, it goes back to work."""
+        self._host.call("send", self.id, text_of(message, "message"))
+
+    def cancel(self) -> None:
+        """Stop it and its descendants. Returns when their processes are gone."""
+        self._host.call("cancel", self.id)
+
+    def resume(self) -> "Child":
+        """Carry on from its last cell, if it failed, was cancelled or was lost."""
+        self._host.call("resume", self.id)
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Child) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        try:
+            frame = self._frame
+        except Exception:
+            return f"<child {self.id}>"
+        return f"<child {frame['name']}: {frame['status']}>"
+
+    @property
+    def _host(self) -> Port:
+        if self._port is None:
+            raise UsageError("this copy of a handle has no session; see Session.children()")
+        return self._port
+
+    @property
+    def _frame(self) -> dict[str, Any]:
+        frame: dict[str, Any] = self._host.call("frame", self.id)
+        return frame
+
+
+def _check_completed(frame: Mapping[str, Any], timeout: float | None) -> None:
+    status, child = frame["status"], f"child {frame['name']}"
+    if status in ("queued", "running"):
+        raise TimeoutError(f"{child} is still {status} after {timeout:g} s")
+    if status != "completed":
+        why = f": {frame['error'].rstrip('.')}" if frame["error"] else ""
+        kind = BudgetError if frame["out_of_budget"] else ChildError
+        ended = status if status == "failed" else f"was {status}"
+        raise kind(f"{child} {ended}{why}. Its resume() carries on.")
+
+
+def text_of(value: object, what: str) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"the {what} must be text, not {type(value).__name__}")
+    if not value.strip():
+        raise UsageError(f"the {what} is empty")
+    return value
+
+
+def spawn(
+    port: Port,
+    task: str,
+    *,
+    name: str | None = None,
+    model: str | None = None,
+    vars: Mapping[str, Any] | None = None,
+    returns: Any = None,
+    cwd: str | os.PathLike[str] | None = None,
+    max_cost: float | None = None,
+) -> str:
+    """Admit a child, and return its id."""
+    task = text_of(task, "task")
+    if returns is not None:
+        from rlm_subagents.returns import Shape
+
+        task = Shape(returns).instruct(task, has_kernel=True)
+    if not isinstance(vars, Mapping | None):
+        raise TypeError('`vars` maps names to values, as in vars={"df": df}')
+    if max_cost is not None and not (isinstance(max_cost, int | float) and max_cost > 0):
+        raise UsageError(f"max_cost is a positive number of dollars, not {max_cost!r}")
+    name = None if name is None else text_of(name, "name")
+    folder = None if cwd is None else os.fspath(cwd)
+    return str(port.hand_over(vars or {}, "spawn", task, name, model, folder, max_cost))
+
+
+def wait(port: Port, children: Child | Iterable[Child], timeout: float | None) -> list[Child]:
+    handles = [children] if isinstance(children, Child) else list(children)
+    if not all(isinstance(handle, Child) for handle in handles):
+        raise TypeError("give the handles that `run` returned")
+    found = port.call("wait", [handle.id for handle in handles], timeout)
+    ended = (frame["status"] not in ("queued", "running") for frame in found)
+    return [handle for handle, has_ended in zip(handles, ended, strict=True) if has_ended]
+
+
+def find(port: Port, child: Child | str) -> str:
+    """The id of the child that has this handle, id or name."""
+    if isinstance(child, Child):
+        return child.id
+    matches = [f["id"] for f in port.call("children") if child in (f["id"], f["name"])]
+    if len(matches) != 1:
+        several = f"{len(matches)} children are named {child!r}; use an id: {', '.join(matches)}"
+        raise UsageError(several if matches else f"there is no child {child!r}")
+    return str(matches[0])

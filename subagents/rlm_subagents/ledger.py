@@ -1,0 +1,82 @@
+"""A session's own tables: what its tree has spent, and the answers that it has paid for."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Sequence
+
+from rlm_namespace.database import Database
+from rlm_namespace.errors import StoreError
+from rlm_namespace.records import pack, unpack
+from rlm_subagents.usage import Usage
+
+_MIGRATIONS = [
+    """
+    CREATE TABLE spend (id INTEGER PRIMARY KEY, usage BLOB NOT NULL);
+    CREATE TABLE journal (id INTEGER PRIMARY KEY, key BLOB NOT NULL, cell INT, answer BLOB);
+    CREATE INDEX journal_keys ON journal (key)
+    """
+]
+
+
+class Ledger:
+    """A journal entry belongs to the cell that got it. If that cell fails, another may claim it."""
+
+    def __init__(self, database: Database, failed: Callable[[int], bool]) -> None:
+        self._database = database
+        self._failed = failed
+        database.migrate("subagents", _MIGRATIONS)
+
+    @property
+    def spent(self) -> Usage:
+        return spent_in(self._database)
+
+    def record_spend(self, usage: Usage) -> None:
+        self._write("INSERT OR REPLACE INTO spend VALUES (1, ?)", [(pack(vars(usage)),)])
+
+    def claim(self, keys: Sequence[bytes], cell: int) -> dict[int, tuple[int, str]]:
+        """The entry and answer for each position that the journal can serve."""
+        failed = functools.cache(self._failed)
+        select = "SELECT id, cell, answer FROM journal WHERE key = ? AND cell IS NOT ? ORDER BY id"
+        spare = {
+            key: iter(
+                [
+                    row
+                    for row in self._database.query(select, key, cell)
+                    if row[1] is None or failed(row[1])
+                ]
+            )
+            for key in set(keys)
+        }
+        claimed = {
+            position: (row[0], unpack(row[2]))
+            for position, key in enumerate(keys)
+            if (row := next(spare[key], None))
+        }
+        rows = [(cell, entry) for entry, _ in claimed.values()]
+        self._write("UPDATE journal SET cell = ? WHERE id = ?", rows)
+        return claimed
+
+    def add(self, key: bytes, answer: str, cell: int) -> int:
+        """Returns the entry, or 0 if the disk is full: the answer still reaches its cell."""
+        insert = "INSERT INTO journal VALUES (NULL, ?, ?, ?) RETURNING id"
+        with contextlib.suppress(StoreError), self._database.transaction(durable=False):
+            return int(self._database.value(insert, key, cell, pack(answer)))
+        return 0
+
+    def release(self, entries: Iterable[int]) -> None:
+        self._write("UPDATE journal SET cell = NULL WHERE id = ?", [(e,) for e in entries])
+
+    def discard(self, entries: Iterable[int]) -> None:
+        self._write("DELETE FROM journal WHERE id = ?", [(e,) for e in entries])
+
+    def _write(self, statement: str, rows: Sequence[tuple[object, ...]]) -> None:
+        if rows:
+            with contextlib.suppress(StoreError), self._database.transaction(durable=False):
+                for row in rows:
+                    self._database.query(statement, *row)
+
+
+def spent_in(database: Database) -> Usage:
+    if not database.query("SELECT 1 FROM sqlite_master WHERE name = 'spend'"):
+        return Usage()
+    return Usage(**unpack(database.value("SELECT usage FROM spend") or pack({})))

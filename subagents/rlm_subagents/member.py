@@ -1,0 +1,143 @@
+"""What one session may ask of its tree. Arguments and results are plain data."""
+
+import contextlib
+import inspect
+import itertools
+import math
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import anyio
+
+from rlm_namespace.errors import UsageError
+from rlm_subagents.budget import Budget, Need, Reservation
+from rlm_subagents.frames import Frame
+from rlm_subagents.registry import Registry
+from rlm_subagents.usage import Usage
+
+_MAX_NOTES = 20
+
+
+class Member:
+    """A `Link` for sessions in the root's own process."""
+
+    def __init__(self, id: str, budget: Budget, registry: Registry, *, root: bool = False) -> None:
+        self._id = id
+        self._budget = budget
+        self._registry = registry
+        self._root = root
+        self._reservations: dict[int, Reservation] = {}
+        self._tickets = itertools.count()
+        self._waits = 0
+
+    @classmethod
+    @contextlib.contextmanager
+    def of_child(cls, id: str, budget: Budget, registry: Registry) -> Iterator[Self]:
+        member = cls(id, budget, registry)
+        try:
+            yield member
+        finally:
+            member.restarted()
+
+    async def __call__(self, method: str, /, *args: Any) -> Any:
+        result = getattr(self, method)(*args)
+        return await result if inspect.isawaitable(result) else result
+
+    # The budget
+
+    async def reserve(self, need: Sequence[Any]) -> tuple[int, int]:
+        """A ticket for `settle`, and the longest reply that may be asked for."""
+        if not self._waits:
+            await self._work_again()
+        reservation = await self._budget.reserve(Need(*need))
+        self._reservations[ticket := next(self._tickets)] = reservation
+        return ticket, reservation.need.output_tokens
+
+    def settle(self, ticket: int, usage: dict[str, Any] | None) -> None:
+        if reservation := self._reservations.pop(ticket, None):
+            self._budget.settle(reservation, None if usage is None else Usage(**usage))
+
+    def restarted(self) -> None:
+        """Whoever held our reservations is gone."""
+        for ticket in list(self._reservations):
+            self.settle(ticket, None)
+
+    def afford(self, tokens: int, cost: float) -> None:
+        self._budget.afford(tokens, cost)
+
+    def budget(self) -> dict[str, Any]:
+        left = {k: v if v < math.inf else None for k, v in self._budget.left()._asdict().items()}
+        return left | {"spent": vars(self._budget.spent), "ran_out": self._budget.ran_out}
+
+    # Children
+
+    def spawn(self, task: str, fields: dict[str, Any]) -> None:
+        self._registry.admit(Frame(parent=self._id, created=time.time(), **fields), task)
+
+    def frame(self, id: str) -> dict[str, Any]:
+        if (frame := self._registry.frame(id)).status == "queued":
+            self._stand_aside()  # It may be polling for a child that needs its slot.
+        return frame.data()
+
+    def children(self) -> list[dict[str, Any]]:
+        return [self.frame(frame.id) for frame in self._children()]
+
+    async def wait(self, ids: Sequence[str], timeout: float | None) -> list[dict[str, Any]]:
+        if any(f"{self._id}.".startswith(f"{id}.") for id in ids):
+            raise UsageError("a child cannot wait for itself or its ancestors")
+        if any(self._registry.frame(id).active for id in ids):
+            self._waits += 1
+            try:
+                self._stand_aside()
+                with anyio.move_on_after(timeout):
+                    await self._registry.wait(ids)
+            finally:
+                self._waits -= 1
+            if not self._waits and timeout is None:
+                await self._work_again()
+        return [self._registry.frame(id).data() for id in ids]
+
+    def send(self, id: str, message: str) -> None:
+        self._registry.send(id, message)
+
+    def resume(self, id: str) -> None:
+        self._registry.resume(id)
+
+    async def cancel(self, id: str) -> None:
+        await self._registry.cancel(id)
+
+    async def delete(self, id: str) -> None:
+        await self._registry.delete(id)
+
+    def messages(self) -> list[str]:
+        """What its parent has sent since it last asked."""
+        if self._root or not (frame := self._registry.frame(self._id)).inbox:
+            return []
+        sent, frame.inbox = frame.inbox, []
+        self._registry.save(frame)
+        return sent
+
+    def news(self) -> list[str]:
+        """How its children have ended since it last asked."""
+        ended = [frame for frame in self._children() if not frame.active and not frame.told]
+        for frame in ended:
+            frame.told = True
+            self._registry.save(frame)
+        ended.sort(key=lambda frame: frame.status == "completed")
+        notes = [
+            f"Child {frame.name} {frame.status}{': ' * bool(frame.error)}{frame.error[:300]}"
+            for frame in ended[:_MAX_NOTES]
+        ]
+        more = len(ended) - _MAX_NOTES
+        return notes + [f"{more} more children ended; see rlm.list_subagents()"] * (more > 0)
+
+    def _children(self) -> list[Frame]:
+        return [f for f in self._registry.descendants(self._id) if f.parent == self._id]
+
+    def _stand_aside(self) -> None:
+        self._registry.slots.give_up(self._id)
+
+    async def _work_again(self) -> None:
+        if not self._root:
+            await self._registry.slots.take(self._id, 2 * self._registry.frame(self._id).depth + 1)

@@ -1,0 +1,62 @@
+"""Pickles objects for another session, and loads what one sent."""
+
+import keyword
+import threading
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rlm_namespace.blobs import Blobs
+from rlm_namespace.chunks import ChunkStore, DamagedChunkError
+from rlm_namespace.draft import Workshop
+from rlm_namespace.errors import UsageError
+from rlm_namespace.grouping import export
+from rlm_namespace.loading import load_alone
+from rlm_namespace.records import Group, pack
+
+_T = TypeVar("_T")
+VALUE = "value"
+
+
+def variable_name(name: str) -> str:
+    if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
+        raise UsageError(f"{name!r} is not a variable name")
+    if name == "rlm":
+        raise UsageError("`rlm` is the session's handle; choose another name")
+    return unicodedata.normalize("NFKC", name)  # As the compiler does.
+
+
+class Packer:
+    """It remembers the chunks that it sent, so the second child of fifty costs only a hash."""
+
+    def __init__(self, chunks: ChunkStore, outbox: Path) -> None:
+        self._shop = Workshop({}, Blobs(chunks, outbox))
+        self._lock = threading.Lock()
+
+    def send(self, values: Mapping[str, Any], deliver: Callable[[list[bytes]], _T]) -> _T:
+        """`deliver` gets the records, and must move their chunks from the outbox to the store."""
+        if not values:
+            return deliver([])
+        named = {variable_name(name): value for name, value in values.items()}
+        with self._lock:
+            try:
+                return deliver(self._pack(named))
+            except DamagedChunkError:  # `gc` took one that we counted on.
+                self._shop.blobs.distrust()
+                return deliver(self._pack(named))
+
+    def _pack(self, values: Mapping[str, Any]) -> list[bytes]:
+        outbox = self._shop.blobs.outbox
+        outbox.mkdir(exist_ok=True)
+        for leftover in outbox.iterdir():
+            leftover.unlink()
+        groups = export(self._shop, values)
+        for binding in (binding for group in groups for binding in group.bindings):
+            if binding.lost:
+                raise UsageError(f"{binding.name} cannot leave this process: {binding.lost}")
+        return [pack(group) for group in groups]
+
+    def load(self, records: Sequence[bytes]) -> Any:
+        blobs = self._shop.blobs
+        return load_alone(VALUE, map(Group.unpack, records), Blobs(blobs.store, blobs.outbox))

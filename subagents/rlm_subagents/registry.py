@@ -1,0 +1,206 @@
+"""Admits, schedules and records every child of one tree."""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import anyio
+from anyio.abc import TaskGroup
+
+from rlm_namespace.errors import StoreError, UsageError, describe
+from rlm_subagents import frames
+from rlm_subagents.budget import Budget, Limits
+from rlm_subagents.errors import BudgetError
+from rlm_subagents.frames import Frame, Status
+from rlm_subagents.link import Job, Link, Runner, WorkerLost
+from rlm_subagents.slots import Slots
+from rlm_subagents.usage import Usage
+
+_POLL_SECONDS = 0.2
+
+
+@dataclass
+class _Run:
+    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+    ended: anyio.Event = field(default_factory=anyio.Event)
+    stopped_as: Status = "lost"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Home:
+    """What the registry needs from the session at the root."""
+
+    name: str
+    budget: Budget
+    folder: Callable[[str], Path]
+    remove: Callable[[str], object]
+    runner: Runner
+    link: Callable[[str, Budget], contextlib.AbstractContextManager[Link]]
+    concurrency: int
+
+
+class Registry:
+    def __init__(self, home: Home, tasks: TaskGroup) -> None:
+        self.slots = Slots(home.concurrency)
+        self._home = home
+        self._tasks = tasks
+        self._frames: dict[str, Frame] = {}
+        self._budgets = {home.name: home.budget}
+        self._runs: dict[str, _Run] = {}
+        self._read_from_disk = self._closed = False
+
+    # Looking
+
+    def frame(self, id: str) -> Frame:
+        # One that we do not run may belong to another process, as after a fork.
+        found = self._frames.get(id) if id in self._runs else frames.read(self._home.folder(id))
+        if found is None:
+            raise UsageError(f"there is no child {id!r}; it may have been deleted")
+        self._frames[id] = found
+        return found
+
+    def descendants(self, id: str) -> list[Frame]:
+        if not self._read_from_disk:
+            sessions = self._home.folder(self._home.name).parent
+            stored = frames.descendants(sessions, self._home.name)
+            self._frames = {frame.id: frame for frame in stored} | self._frames
+            self._read_from_disk = True
+        return [frame for frame in self._frames.values() if frame.id.startswith(id + ".")]
+
+    async def wait(self, ids: Sequence[str]) -> None:
+        for id in ids:
+            while self.frame(id).active:
+                await (
+                    self._runs[id].ended.wait() if id in self._runs else anyio.sleep(_POLL_SECONDS)
+                )
+
+    async def wait_for_all(self) -> None:
+        while self._runs:
+            await self.wait(list(self._runs)[:1])
+
+    @property
+    def active(self) -> int:
+        return len(self._runs)
+
+    # Changing
+
+    def admit(self, frame: Frame, task: str) -> None:
+        if reason := self._budget_of(frame.parent).ran_out:
+            raise BudgetError(reason)
+        folder = self._home.folder(frame.id)
+        with contextlib.suppress(OSError):  # Writing the task says why.
+            folder.mkdir(exist_ok=True)
+        frames.replace_file(folder / frames.TASK, task)
+        self._start(frame)
+
+    def send(self, id: str, message: str) -> None:
+        """A child that has ended takes up its work again."""
+        frame = self._ours(id)
+        frame.inbox.append(message)
+        self.save(frame) if frame.active else self._start(frame)
+
+    def resume(self, id: str) -> None:
+        if (frame := self._ours(id)).status in ("failed", "cancelled", "lost"):
+            self._start(frame)
+
+    async def cancel(self, id: str) -> None:
+        self._ours(id)
+        await self._stop(lambda other: f"{other}.".startswith(f"{id}."), "cancelled")
+
+    async def delete(self, id: str) -> None:
+        await self.cancel(id)
+        for frame in (*self.descendants(id), self.frame(id)):
+            self._home.remove(frame.id)
+            del self._frames[frame.id]
+
+    async def close(self) -> None:
+        self._closed = True
+        await self._stop(lambda other: True, "lost")
+
+    async def stop_for_budget(self) -> None:
+        await self._stop(lambda other: True, "failed")
+
+    def save(self, frame: Frame) -> None:
+        with contextlib.suppress(StoreError):  # On a full disk, the child will read as lost.
+            frames.write(self._home.folder(frame.id), frame)
+
+    def _ours(self, id: str) -> Frame:
+        if (frame := self.frame(id)).active and id not in self._runs:
+            raise UsageError(
+                f"child {id} is being run by another session, process {frame.owner[1]}"
+            )
+        return frame
+
+    async def _stop(self, chosen: Callable[[str], bool], status: Status) -> None:
+        while runs := [run for id, run in self._runs.items() if chosen(id)]:
+            for run in runs:
+                run.stopped_as = status
+                run.scope.cancel()
+            for run in runs:
+                await run.ended.wait()
+
+    # Running
+
+    def _start(self, frame: Frame) -> None:
+        if self._closed:
+            raise UsageError("the session is closing, and starts no more children")
+        frame.status, frame.owner = "queued", frames.owner(os.getpid())
+        frame.ended, frame.error, frame.out_of_budget, frame.told = None, "", False, False
+        frames.write(self._home.folder(frame.id), frame)
+        self._frames[frame.id], self._runs[frame.id] = frame, (run := _Run())
+        self._tasks.start_soon(self._run, frame, run)
+
+    def _budget_of(self, id: str) -> Budget:
+        if id not in self._budgets:
+            if not id.startswith(self._home.name + "."):
+                return self._home.budget  # The parent of a child that a fork has taken over.
+
+            def record(usage: Usage) -> None:
+                self._frames[id].usage = usage
+                self.save(self._frames[id])
+
+            frame = self.frame(id)
+            limits = Limits(cost=frame.max_cost or math.inf)
+            self._budgets[id] = Budget(limits, frame.usage, record, self._budget_of(frame.parent))
+        return self._budgets[id]
+
+    async def _run(self, frame: Frame, run: _Run) -> None:
+        try:
+            with run.scope:
+                await self.slots.take(frame.id, 2 * frame.depth)
+                frame.status, frame.started = "running", frame.started or time.time()
+                self.save(frame)
+                await self._work(frame)
+                frame.status = "completed"
+        except WorkerLost as error:
+            frame.status, frame.error = "lost", str(error)
+        except Exception as error:
+            frame.status, frame.error = "failed", describe(error)
+            frame.out_of_budget = isinstance(error, BudgetError)
+        finally:
+            if frame.active:
+                frame.status, frame.out_of_budget = run.stopped_as, run.stopped_as == "failed"
+                reasons = {"lost": "its session was closed", "failed": self._home.budget.ran_out}
+                frame.error = reasons.get(run.stopped_as, "")
+            frame.ended = time.time()
+            self.save(frame)
+            self.slots.leave(frame.id)
+            del self._runs[frame.id]
+            run.ended.set()
+
+    async def _work(self, frame: Frame) -> None:
+        budget, output = self._budget_of(frame.id), self._home.folder(frame.id) / frames.OUTPUT
+        while True:
+            with self._home.link(frame.id, budget) as link:
+                job = Job(frame.id, frame.model, frame.cwd, frame.depth, budget.left())
+                ending = await self._home.runner(job, link)
+            await anyio.to_thread.run_sync(
+                lambda text: frames.replace_file(output, text, durable=True), ending.text
+            )
+            frame.value = ending.value
+            if not frame.inbox:
+                return
