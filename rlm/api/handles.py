@@ -1,7 +1,7 @@
 """Gives scripts the handles that cells have."""
 
 import threading
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,9 +26,7 @@ class ScriptPort:
         self.closed = False
         self._root = store.root
         self._member = tree.member
-        self._functions: dict[str, Callable[..., Awaitable[Any]]] = tree.live.delegation.functions(
-            outbox
-        )
+        self._functions: dict[str, Any] = tree.live.delegation.functions(outbox)
         self._packer = Packer(store.root.chunks, outbox)
         self._loop, self._loop_thread = current_token(), threading.get_ident()
         self.load = self._packer.load

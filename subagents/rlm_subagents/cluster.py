@@ -113,8 +113,7 @@ class _ParentEnd:
         while self._calls:
             self._calls.popitem()[1].cancel()
         await self._link("restarted")
-        if self._replies:
-            self._replies.close()
+        await _close(self._replies)
         self._replies = await Queue(queue, self._client)
         await self._replies.put(pack((0, "go", None)))
 
@@ -133,8 +132,7 @@ class _ParentEnd:
     async def close(self, future: Any) -> None:
         with contextlib.suppress(OSError):
             await future.cancel()
-            for queue in filter(None, (self._requests, self._replies)):
-                queue.close()
+            await _close(self._requests, self._replies)
 
 
 async def _outcome(future: Any) -> Any:
@@ -147,11 +145,16 @@ async def _outcome(future: Any) -> Any:
 
 
 async def _get(queue: Any) -> bytes:
-    # The scheduler does not notice that a getter has gone, so none may wait there for ever.
-    while True:
-        with contextlib.suppress(TimeoutError):
-            message: bytes = await queue.get(timeout=10)
-            return message
+    message: bytes = b""
+    while not message:
+        message = await queue.get()
+    return message
+
+
+async def _close(*queues: Any) -> None:
+    for queue in filter(None, queues):
+        await queue.put(b"")  # The scheduler would go on waiting for a getter that has gone.
+        queue.close()
 
 
 def _on_worker(work: Work, job: Job, key: str) -> tuple[str, str]:
@@ -184,8 +187,7 @@ class _ChildEnd:
                     except Exception as error:
                         outcome = error
                 tasks.cancel_scope.cancel()
-            replies.close()
-            self._requests.close()
+            await _close(self._requests, replies)
         if isinstance(outcome, Exception):
             raise outcome
         return outcome.text, outcome.value
