@@ -8,11 +8,16 @@ from pathlib import Path
 
 from rlm_kernel.mounts import Runtime
 from rlm_kernel.toolbox import text
+from rlm_kernel.toolbox.globs import compile_glob, expand_braces
 from rlm_kernel.toolbox.records import Definition, Entry, Match
-from rlm_kernel.toolbox.walk import pattern_set, walk
+from rlm_kernel.toolbox.walk import walk
 
 _Path = str | os.PathLike[str]
-_IMAGES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".gif": "gif", ".webp": "webp"}
+# By content: providers refuse an image of the wrong type, in every request from then on.
+_IMAGE = re.compile(
+    rb"(?P<png>\x89PNG\r\n)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF.{4}WEBP)",
+    re.DOTALL,
+)
 _MAX_IMAGE = 5 << 20
 
 
@@ -26,10 +31,10 @@ class Tools:
         If lines remain, the text ends with a note that says how to continue.
         """
         file = Path(path).expanduser()
-        if kind := _IMAGES.get(file.suffix.lower()):
+        if kind := _IMAGE.match(text.read(file, 12)):
             if (size := file.stat().st_size) > _MAX_IMAGE:
                 raise ValueError(f"{file} has {size:,} bytes, and models take images up to 5 MiB")
-            image = f"image/{kind}", file.read_bytes()
+            image = f"image/{kind.lastgroup}", file.read_bytes()
             self._runtime.call("_show", "", [image])
             return f"[image {file}, {size:,} bytes]"
         if offset < 0 or (limit is not None and limit < 1):
@@ -49,7 +54,7 @@ class Tools:
         if not isinstance(content, str | bytes):
             raise TypeError(f"content must be text or bytes, not {type(content).__name__}")
         if isinstance(content, str) and file.exists():
-            old = file.read_bytes().decode(errors="replace")
+            old = text.read(file).decode(errors="replace")
             mark = text.BOM if old.startswith(text.BOM) and not content.startswith(text.BOM) else ""
             content = mark + text.with_endings_of(old, content)
         text.store(file, content)
@@ -78,7 +83,7 @@ class Tools:
             for file, _ in _matching(glob or "*", path):
                 try:
                     lines = _lines(file) if file.is_file() else []
-                except (ValueError, PermissionError):
+                except (ValueError, OSError):
                     continue
                 for number, line in enumerate(lines, 1):
                     if search(line := line.removesuffix("\n")):
@@ -108,14 +113,17 @@ class Tools:
 
 
 def _lines(file: Path) -> list[str]:
-    content = text.load(file).removeprefix(text.BOM).replace("\r\n", "\n")
-    return text.lines(content.encode(errors="surrogateescape").decode(errors="replace"))
+    return text.lines(text.readable(text.load(file)).replace("\r\n", "\n"))
 
 
 def _matching(glob: str, path: _Path) -> Iterator[tuple[Path, bool]]:
-    top, spec = Path(path).expanduser(), pattern_set([glob.removeprefix("./")])
+    if glob.startswith(("/", "~/", "../")):
+        raise ValueError(f"a glob is relative to `path`, so give the folder of {glob!r} there")
+    top = Path(path).expanduser()
+    patterns = [compile_glob(re.sub(r"^\./", "/", one)) for one in expand_braces(glob)]
     for found, is_dir in walk(top):
-        if spec.match_file(found.name if found == top else found.relative_to(top)):
+        name = found.name if found == top else str(found.relative_to(top))
+        if any(pattern.fullmatch(name) for pattern in patterns):
             yield found, is_dir
 
 

@@ -4,11 +4,11 @@ import hashlib
 import importlib
 import importlib.metadata
 import os
-import shutil
 import subprocess
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import platformdirs
@@ -19,43 +19,62 @@ from uv import find_uv_bin
 from rlm_namespace.errors import RLMError
 
 
-def require(requirements: tuple[str, ...]) -> None:
-    for text in requirements:
-        if text.lstrip().startswith("-"):
-            raise ValueError(f"{text!r} is an option, not a package")
-    wanted = sorted(
-        os.path.abspath(text) if "/" in text and os.path.exists(text) else text
-        for text in requirements
-        if not _satisfied(text)
-    )
+def require(requirements: Iterable[str | os.PathLike[str]]) -> None:
+    wanted = sorted(text for text in map(_as_text, requirements) if not _satisfied(text))
     if not wanted:
         return
     # What is already imported cannot be swapped, so the new packages must agree with it.
-    imported = _imported_versions()
-    named = {canonicalize_name(parsed.name) for parsed in map(_parse, wanted) if parsed}
-    pins = sorted(f"{name}=={imported[name]}" for name in imported.keys() - named)
+    imported = _imported()
+    pins = sorted(
+        f"{name}=={imported[name].version}"
+        for name in imported.keys() - set(map(_name, wanted))
+        # One that came from a folder or a URL has no published version to pin.
+        if imported[name].read_text("direct_url.json") is None
+    )
     target = _cache() / hashlib.sha256(repr((wanted, pins)).encode()).hexdigest()[:20]
-    if not target.exists() or any(_parse(text) is None for text in wanted):
+    if not target.exists() or any(map(_may_have_changed, wanted)):
         target = _install(wanted, pins, target)
-    if str(target) not in sys.path:
-        sys.path.insert(0, str(target))  # `sys.path` is saved, so this outlasts a resume.
+    # `sys.path` is saved, so this outlasts a resume.
+    sys.path[:] = [str(target), *(entry for entry in sys.path if entry != str(target))]
     importlib.invalidate_caches()
-    for name in named & imported.keys():
-        if importlib.metadata.version(name) != imported[name]:
-            print(
-                f"{name} {imported[name]} is imported, and stays until the kernel restarts.",
-                file=sys.stderr,
-            )
+    for new in importlib.metadata.distributions(path=[str(target)]):
+        old = imported.get(canonicalize_name(new.name))
+        if old and old.version != new.version:
+            message = f"{old.name} {old.version} is imported, and stays until the kernel restarts."
+            print(message, file=sys.stderr)
+
+
+def _as_text(requirement: str | os.PathLike[str]) -> str:
+    if isinstance(requirement, os.PathLike):
+        return os.path.abspath(requirement)
+    if not isinstance(requirement, str):
+        raise TypeError('give one argument for each package, as in rlm.require("httpx", "rich")')
+    if requirement.lstrip().startswith("-"):
+        raise ValueError(f"{requirement!r} is an option, not a package")
+    local = _parse(requirement) is None and os.path.exists(requirement)
+    return os.path.abspath(requirement) if local else requirement
+
+
+def _name(text: str) -> str:
+    if requirement := _parse(text):
+        return canonicalize_name(requirement.name)
+    return canonicalize_name(Path(text).name.partition("-")[0])  # A wheel's or an sdist's file.
+
+
+def _may_have_changed(text: str) -> bool:
+    requirement = _parse(text)
+    return requirement is None or (requirement.url or "").startswith("file:")
 
 
 def _cache() -> Path:
     root = os.environ.get("RLM_CACHE_DIR") or platformdirs.user_cache_dir("rlm")
-    return Path(root, "packages", f"{sys.implementation.cache_tag}-{sysconfig.get_platform()}")
+    interpreter = f"{sys.implementation.cache_tag}-{sysconfig.get_platform()}"
+    return Path(root, "packages", interpreter).absolute()
 
 
 def _parse(text: str) -> Requirement | None:
     try:
-        return None if text.endswith(".whl") and "@" not in text else Requirement(text)
+        return None if text.endswith((".whl", ".tar.gz")) and "@" not in text else Requirement(text)
     except InvalidRequirement:
         return None  # A path or a URL, which uv understands.
 
@@ -70,13 +89,11 @@ def _satisfied(text: str) -> bool:
         return False
 
 
-def _imported_versions() -> dict[str, str]:
+def _imported() -> dict[str, importlib.metadata.Distribution]:
     providers = importlib.metadata.packages_distributions()
     names = {name for module in sys.modules.keys() & providers.keys() for name in providers[module]}
-    found = map(importlib.metadata.distribution, names)
-    # One that came from a folder or a URL has no published version to pin.
-    published = (dist for dist in found if dist.read_text("direct_url.json") is None)
-    return {canonicalize_name(dist.name): dist.version for dist in published}
+    # A half-removed package leaves metadata with no name.
+    return {canonicalize_name(n): importlib.metadata.distribution(n) for n in names if n}
 
 
 def _install(wanted: list[str], pins: list[str], target: Path) -> Path:
@@ -89,7 +106,8 @@ def _install(wanted: list[str], pins: list[str], target: Path) -> Path:
         done = subprocess.run([*command, "--", *wanted], capture_output=True, text=True)
         if done.returncode:
             raise RLMError(f"cannot install {', '.join(wanted)}:\n{done.stderr.strip()}")
-        if target.exists():  # Other sessions may be using it.
-            target = target.with_name(f"{target.name}-{os.urandom(4).hex()}")
-        shutil.move(draft, target)
+        try:
+            draft.rename(target)
+        except OSError:  # It exists, and other sessions may be using it.
+            target = draft.rename(target.with_name(f"{target.name}-{os.urandom(4).hex()}"))
     return target

@@ -1,5 +1,7 @@
 """The functions of `rlm` that are about the kernel itself."""
 
+import os
+
 from rlm_kernel.mounts import Runtime
 from rlm_kernel.toolbox.records import Variable
 from rlm_namespace.rebuild import Lost
@@ -42,7 +44,7 @@ class SessionTools:
         for name in names:
             self._namespace.forget(name)
 
-    def require(self, *requirements: str) -> None:
+    def require(self, *requirements: str | os.PathLike[str]) -> None:
         """Install packages for this session, as in rlm.require("httpx==0.28.1"). Then import."""
         from rlm_kernel.toolbox.packages import require
 

@@ -21,12 +21,12 @@ class Commands:
         timeout: float | None = None,
         check: bool = False,
         cwd: str | os.PathLike[str] | None = None,
-        env: Mapping[str, str] | None = None,
+        env: Mapping[str, object] | None = None,
         input: str | bytes | None = None,
     ) -> Completed:
         """Run a shell command, or a list of arguments. Returns .returncode, .stdout, .stderr.
 
-        `env` adds to the environment. `check` raises if the command fails.
+        `env` adds to the environment (None removes). `check` raises if the command fails.
         """
         command = cmd if isinstance(cmd, str) else _arguments(cmd)
         data = input.encode() if isinstance(input, str) else input
@@ -34,7 +34,7 @@ class Commands:
             command,
             shell=isinstance(cmd, str),
             cwd=cwd,
-            env=None if env is None else os.environ | {k: str(v) for k, v in env.items()},
+            env=None if env is None else _environment(env),
             stdin=subprocess.DEVNULL if data is None else subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -48,12 +48,24 @@ class Commands:
                     os.killpg(process.pid, signal.SIGKILL)
                 if isinstance(error, subprocess.TimeoutExpired):
                     error.stdout, error.stderr = _text(error.stdout), _text(error.stderr)  # type: ignore[assignment]
+                    _quote(error)
                 raise
         if check and process.returncode:
             failure = subprocess.CalledProcessError(process.returncode, command, stdout, stderr)
-            failure.add_note((stderr or stdout)[-2000:].rstrip())
+            _quote(failure)
             raise failure
         return Completed(process.returncode, stdout, stderr)
+
+
+def _environment(changes: Mapping[str, object]) -> dict[str, str]:
+    merged = {**os.environ, **changes}
+    return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def _quote(error: Any) -> None:
+    """A traceback is all that the model sees of an error, so put the output's end in it."""
+    for output in filter(None, map(str.rstrip, (error.stdout, error.stderr))):
+        error.add_note(output[-2000:])
 
 
 def _text(data: bytes | None) -> str:
@@ -61,7 +73,8 @@ def _text(data: bytes | None) -> str:
 
 
 def _arguments(parts: Sequence[Any]) -> list[str]:
-    parts = list(parts)
+    if not isinstance(parts, Sequence) or isinstance(parts, bytes):
+        raise TypeError(f"the command must be text or a list, not {type(parts).__name__}")
     if not parts:
         raise ValueError("the command is empty")
     for index, part in enumerate(parts):

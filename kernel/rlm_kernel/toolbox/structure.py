@@ -2,6 +2,7 @@
 
 import difflib
 import io
+import re
 import tokenize
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,12 @@ from rlm_kernel.toolbox.records import Definition
 
 _Node = cst.FunctionDef | cst.ClassDef
 _BLOCK = "if 1:\n"
+
+
+class _OneLine(cst.CSTTransformer):
+    def on_leave(self, original_node: Any, updated_node: Any) -> Any:
+        broken = isinstance(updated_node, cst.ParenthesizedWhitespace)
+        return cst.SimpleWhitespace(" ") if broken else updated_node
 
 
 class _Finder(cst.CSTVisitor):
@@ -29,13 +36,14 @@ class _Finder(cst.CSTVisitor):
             in_class = bool(self._scope) and isinstance(self._scope[-1], cst.ClassDef)
             kind = "method" if in_class else "function"
             self._scope.append(node)
-            header = node.with_changes(
+            header: Any = node.with_changes(
                 decorators=(),
                 leading_lines=(),
                 lines_after_decorators=(),
                 body=cst.SimpleStatementSuite([cst.Pass()]),
             )
-            signature = " ".join(self._module.code_for_node(header).split()).removesuffix(": pass")
+            code = " ".join(self._module.code_for_node(header.visit(_OneLine())).split())
+            signature = re.sub(r"(?<=\() | (?=\))", "", code).removesuffix(": pass")
             first = self.get_metadata(PositionProvider, (*node.decorators, node)[0])
             definition = Definition(
                 ".".join(scope.name.value for scope in self._scope),
@@ -62,7 +70,7 @@ def _parse(source: str, filename: str) -> list[tuple[Definition, _Node]]:
 
 
 def _read(path: Path) -> tuple[str, str]:
-    data = path.read_bytes()
+    data = text.read(path)
     encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
     return data.decode(encoding), encoding
 
@@ -83,28 +91,41 @@ def replace(path: Path, name: str, source: str) -> str:
         places = ", ".join(str(definition.line) for definition in matches)
         raise ValueError(f"{path} defines {name} more than once (lines {places}); use tools.edit")
 
-    lines, (old,) = text.lines(before), matches
+    lines, (old,) = io.StringIO(before, newline="").readlines(), matches  # Python ends one at CR.
     first, last = lines[old.line - 1], lines[old.end_line - 1]
-    new = _indented(source, first[: len(first) - len(first.lstrip(" \t"))])
-    new = text.with_endings_of(first, new if last.endswith("\n") else new.rstrip("\n"))
+    margin = first[: len(first) - len(first.lstrip(" \t"))]
+    new = _indented(source, margin, cst.parse_module(before.removeprefix(text.BOM)).default_indent)
+    new = new if last.endswith(("\n", "\r")) else new.rstrip("\n")
+    replaced = "".join(lines[old.line - 1 : old.end_line])
+    new = text.with_endings_of(replaced if "\n" in replaced else before, new)
     after = "".join([*lines[: old.line - 1], new, *lines[old.end_line :]])
     _parse(after, f"{path} after the change")
     text.store(path, after.encode(encoding))
     return text.diff(path, before, after)
 
 
-def _indented(source: str, margin: str) -> str:
+def _indented(source: str, margin: str, unit: str) -> str:
     """Re-indent code as a tree, since adding spaces to lines would alter multi-line strings."""
-    source = source.replace("\r\n", "\n").strip("\n").rstrip() + "\n"
-    nested = source[0] in " \t"
+    source = re.sub(r"\A\s*\n", "", source.replace("\r\n", "\n")).rstrip() + "\n"
+    nested = bool(re.match(r"(?:[ \t]*(?:#.*)?\n)*[ \t]+[^#\s]", source))
     try:
         module = cst.parse_module(_BLOCK * nested + source)
     except cst.ParserSyntaxError as error:
         raise SyntaxError(f"the new source is not valid Python: {error.message}") from None
+    if nested and len(module.body) > 1:
+        raise ValueError("the statements of the new source must all start at the same margin")
+    if ("\t" in module.default_indent) != ("\t" in unit):
+        module = module.with_changes(default_indent=unit).visit(_DefaultIndent())
     block: Any = module.body[0].body if nested else module
     if not any(isinstance(statement, _Node) for statement in block.body):
         raise ValueError("the new source must be a whole `def` or `class`")
-    body: list[Any] = [*(() if nested else module.header), *block.body]
+    body: list[Any] = [*module.header, *block.body, *block.footer]
+    body += module.footer if nested else ()
     wrapped = cst.If(cst.Integer("1"), cst.IndentedBlock(body, indent=margin or " "))
-    rendered = module.code_for_node(wrapped if margin else cst.Module(body))
-    return rendered.removeprefix(_BLOCK)
+    return module.code_for_node(wrapped if margin else cst.Module(body)).removeprefix(_BLOCK)
+
+
+class _DefaultIndent(cst.CSTTransformer):
+    def on_leave(self, original_node: Any, updated_node: Any) -> Any:
+        is_block = isinstance(updated_node, cst.IndentedBlock | cst.Match)
+        return updated_node.with_changes(indent=None) if is_block else updated_node

@@ -1,5 +1,6 @@
 """Changing a text file without changing anything else about it."""
 
+import contextlib
 import difflib
 import os
 import re
@@ -9,23 +10,48 @@ from pathlib import Path
 BOM = "\ufeff"
 
 
+def check_regular(path: Path) -> None:
+    """Reading a pipe would hang, and replacing a device would destroy it."""
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder; tools.ls lists it")
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is not a regular file; use open() for it")
+
+
+def read(path: Path, size: int = -1) -> bytes:
+    check_regular(path)
+    with path.open("rb") as file:
+        return file.read(size)
+
+
 def load(path: Path) -> str:
     """Bytes that are not UTF-8 survive the trip through `store`."""
-    data = path.read_bytes()
-    if b"\0" in data[:8192]:
+    if b"\0" in read(path, 8192):
         raise ValueError(f"{path} is binary or UTF-16, not UTF-8 text; use open() for it")
-    return data.decode(errors="surrogateescape")
+    return path.read_bytes().decode(errors="surrogateescape")
+
+
+def readable(text: str) -> str:
+    return text.removeprefix(BOM).encode(errors="surrogateescape").decode(errors="replace")
 
 
 def store(path: Path, data: str | bytes) -> None:
-    """Replace the file in one step, keeping its mode. A symlink keeps pointing at it."""
+    """Replace the file in one step, keeping its mode and owner. A symlink keeps pointing at it."""
+    check_regular(path)
     target = path.resolve()
+    # A rename would get past the file's own permissions.
+    if target.exists() and not os.access(target, os.W_OK):
+        raise PermissionError(f"{path} is read-only")
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".rlm-{os.urandom(6).hex()}")
     try:
         with draft.open("xb") as file:
             if target.exists():
-                draft.chmod(stat.S_IMODE(target.stat().st_mode))
+                status = target.stat()
+                with contextlib.suppress(OSError):  # Only root may give a file away.
+                    os.chown(draft, -1, status.st_gid)
+                    os.chown(draft, status.st_uid, -1)
+                draft.chmod(stat.S_IMODE(status.st_mode))
             file.write(data.encode(errors="surrogateescape") if isinstance(data, str) else data)
             file.flush()
             os.fsync(file.fileno())
@@ -40,8 +66,18 @@ def lines(text: str) -> list[str]:
 
 
 def with_endings_of(original: str, text: str) -> str:
-    mostly_crlf = 2 * original.count("\r\n") > original.count("\n")
-    return re.sub(r"\r?\n", "\r\n", text) if mostly_crlf else text
+    """Where endings are mixed, a line that stays keeps its own, and others get the commonest."""
+    total, crlf = original.count("\n"), original.count("\r\n")
+    if not total:
+        return text
+    text = re.sub(r"\r?\n", "\r\n" if 2 * crlf > total else "\n", text)
+    if crlf in (0, total):
+        return text
+    old, new = lines(original), lines(text)
+    bare = ([line.replace("\r\n", "\n") for line in side] for side in (old, new))
+    for i, j, size in difflib.SequenceMatcher(None, next(bare), next(bare)).get_matching_blocks():
+        new[j : j + size] = old[i : i + size]
+    return "".join(new)
 
 
 def replace_once(text: str, old: str, new: str, path: Path) -> str:
@@ -58,10 +94,16 @@ def replace_once(text: str, old: str, new: str, path: Path) -> str:
             else f"`old` does not occur in {path}; it must match exactly, whitespace included"
         )
     ((start, end),) = spans
-    around = text[start:end] if "\n" in old else text
+    around = text[start:end]
+    if "\n" not in around:  # The line's own ending, or the file's if it has none.
+        stop = text.find("\n", end)
+        around = text if stop < 0 else text[stop - 1 : stop + 1]
     return text[:start] + with_endings_of(around, new) + text[end:]
 
 
 def diff(path: Path, before: str, after: str) -> str:
-    old, new = ([line.rstrip("\r\n") for line in lines(text)] for text in (before, after))
-    return "\n".join(difflib.unified_diff(old, new, str(path), str(path), lineterm=""))
+    old, new = (lines(readable(text).replace("\r\n", "\n")) for text in (before, after))
+    return "".join(
+        line if line.endswith("\n") else line + "\n\\ No newline at end of file\n"
+        for line in difflib.unified_diff(old, new, str(path), str(path))
+    ).removesuffix("\n")

@@ -1,19 +1,22 @@
 """Walks a folder as git would see it."""
 
+import contextlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
+
+from rlm_kernel.toolbox.globs import compile_glob
 
 _ALWAYS_HIDDEN = (".git", ".rlm")
 
-_Rules = list[tuple[str, Any]]
 
-
-def pattern_set(patterns: list[str]) -> Any:
-    from pathspec import GitIgnoreSpec
-
-    return GitIgnoreSpec.from_lines(patterns)
+class _Rule(NamedTuple):
+    base: str
+    pattern: re.Pattern[str]
+    only_folders: bool
+    ignores: bool
 
 
 def walk(top: Path, *, recursive: bool = True) -> Iterator[tuple[Path, bool]]:
@@ -21,39 +24,56 @@ def walk(top: Path, *, recursive: bool = True) -> Iterator[tuple[Path, bool]]:
     if top.is_file():
         return iter([(top, False)])
     absolute = top.resolve(strict=True)
-    repository = next((p for p in (absolute, *absolute.parents) if (p / ".git").exists()), None)
-    rules: _Rules = []
-    if repository:
-        rules += _read_rules(repository, ".git/info/exclude")
-        for folder in reversed(absolute.parents):
-            rules += _read_rules(folder) if folder.is_relative_to(repository) else []
-        if _ignored(f"{absolute}/", rules):
-            rules = []  # It was asked for by name.
-    return _walk(top, absolute, rules, recursive)
+    return _walk(top, absolute, _inherited(absolute), recursive)
 
 
-def _walk(top: Path, absolute: Path, rules: _Rules, recursive: bool) -> Iterator[tuple[Path, bool]]:
-    rules = rules + _read_rules(absolute)
+def _inherited(folder: Path) -> list[_Rule] | None:
+    """The rules from above. `None` if they ignore the folder, which was asked for by name."""
+    repository = next((p for p in (folder, *folder.parents) if (p / ".git").exists()), None)
+    if repository is None:
+        return []
+    rules, here = _read_rules(repository, ".git/info/exclude"), repository
+    for name in folder.relative_to(repository).parts:
+        rules += _read_rules(here)
+        if _ignored(str(here := here / name), True, rules):
+            return None
+    return rules
+
+
+def _walk(
+    top: Path, absolute: Path, rules: list[_Rule] | None, recursive: bool
+) -> Iterator[tuple[Path, bool]]:
+    rules = None if rules is None else rules + _read_rules(absolute)
     with os.scandir(absolute) as scan:
         entries = sorted(scan, key=lambda entry: entry.name)
     for entry in entries:
         is_dir = entry.is_dir(follow_symlinks=False)
-        if entry.name in _ALWAYS_HIDDEN or _ignored(entry.path + "/" * is_dir, rules):
+        if entry.name in _ALWAYS_HIDDEN or _ignored(entry.path, is_dir, rules or []):
             continue
-        yield top / entry.name, entry.is_dir()
-        if is_dir and recursive and os.access(entry.path, os.R_OK | os.X_OK):
-            yield from _walk(top / entry.name, Path(entry.path), rules, recursive)
+        yield top / entry.name, is_dir or (entry.is_symlink() and os.path.isdir(entry.path))
+        if is_dir and recursive:
+            with contextlib.suppress(OSError):  # It is closed to us, or has just gone.
+                yield from _walk(top / entry.name, Path(entry.path), rules, recursive)
 
 
-def _read_rules(folder: Path, name: str = ".gitignore") -> _Rules:
+def _read_rules(folder: Path, name: str = ".gitignore") -> list[_Rule]:
     try:
-        text = (folder / name).read_text(encoding="utf-8-sig", errors="replace")
+        text = (folder / name).read_text(encoding="utf-8-sig", errors="surrogateescape")
     except OSError:
         return []
-    return [(os.path.join(folder, ""), pattern_set(text.splitlines()))]
+    rules, base = [], os.path.join(folder, "")
+    for line in text.split("\n"):
+        glob = re.sub(r"(?<!\\) +$", "", line).removeprefix("!")
+        if glob and line[0] != "#":
+            with contextlib.suppress(re.error):  # To git, a malformed rule matches nothing.
+                pattern = compile_glob(glob.removesuffix("/"))
+                rules.append(_Rule(base, pattern, glob.endswith("/"), line[0] != "!"))
+    return rules
 
 
-def _ignored(path: str, rules: _Rules) -> bool:
-    """The nearest file with an opinion decides."""
-    verdicts = (spec.check_file(path.removeprefix(base)).include for base, spec in reversed(rules))
-    return next((verdict for verdict in verdicts if verdict is not None), False)
+def _ignored(path: str, is_dir: bool, rules: list[_Rule]) -> bool:
+    """The last rule that matches decides."""
+    for base, pattern, only_folders, ignores in reversed(rules):
+        if (is_dir or not only_folders) and pattern.fullmatch(path[len(base) :]):
+            return ignores
+    return False
