@@ -139,7 +139,7 @@ def test_an_emptied_cache_is_mended_by_requiring_again(session, resume, wheel):
     session.close()
     shutil.rmtree(os.environ["RLM_CACHE_DIR"])
     session = resume(session)
-    assert "tiny" in failure(session, "thing.__class__.__name__ + thing.missing")
+    assert "No module named 'tiny'" in failure(session, "thing.anything")
     assert run(session, "rlm.require('tiny')", "type(thing).__name__") == "'Thing'"
 
 

@@ -149,6 +149,14 @@ def test_only_regular_files_are_read_or_replaced(tools, name, args):
     assert Path("pipe").is_fifo()
 
 
+@pytest.mark.skipif(os.getuid() == 0, reason="nothing is read-only to root")
+@pytest.mark.parametrize(("name", "args"), CHANGES)
+def test_a_read_only_file_is_refused(tools, name, args):
+    make({"f": "def f(): 1\n"})
+    os.chmod("f", 0o444)
+    assert "read-only" in tools.error(name, "f", *args)
+
+
 def test_a_failed_write_leaves_the_file_and_no_litter(tools):
     make({"f": "kept"})
     assert "UnicodeEncodeError" in tools.error("write", "f", "\ud800")
@@ -251,14 +259,14 @@ def test_odd_entries_do_not_stop_a_walk(tools):
         "*\n!*/\n!*.py\n",
         "*.log\n!build\n",
         "\ufeff*.log\r\n# a.py\r\n",
-        "!\nbad\\\n[z-a]\n*.log\n",
+        "!\nbad\\\n[z-a]\n[\n*.log\n",
         "src/**/b.py\n**/deep/\n",
         "[[:lower:]].p?  \n[^a-j]*.log\nb**\n![]b].py\n",
     ],
 )
 def test_what_is_ignored_is_what_git_ignores(tools, rules):
     names = "a.py a.log keep.log build/b.py build/keep.log build/deep/c.log src/a.py src/b.py"
-    make(dict.fromkeys([*names.split(), "src/build", "src/a.log", "src/b.tmp", "secret"], "x"))
+    make(dict.fromkeys([*names.split(), "src/build", "src/a.log", "src/b.tmp", "secret", "["], "x"))
     subprocess.run(["git", "init", "-q"], check=True)
     make({".gitignore": rules, "src/.gitignore": "*.tmp\n!a.log", ".git/info/exclude": "secret"})
     command = ["git", "-c", "core.excludesFile=", "ls-files", "--others", "--exclude-standard"]

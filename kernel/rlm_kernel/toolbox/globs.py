@@ -4,14 +4,23 @@ import re
 
 _TOKEN = re.compile(
     r"""
-      (?<![^/]) \*\* (?: / | \Z )
-    | \*+
+      (?P<folders> (?<![^/]) \*\*+ / )
+    | (?P<everything> (?<![^/]) \*\*+ \Z )
+    | (?P<name> \*+ )
+    | (?P<character> \? )
     | \[ [!^]?+ \]?+ (?: \[:\w+:\] | [^\]] )* \]
+    | (?P<unfinished> \[ | \\ \Z )
     | \\?.
     """,
     re.VERBOSE | re.DOTALL,
 )
-_WILDCARDS = {"**/": "(?:[^/]+/)*", "?": "[^/]"}
+_WILDCARDS = {
+    "folders": "(?:[^/]+/)*",
+    "everything": ".+",
+    "name": "[^/]*",
+    "character": "[^/]",
+    "unfinished": "(?!)",
+}
 _CLASSES = {
     "[:alpha:]": "a-zA-Z",
     "[:alnum:]": "a-zA-Z0-9",
@@ -27,16 +36,11 @@ _BRACES = re.compile(r"(?<!\\)\{([^{}]*,[^{}]*)\}")
 def compile_glob(glob: str) -> re.Pattern[str]:
     """With no slash, it matches a name at any depth. Use `fullmatch`."""
     parts = ["" if "/" in glob else "(?:.*/)?"]
-    glob = glob.removeprefix("/")
-    for found in _TOKEN.finditer(glob):
+    for found in _TOKEN.finditer(glob.removeprefix("/")):
         token = found[0]
-        if token in _WILDCARDS:
-            parts.append(_WILDCARDS[token])
-        elif token == "**" and found.end() == len(glob) and glob.rpartition("/")[2] == token:
-            parts.append(".+")
-        elif token[0] == "*":
-            parts.append("[^/]*")
-        elif token[0] == "[" and len(token) > 1:
+        if found.lastgroup:
+            parts.append(_WILDCARDS[found.lastgroup])
+        elif token[0] == "[":
             parts.append(_one_of(token[1:-1]))
         else:
             parts.append(re.escape(token[-1]))
