@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import threading
+from collections import deque
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -86,11 +87,11 @@ class ModelServer(ThreadingHTTPServer):
 
     request_queue_size = 256
 
-    def __init__(self, respond=None):
+    def __init__(self, respond=None, keep_requests=True):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.script = []
         self.respond = respond or (lambda request: Reply("the script has run out", status=400))
-        self.requests = []
+        self.requests = [] if keep_requests else deque(maxlen=0)
         self.tokens = 0
         """All that it would bill, in and out."""
         self.lock = threading.Lock()
@@ -148,6 +149,8 @@ class _Handler(BaseHTTPRequestHandler):
             reply, written = Reply(reply.text[: limit * 4], cut_off=True), limit
         with server.lock:
             server.tokens += request.tokens + written
+        if not request.body.get("stream"):
+            return self._send(reply, "application/json", _openai_whole(request, reply, written))
         wire = _anthropic if "/messages" in self.path else _openai
         events = list(wire(request, reply, written))
         if reply.broken:
@@ -191,6 +194,15 @@ def _openai(request, reply, written):
     counts = {"prompt_tokens": request.tokens, "completion_tokens": written}
     yield chunk(usage=counts | {"total_tokens": request.tokens + written})
     yield "data: [DONE]\n\n"
+
+
+def _openai_whole(request, reply, written):
+    choice = {"index": 0, "finish_reason": "stop"}
+    choice["message"] = {"role": "assistant", "content": reply.text}
+    usage = {"prompt_tokens": request.tokens, "completion_tokens": written}
+    usage["total_tokens"] = request.tokens + written
+    head = {"id": "c", "object": "chat.completion", "created": 1, "model": request.body["model"]}
+    return json.dumps(head | {"choices": [choice], "usage": usage})
 
 
 def _anthropic(request, reply, written):

@@ -3,14 +3,15 @@
 import asyncio
 import json
 import os
-import signal
 import threading
 from pathlib import Path
 
+import psutil
 import pydantic
 import pytest
 
 import rlm
+from rlm.session.root import StateRoot
 from tests.model_server import Reply
 from tests.subagents.conftest import obey
 from tests.support import PROVIDER_VARIABLE, bytes_under, cli, is_gone, run, start_cli, wait_until
@@ -106,8 +107,9 @@ def test_fifty_children_share_one_stored_copy(session, project, rows):
     before = bytes_under(project / ".rlm")
     tasks = "['do rlm.answer(df.sum())'] * 4 + ['do rlm.answer({1, 2})'] * 46"
     run(session, f"hs = [rlm.run(task, vars={{'df': df}}) for task in {tasks}]")
-    check = "r = [h.result() for h in hs]; all(s.equals(df.sum()) for s in r[:4]), r[4:] == [{1, 2}] * 46"
-    assert run(session, check) == "(True, True)"
+    run(session, "r = [h.result() for h in hs]")
+    assert run(session, "all(s.equals(df.sum()) for s in r[:4])") == "True"
+    assert run(session, "r[4:] == [{1, 2}] * 46") == "True"
     assert bytes_under(project / ".rlm") - before < rows * 16 / 2
 
 
@@ -157,7 +159,9 @@ def test_cancelling_a_child_cancels_its_descendants_and_leaves_no_process(sessio
         child.result()
 
 
-def test_a_child_whose_process_died_is_lost_and_resumes_from_its_last_cell(where, open_session):
+def test_a_child_whose_process_died_is_lost_and_resumes_from_its_last_cell(
+    where, open_session, project
+):
     code = f"h = rlm.run({f'do x = 41 ;; {HANG} ;; x + 1'!r})"
     with start_cli("exec", "-s", "test", code) as host:
         (kernel,) = hanging(1)
@@ -168,22 +172,18 @@ def test_a_child_whose_process_died_is_lost_and_resumes_from_its_last_cell(where
     session = open_session()
     assert run(session, "h.status") == "'lost'"
     assert "was lost" in session.execute("h.result()").text
-    wait_until(
-        lambda: (
-            "in use"
-            not in cli("sessions", "--all").stdout.split(f"{session.name}.")[1].split("\n")[0]
-        )
-    )
+    wait_until(lambda: not StateRoot(project / ".rlm").in_use(session.children()[0].id))
     assert run(session, "h.resume(); h.result()") == "'42'"
 
 
 @pytest.mark.parametrize("where", ["cluster"], indirect=True)
 def test_a_killed_workers_child_is_resumed_on_another(session):
-    child = session.run(
-        f"do x = 41; import psutil ;; print(psutil.Process().parents()[1].pid, file=open('w', 'w'), flush=True); {HANG} ;; x + 1"
-    )
+    child = session.run(f"do x = 41 ;; {HANG} ;; x + 1")
     (kernel,) = hanging(1)
-    os.kill(int(Path("w").read_text()), signal.SIGKILL)
+    worker = next(
+        p for p in psutil.Process(kernel).parents() if "multiprocessing" in str(p.cmdline())
+    )
+    worker.kill()
     assert child.result(timeout=100) == "42"
     assert is_gone(kernel)
 

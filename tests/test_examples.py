@@ -1,0 +1,47 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.model_server import cell
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def output_of(example, *arguments):
+    command = [sys.executable, EXAMPLES / example, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def model(server, monkeypatch):
+    for name, value in server.options().items():
+        monkeypatch.setenv(f"RLM_{name.upper()}", value)
+    return server
+
+
+def test_the_tour_survives_its_own_kill_and_leaves_nothing(project):
+    shown = output_of("tour.py")
+    assert "Traceback" not in shown
+    for fact in ("SIGKILL", "pending (generator from cell 1)", "True)", "cell 5 (ok)"):
+        assert fact in shown
+    assert list(project.iterdir()) == []
+
+
+def test_the_long_context_question(model):
+    model.script = [cell("rlm.answer(sum(map(len, context.values())) > 3_000_000)")]
+    assert output_of("long_context.py", "How much?").startswith("true\n")
+
+
+def test_the_code_review(model):
+    Path("a.py").write_text("x = 1\n1 / 0\n")
+    Path("b.py").write_text("x = 1\n")
+    review = (
+        "rlm.answer([dict(line=n, severity='high', problem=text)"
+        " for n, text in enumerate(source.splitlines(), 1) if '/ 0' in text])"
+    )
+    model.respond = lambda request: cell(review)
+    assert output_of("code_review.py", "a.py", "b.py") == "a.py:2: high: 1 / 0\n"
