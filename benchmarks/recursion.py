@@ -33,8 +33,8 @@ import sys, time
 from rlm.clients import get_client
 from rlm.core.lm_handler import LMHandler
 from rlm.environments.local_repl import LocalREPL
-client = get_client("openai", {"model_name": "scripted", "base_url": sys.argv[1], "api_key": "none"})
-with LMHandler(client) as handler:
+options = {"model_name": "scripted", "base_url": sys.argv[1], "api_key": "none"}
+with LMHandler(get_client("openai", options)) as handler:
     repl = LocalREPL(lm_handler_address=handler.address)
     repl.execute_code("llm_query('wait 0')")
     started = time.perf_counter()

@@ -10,7 +10,7 @@ from tests.model_server import ModelServer, Reply, Request, cell
 
 
 def _respond(request: Request) -> Reply | str:
-    """`wait S` answers after S seconds. `cells N` runs N cells, and says how late the last began."""
+    """`wait S` answers after S seconds. `cells N` runs N, and says how late the last began."""
     kind, number = request.task.split()[:2]
     if kind == "wait":
         time.sleep(float(number))
