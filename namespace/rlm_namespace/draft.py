@@ -58,12 +58,15 @@ class Draft:
         self._plain = True
         self._lost: dict[int, str] = {}
         self._reducers: dict[int, Reducer] = {}
+        self._quick: dict[int, Reducer] = {}
+        """Those that run none of the user's code, and so cannot fail."""
+        self._places = shop.singletons.places
         self._buffers: list[Blob] = []
         self._arrays: list[Blob] = []
         self._stream = StreamWriter(shop.blobs)
 
         anchors = rebuild.anchors(shop.globals)
-        self._borrowed = set(map(id, anchors))
+        self._borrowed = {id(picklers.Fast), *map(id, anchors)}
         """Objects that are not the user's, and so tie no names together."""
         kind: Any = picklers.Deep if deep else picklers.Fast
         self._pickler: Any = kind(self._stream, 5, buffer_callback=self._store_buffer)
@@ -142,9 +145,11 @@ class Draft:
     # Called by the pickler and the reducers
 
     def _reduce(self, value: Any) -> Any:
+        # This runs for every instance, so the common case comes first and does little.
+        if (quick := self._quick.get(id(type(value)))) and id(value) not in self._places:
+            return quick(value, self)
         reducer = self._reducers.get(id(type(value))) or self._choose(type(value))
-        singletons = self._shop.singletons
-        if id(value) in singletons.places and (place := singletons.place_of(value)):
+        if id(value) in self._places and (place := self._shop.singletons.place_of(value)):
             reduction: Any = rebuild.imported, place
         else:
             try:
@@ -169,6 +174,8 @@ class Draft:
         if is_library(str(cls.__module__)) and type(cls).__hash__ is not None:
             self._borrowed |= _class_constants(cls)
         self._reducers[id(cls)] = reducer
+        if reducer.__name__ in instances.QUICK:
+            self._quick[id(cls)] = reducer
         return reducer
 
     def _store_buffer(self, buffer: pickle.PickleBuffer) -> None:
@@ -197,6 +204,11 @@ def _class_constants(cls: type) -> frozenset[int]:
     return frozenset(id(m) for m in members if type(m) in (list, dict, set, tuple))
 
 
+def _is_constant(value: Any) -> bool:
+    cls = type(value)
+    return value is None or cls is int or cls is bool or (cls is str and len(value) < _SHORT)
+
+
 def _is_slight(value: Any) -> bool:
     cls: Any = type(value)
     if cls is list or cls is dict:
@@ -204,7 +216,7 @@ def _is_slight(value: Any) -> bool:
     if cls is str or cls is bytes:
         return len(value) < _SHORT
     if cls is tuple or cls is frozenset:
-        return not value
+        return len(value) <= 8 and all(map(_is_constant, value))
     if cls in (types.NoneType, types.MethodDescriptorType, types.WrapperDescriptorType):
         return True
     by_value = cls.__hash__ is not None and cls.__hash__ is not object.__hash__

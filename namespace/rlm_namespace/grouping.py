@@ -36,7 +36,18 @@ def slots_of(values: Mapping[str, Any]) -> list[Slot]:
             value is None or type(value) is bool or (type(value) is int and -6 < value < 257)
         )
         slots.setdefault(name if universal else id(value), Slot([], value)).names.append(name)
-    return list(slots.values())
+    return sorted(slots.values(), key=_turn)
+
+
+def _turn(slot: Slot) -> tuple[list[int], str]:
+    """Classes go first, oldest first, so that `__subclasses__` lists them as it did."""
+    cls, path = slot.value, []
+    if not issubclass(type(cls), type):
+        return [1], slot.names[0]
+    while cls.__base__ is not None and cls.__base__.__module__ == "__main__":
+        path.append(list(map(id, type.__subclasses__(cls.__base__))).index(id(cls)))
+        cls = cls.__base__
+    return [0, *reversed(path)], slot.names[0]
 
 
 @contextmanager
@@ -71,17 +82,20 @@ class Grouping:
             for draft in grouping._drafts:
                 draft.close()
 
-    def add(self, slots: Sequence[Slot]) -> set[int]:
-        """Pickle these together, and return the ids of what they may share with others."""
-        draft = self._draft(slots)
-        piece = _Piece(draft, draft.bindings(), *draft.sharing())
-        self._pieces.append(piece)
-        return piece.firm
+    def add(self, batches: Iterable[Sequence[Slot]]) -> list[set[int]]:
+        """Pickle each batch apart, and return the ids of what each may share with others."""
+        # All are pickled first: what one only refers to weakly, its memo then holds and so counts.
+        drafts = list(map(self._draft, batches))
+        pieces = [_Piece(draft, draft.bindings(), *draft.sharing()) for draft in drafts]
+        self._pieces += pieces
+        return [piece.firm for piece in pieces]
 
     def groups(self) -> Iterator[Saved]:
         for pieces in self._connected():
             # The largest pickle goes on, with its memo, so that it is not made twice.
-            pieces.sort(key=lambda piece: (-(piece.draft.size // SMALL), piece.bindings[0].name))
+            pieces.sort(
+                key=lambda piece: (-(piece.draft.size // SMALL), _turn(piece.draft.slots[0]))
+            )
             first, *others = (piece.draft for piece in pieces)
             draft = self._extend(first, [slot for other in others for slot in other.slots])
             for piece in pieces:
@@ -156,8 +170,7 @@ def export(shop: Workshop, values: Mapping[str, Any], cell: int = 0) -> list[Gro
     elsewhere = Workshop({}, shop.blobs, shop.guard, shop.losses, shop.singletons)
     try:
         with Grouping.start(elsewhere, cell) as grouping:
-            for slot in slots_of(values):
-                grouping.add([slot])
+            grouping.add([slot] for slot in slots_of(values))
             return [saved.group for saved in grouping.groups()]
     finally:
         shop.blobs.settle(set(), ())

@@ -16,7 +16,7 @@ from rlm_namespace import rebuild
 from rlm_namespace.draft import SMALL, Slot, Workshop
 from rlm_namespace.errors import describe
 from rlm_namespace.grouping import Grouping, Saved, slots_of
-from rlm_namespace.loading import load
+from rlm_namespace.loading import PartialLoadError, load
 from rlm_namespace.process import ProcessState
 from rlm_namespace.reach import EVERYTHING
 from rlm_namespace.records import Binding, Delta, Group, Records, groups_in, pack
@@ -59,7 +59,7 @@ class Namespace:
         for group in groups_in(records):
             entry = self._enter(group)
             if group.eager:
-                self._load(entry)
+                self._load(entry, set(group.names))
         return notices
 
     def bindings(self) -> Iterator[tuple[Binding, bool]]:
@@ -86,12 +86,16 @@ class Namespace:
                     queue, everything = list(self._entries.values()), False
                     names.add(EVERYTHING)
                 elif (entry := queue.pop()) not in seen:
+                    if not entry.loaded and not self._load(entry, names):
+                        continue
                     seen.add(entry)
-                    if entry.loaded or self._load(entry):
+                    if entry.loaded:
                         self._touched.add(entry)
-                        everything = EVERYTHING in entry.group.uses and EVERYTHING not in names
-                        queue += filter(None, map(self._entries.get, entry.group.uses))
-                        queue += filter(None, map(self._holders.get, entry.holds))
+                    uses = entry.group.uses
+                    everything = EVERYTHING in uses and EVERYTHING not in names
+                    names.update(uses)
+                    queue += filter(None, map(self._entries.get, uses))
+                    queue += filter(None, map(self._holders.get, entry.holds))
 
     def touch_all(self) -> None:
         """Count every loaded value as changed: a library may hold a callback that changed one."""
@@ -142,12 +146,10 @@ class Namespace:
         try:
             with Grouping.start(self.shop, cell) as grouping:
                 while names:
-                    shared: set[int] = set()
                     values = {name: now[name] for name in sorted(names) if name in now}
-                    for slots in self._batches(slots_of(values), rebound):
-                        shared |= grouping.add(slots)
+                    shared = grouping.add(self._batches(slots_of(values), rebound))
                     # A library can hand a cell an object that belongs to a name it never reached.
-                    others = {self._holders[key] for key in shared & self._holders.keys()}
+                    others = {e for ids in shared for e in map(self._holders.get, ids) if e}
                     names = {name for e in others - self._touched for name in e.group.names}
                     self._touched |= others
                 saved = list(grouping.groups())
@@ -220,30 +222,40 @@ class Namespace:
         for key in entry.shared:
             self._holders.pop(key, None)
 
-    def _load(self, entry: _Entry) -> bool:
+    def _load(self, entry: _Entry, wanted: set[str]) -> bool:
+        """Returns whether any value came of it."""
         group = entry.group
-        values: dict[str, Any]
+        values: dict[str, Any] = {}
+        reasons: dict[str, str] = {}
         try:
             with self._loading(group):
                 importer = self._process.imports.import_module
                 values = load(group, self.shop.blobs, self._globals, importer)
-        except (Exception, SystemExit) as error:
-            reason = describe(error)
-            self.failures.update(dict.fromkeys(group.names, reason))
-            values = {
-                name: rebuild.Lost(f"{name} from cell {cell} cannot be loaded: {reason}")
-                for name, cell in ((b.name, b.cell) for b in group.bindings)
-            }
-        else:
             entry.loaded = True
-        for name, value in values.items():
-            if entry.loaded:
+        except PartialLoadError as error:
+            reasons = error.reasons
+            # The sound values leave the group for good, so they wait until one is needed.
+            if EVERYTHING in wanted or wanted & error.values.keys():
+                values = error.values
+        except (Exception, SystemExit) as error:
+            reasons = dict.fromkeys(group.names, describe(error))
+        for name, cell in ((binding.name, binding.cell) for binding in group.bindings):
+            if name in reasons:
+                self.failures[name] = reasons[name]
+                what = f"{name} from cell {cell} cannot be loaded: {reasons[name]}"
+                self._place(name, rebuild.Lost(what))
+            elif name in values:
                 self.failures.pop(name, None)
-            # What the running cell has already bound wins over what was stored.
-            if name not in self._globals or id(self._globals[name]) == self._ids.get(name):
-                self._globals[name] = value
-                self._ids[name] = id(value)
-        return entry.loaded
+                self._place(name, values[name])
+                if not entry.loaded:
+                    self._release(name)
+        return bool(values)
+
+    def _place(self, name: str, value: Any) -> None:
+        # What the running cell has already bound wins over what was stored.
+        if name not in self._globals or id(self._globals[name]) == self._ids.get(name):
+            self._globals[name] = value
+            self._ids[name] = id(value)
 
 
 def _dated(new: Binding, old: Binding | None) -> Binding:

@@ -12,6 +12,7 @@ from rlm_namespace.blobs import Blobs
 from rlm_namespace.errors import LostValueError, StoreError, describe
 from rlm_namespace.reach import EVERYTHING
 from rlm_namespace.records import PYTHON, Blob, Group
+from rlm_namespace.salvage import Salvager, wrong_python
 
 
 class _Unpickler(pickle.Unpickler):
@@ -21,6 +22,14 @@ class _Unpickler(pickle.Unpickler):
         return self.anchors[pid]
 
 
+class PartialLoadError(StoreError):
+    """Some of a group's names cannot be loaded. `values` holds the rest."""
+
+    def __init__(self, reasons: dict[str, str], values: dict[str, Any]) -> None:
+        super().__init__(next(iter(reasons.values())))
+        self.reasons, self.values = reasons, values
+
+
 def load(
     group: Group,
     blobs: Blobs,
@@ -28,28 +37,55 @@ def load(
     import_module: Callable[[str], ModuleType] = importlib.import_module,
 ) -> dict[str, Any]:
     """The group's values by name. Its functions are bound to `namespace`."""
-    if group.python not in ("", PYTHON):
-        raise StoreError(f"it holds code for Python {group.python}, and this is Python {PYTHON}")
 
     def fill(blob: Blob, memory: Any) -> Any:
         blobs.open(blob).readinto(memory)
         return memory
 
-    buffers = (fill(blob, bytearray(blob.size)) for blob in group.buffers)
-    unpickler = _Unpickler(blobs.open(group.stream), buffers=buffers)
-    unpickler.anchors = rebuild.anchors(namespace)
+    def start(kind: Any) -> Any:
+        buffers = (fill(blob, bytearray(blob.size)) for blob in group.buffers)
+        unpickler = kind(blobs.open(group.stream), buffers=buffers)
+        unpickler.anchors = rebuild.anchors(namespace)
+        return unpickler
+
     token = rebuild.destination.set(
         rebuild.Destination(namespace, import_module, lambda i, into: fill(group.arrays[i], into))
     )
     collecting = gc.isenabled()
     gc.disable()  # Nothing that is being made is garbage, and looking costs half the time.
     try:
-        values = [unpickler.load() for _ in range(group.slots)]
+        try:
+            if group.python not in ("", PYTHON):
+                raise StoreError(wrong_python(group.python))
+            return _read(group, start(_Unpickler))
+        except (ImportError, StoreError):
+            if group.slots == 1:  # There is nothing beside it to salvage.
+                raise
+        except (Exception, SystemExit):
+            pass
+        return _salvage(group, lambda: start(Salvager))
     finally:
         rebuild.destination.reset(token)
         if collecting:
             gc.enable()
+
+
+def _read(group: Group, unpickler: Any) -> dict[str, Any]:
+    values = [unpickler.load() for _ in range(group.slots)]
     return {binding.name: values[binding.slot] for binding in group.bindings}
+
+
+def _salvage(group: Group, start: Callable[[], Salvager]) -> dict[str, Any]:
+    doomed: dict[int, rebuild.Lost] = {}
+    known = -1
+    while known < len(doomed):
+        known, salvager = len(doomed), start()
+        salvager.python, salvager.doomed = group.python or PYTHON, doomed
+        values = _read(group, salvager)
+    reasons = {name: why for name, value in values.items() if (why := salvager.failure_in(value))}
+    if reasons:
+        raise PartialLoadError(reasons, {n: v for n, v in values.items() if n not in reasons})
+    return values
 
 
 def load_alone(name: str, groups: Iterable[Group], blobs: Blobs) -> Any:
@@ -64,9 +100,10 @@ def load_alone(name: str, groups: Iterable[Group], blobs: Blobs) -> Any:
         try:
             namespace |= load(group, blobs, namespace)
         except Exception as error:
-            if current == name:
+            sound = error.values if isinstance(error, PartialLoadError) else {}
+            if current == name and name not in sound:
                 raise LostValueError(f"{name} cannot be loaded: {describe(error)}") from error
-            namespace |= dict.fromkeys(group.names, rebuild.Lost(describe(error)))
+            namespace |= dict.fromkeys(group.names, rebuild.Lost(describe(error))) | sound
         if group.python:
             wanted += owners if EVERYTHING in group.uses else group.uses
     if type(value := namespace[name]) is rebuild.Lost:

@@ -75,7 +75,9 @@ def memoised(pickler: Any) -> list[Any]:
 def widely_held(pickler: Any) -> list[Any]:
     """The pickled objects that more than one thing refers to. Only those can be shared."""
     objects = memoised(pickler)
-    return list(compress(objects, map(_HELD_ONCE.__lt__, map(sys.getrefcount, objects))))
+    # Counted beforehand, because `compress` holds each item while it asks about it.
+    counts = list(map(sys.getrefcount, objects))
+    return list(compress(objects, map(_HELD_ONCE.__lt__, counts)))
 
 
 def _calibrate() -> tuple[bool, int]:

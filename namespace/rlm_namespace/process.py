@@ -1,9 +1,12 @@
 """State that cells change outside their variables. Only differences from a fresh start are kept."""
 
+import builtins
+import contextlib
 import decimal
 import os
 import random
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,6 +22,7 @@ class ProcessState:
         self._inherited_path = list(sys.path)
         self._inherited_environment = dict(os.environ)
         self._environment: tuple[Any, dict[str, str | None]] = None, {}
+        self._inherited_filters = set(warnings.filters)
         # In the order of restoring. A capture that returns `None` has nothing new to say.
         self._aspects: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
             "cwd": (self._capture_cwd, lambda folder: os.chdir(self._home / folder)),
@@ -27,6 +31,9 @@ class ProcessState:
             "imports": (self.imports.capture, self.imports.restore),
             "random": (random.getstate, random.setstate),
             "numpy.random": (_capture_numpy_random, _restore_numpy_random),
+            "numpy.printing": (_capture_numpy_printing, _restore_numpy_printing),
+            "pandas": (_capture_pandas_options, _restore_pandas_options),
+            "warnings": (self._capture_warnings, _restore_warnings),
             "decimal": (_capture_decimal, _restore_decimal),
             "recursion limit": (sys.getrecursionlimit, sys.setrecursionlimit),
         }
@@ -82,6 +89,14 @@ class ProcessState:
             self._environment = dict(raw), changed
         return self._environment[1]
 
+    def _capture_warnings(self) -> Any:
+        return [
+            (action, _pattern(message), category.__name__, _pattern(module), line)
+            for one in warnings.filters
+            for action, message, category, module, line in [one]
+            if category.__module__ == "builtins" and one not in self._inherited_filters
+        ]
+
     def _restore_environment(self, changes: dict[str, str | None]) -> None:
         self._environment = None, changes
         for name, value in changes.items():
@@ -109,6 +124,61 @@ def _capture_numpy_random() -> Any:
 
 def _restore_numpy_random(state: Any) -> None:
     after_import("numpy.random", lambda module: module.set_state(state))
+
+
+def _simple(settings: dict[str, Any]) -> dict[str, Any]:
+    """Those that msgpack can hold."""
+    return {
+        name: value
+        for name, value in settings.items()
+        if value is None
+        or type(value) in (bool, float, str)
+        or (type(value) is int and abs(value) < 1 << 63)
+    }
+
+
+def _capture_numpy_printing() -> Any:
+    get_options = getattr(sys.modules.get("numpy"), "get_printoptions", None)
+    return get_options and _simple(get_options())
+
+
+def _restore_numpy_printing(state: Any) -> None:
+    options = {name: value for name, value in state.items() if value is not None}
+    after_import("numpy", lambda numpy: numpy.set_printoptions(**options))
+
+
+def _capture_pandas_options() -> Any:
+    # The public `get_option` searches by regular expression, and warns of deprecated names.
+    config = getattr(sys.modules.get("pandas._config.config"), "__dict__", {})
+    if not hasattr(sys.modules.get("pandas"), "test") or "_global_config" not in config:
+        return None
+    changed = {}
+    for name, option in config["_registered_options"].items():
+        value = config["_global_config"]
+        for part in name.split("."):
+            value = value[part]
+        if value is not option.defval:
+            changed[name] = value
+    return _simple(changed)
+
+
+def _restore_pandas_options(state: Any) -> None:
+    def apply(pandas: Any) -> None:
+        for name, value in state.items():
+            # Another version of pandas may not know it, which is no reason to fail the import.
+            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+                pandas.set_option(name, value)
+
+    after_import("pandas", apply)
+
+
+def _pattern(matcher: Any) -> str:
+    return str(getattr(matcher, "pattern", matcher) or "")
+
+
+def _restore_warnings(state: Any) -> None:
+    for action, message, category, module, line in reversed(state):
+        warnings.filterwarnings(action, message, getattr(builtins, category), module, line)
 
 
 def _capture_decimal() -> Any:

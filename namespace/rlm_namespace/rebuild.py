@@ -66,7 +66,9 @@ class Lost:
 
 
 def _refuse(self: Lost, *args: object, **kwargs: object) -> NoReturn:
-    raise LostValueError(f"this value did not survive the restart: {self._rlm_lost}")
+    error = LostValueError(f"this value did not survive the restart: {self._rlm_lost}")
+    vars(error)["_rlm_placeholder"] = self
+    raise error
 
 
 for _protocol in (
@@ -87,6 +89,17 @@ def module(name: str) -> types.ModuleType:
 
 def imported(module_name: str, qualname: str) -> Any:
     return functools.reduce(getattr, qualname.split("."), importlib.import_module(module_name))
+
+
+def module_globals(owner: types.ModuleType) -> dict[str, Any]:
+    # A pickle that named `vars` itself would be taken to reach every variable.
+    return vars(owner)
+
+
+def running_loop() -> Any:
+    import asyncio
+
+    return asyncio._get_running_loop()
 
 
 # Functions
@@ -167,14 +180,22 @@ def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
             type.__setattr__(ancestor, "__init_subclass__", hook)
 
 
-def empty_class(metaclass: type, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> Any:
-    """Make a class without its metaclass's or bases' hooks, which have already had their effect."""
+def empty_class(
+    metaclass: type, name: str, bases: tuple[type, ...], body: dict[str, Any], made: list[type]
+) -> Any:
+    """Make a class without its metaclass's or bases' hooks, which have already had their effect.
+
+    Pickle calls twice for a class that its own base refers to. `made` is the same list each time.
+    """
+    if made:
+        return made[0]
     native = native_base(metaclass)
     with _without_subclass_hooks(bases):
         cls = native.__new__(metaclass, name, bases, body)
     native.__init__(cls, name, bases, body)
     if isinstance(cls, abc.ABCMeta):
         abc._abc_init(cls)  # type: ignore[attr-defined]
+    made.append(cls)
     return cls
 
 
@@ -183,11 +204,15 @@ def fill_class(cls: type, attributes: dict[str, Any]) -> None:
         native_base(type(cls)).__setattr__(cls, name, value)
 
 
-def finish_class(cls: Any, state: tuple[None, dict[str, Any], Sequence[type]]) -> None:
-    _behaviour, data, virtual_subclasses = state
+def finish_class(cls: Any, state: tuple[None, dict[str, Any], Sequence[str], Any]) -> None:
+    _behaviour, data, order, registrations = state
     fill_class(cls, data)
-    for subclass in virtual_subclasses:
-        abc.ABCMeta.register(cls, subclass)
+    for name in order:
+        member = vars(cls)[name]
+        native_base(type(cls)).__delattr__(cls, name)
+        fill_class(cls, {name: member})
+    for abstract, subclass in registrations:
+        abc.ABCMeta.register(abstract, subclass)
 
 
 # Instances
@@ -290,12 +315,56 @@ def update(target: Any, contents: Any) -> None:
     target.update(contents)
 
 
-def memory_view(
-    owner: Any, offset: int, size: int, format: Any, shape: tuple[int, ...], readonly: bool
-) -> Any:
-    view = memoryview(owner).cast("B")[offset : offset + size]
-    view = view.cast(format, shape) if size else view
+def memory_view(owner: Any, span: slice, format: Any, shape: Any, step: int, readonly: bool) -> Any:
+    view = memoryview(owner).cast("B")[span]
+    view = view.cast(format, shape)[::step] if view.nbytes else view
     return view.toreadonly() if readonly else view
+
+
+def fill_parser_part(target: Any, attributes: dict[str, Any]) -> None:
+    from argparse import SUPPRESS
+
+    for name, value in attributes.items():
+        if type(value) is str and value == SUPPRESS:
+            attributes[name] = SUPPRESS
+    set_dict(target, attributes)
+
+
+def fill_queue(target: Any, items: list[Any]) -> None:
+    for item in items:
+        target.put(item)
+
+
+def future() -> Any:
+    import asyncio
+
+    return asyncio.Future(loop=running_loop())
+
+
+def finish_future(target: Any, outcome: tuple[BaseException | None, Any]) -> None:
+    error, result = outcome
+    if target.done():
+        return
+    if error is None:
+        target.set_result(result)
+    else:
+        target.set_exception(error)
+        target.exception()  # The process in which it failed has already warned of it.
+
+
+def configure_logger(logger: Any, state: tuple[int, bool, bool, list[Any], list[Any]]) -> None:
+    """Whatever this process has set up since it started is newer, and so is left alone."""
+    level, propagate, disabled, handlers, filters = state
+    if logger.level == (0 if logger.parent else 30):
+        logger.setLevel(level)
+    logger.propagate, logger.disabled = logger.propagate and propagate, logger.disabled or disabled
+    # A placeholder among the handlers would make every message an error.
+    usable = [
+        one
+        for one in handlers
+        if Lost not in (type(one), type(getattr(one, "__dict__", {}).get("stream")))
+    ]
+    logger.handlers, logger.filters = logger.handlers or usable, logger.filters or filters
 
 
 # numpy
@@ -327,6 +396,10 @@ def array_view(cls: type, owner: Any, offset: int, shape: Any, dtype: Any, strid
     if isinstance(owner, np.ndarray) and not owner.flags.forc:
         owner = owner.transpose(sorted(range(owner.ndim), key=lambda axis: -owner.strides[axis]))
     return np.ndarray.__new__(cls, shape, dtype, owner, offset, strides)
+
+
+def array_record(*place: Any) -> Any:
+    return array_view(*place)[()]
 
 
 def finish_array(target: Any, state: tuple[list[Any] | None, bool, dict[str, Any] | None]) -> None:

@@ -5,7 +5,7 @@ import types
 from typing import Any
 
 from rlm_namespace import rebuild
-from rlm_namespace.reducers import arrays, definitions, instances, resources, stdlib
+from rlm_namespace.reducers import arrays, definitions, instances, runtime, stdlib
 from rlm_namespace.reducers.protocol import Context, Reduced, Reducer, qualified
 from rlm_namespace.reducers.singletons import is_library
 
@@ -33,9 +33,8 @@ def reducer_for(cls: type) -> Reducer:
     for family, reducer in _FAMILIES.items():
         if issubclass(cls, family):
             return reducer
-    if kind := resources.kind_of(cls):
-        return lambda value, context: context.lose(value, kind)
-    return arrays.reducer_for(cls) or _registered(cls) or _by_protocol(cls)
+    special = runtime.reducer_for(cls) or arrays.reducer_for(cls)
+    return special or _registered(cls) or _by_protocol(cls)
 
 
 def _registered(cls: type) -> Reducer | None:
@@ -56,6 +55,10 @@ def _by_protocol(cls: type) -> Reducer:
     owners = instances.hook_owners(cls)
     if issubclass(cls, BaseException) and all(base.__module__ == "builtins" for base in owners):
         return instances.exception
+    if [qualified(base) for base in owners] in (["ast.AST"], ["_ast.AST"]):
+        return instances.syntax_node
+    if not owners and "argparse._AttributeHolder" in map(qualified, cls.__mro__):
+        return stdlib.parser_part
     if issubclass(cls, enum.Enum):
         # An imported enum already has its members. One made in a cell is rebuilt with them.
         imported = definitions.importable(cls)

@@ -53,6 +53,19 @@ def ndarray(value: Any, context: Context) -> Any:
     return _finished(rebuild.array_view, args, value, None)
 
 
+def _record(value: Any, context: Context) -> Any:
+    """One element of a structured array writes through to it."""
+    import numpy as np
+
+    owner = _owner(value)
+    if not isinstance(owner, np.ndarray) or value.dtype.hasobject or not _dense(owner):
+        return own_reduction(value, context)
+    offset = _address(np.asarray(value)) - _address(owner)
+    if not 0 <= offset < owner.nbytes:
+        return own_reduction(value, context)
+    return rebuild.array_record, (np.ndarray, owner, offset, (), value.dtype, ())
+
+
 def _with_own_memory(value: Any, context: Context) -> Any:
     import numpy as np
 
@@ -101,6 +114,8 @@ def reducer_for(cls: type) -> Reducer | None:
         reduces = next(base for base in cls.__mro__ if "__reduce__" in vars(base))
         ordinary = reduces.__module__.partition(".")[0] == "numpy"
         return ndarray if ordinary and cls.__name__ != "MaskedConstant" else None
+    if numpy and issubclass(cls, numpy.void):
+        return _record
     if str(cls.__module__).startswith("pandas.core.internals"):
         if cls.__name__ == "SingleBlockManager":
             return _pandas_column

@@ -1,10 +1,14 @@
 """Functions, classes and modules: by name where they can be imported, and otherwise by value."""
 
 import abc
+import collections.abc
 import functools
 import gc
 import linecache
 import marshal
+import numbers
+import operator
+import os
 import sys
 import types
 from collections.abc import Iterator
@@ -22,6 +26,12 @@ _CLASS_HEADER = ("__module__", "__doc__", "__slots__")
 _BEHAVIOUR = (types.FunctionType, classmethod, staticmethod, property)
 # Built-in types whose own names lead nowhere are published under other names here.
 _TYPE_DIRECTORIES = ("types", "_collections_abc", "_thread", "weakref")
+_STANDARD_ABCS = [
+    cls
+    for module in (collections.abc, numbers, os)
+    for name, cls in vars(module).items()
+    if isinstance(cls, abc.ABCMeta) and not name.startswith("_")
+]
 
 
 def importable(value: object, qualname: str | None = None) -> bool:
@@ -52,7 +62,7 @@ def function(value: types.FunctionType, context: Context) -> Any:
         # A library's wrapper must see its module's live dict. A copy would miss later changes.
         owner = context.scratch.get(id(namespace)) or sys.modules.get(namespace.get("__name__"))
         if getattr(owner, "__dict__", None) is namespace:
-            namespace = Reduced(vars, (owner,))
+            namespace = Reduced(rebuild.module_globals, (owner,))
     args = code, namespace, value.__closure__, _source(code.co_filename, context)
     state = {name: getattr(value, name) for name in _FUNCTION_ATTRIBUTES if hasattr(value, name)}
     return with_state(rebuild.function, args, rebuild.finish_function, (state, carried))
@@ -144,6 +154,8 @@ def klass(value: type, context: Context) -> Any:
         for name, found in vars(sys.modules[directory]).items():
             if found is value:
                 return rebuild.imported, (directory, name)
+    if found := _ctypes_class(value):
+        return found
     if not value.__flags__ & _HEAP_TYPE or rebuild.native_base(value) is value:
         return context.lose(value, f"class {value.__name__}, which cannot be imported")
 
@@ -152,22 +164,52 @@ def klass(value: type, context: Context) -> Any:
     for name, member in vars(value).items():
         if name in _CLASS_HEADER and not isinstance(member, _BEHAVIOUR):
             header[name] = member
-        if isinstance(member, _BEHAVIOUR):
+        if name in ("_fields_", "_pack_", "_type_", "_length_") and _is_ctypes(value):
+            header[name] = member  # They fix the layout, and cannot be set again.
+        elif isinstance(member, _BEHAVIOUR):
             behaviour[name] = member
         elif not _made_with_class(name, member, value):
             data[name] = member
     context.uses |= _names_in_annotations(data.get("__annotations__"))
 
     # Methods go in first: the data may hold instances, which need `__hash__` or `__setstate__`.
-    state = Reduced(rebuild.fill_class, (value, behaviour)), data, _virtual_subclasses(value)
-    args = type(value), value.__name__, value.__bases__, header
+    order = [name for name in vars(value) if name in data or name in behaviour]
+    order = [name for name in order if not name.startswith("__")] if data and behaviour else []
+    state = Reduced(rebuild.fill_class, (value, behaviour)), data, order, _registrations(value)
+    made = context.scratch.setdefault(("class", id(value)), [])
+    args = type(value), value.__name__, value.__bases__, header, made
     return with_state(rebuild.empty_class, args, rebuild.finish_class, state)
 
 
+def _is_ctypes(cls: type) -> bool:
+    return any(base.__name__ == "_CData" and base.__module__ == "_ctypes" for base in cls.__mro__)
+
+
+def _ctypes_class(value: Any) -> Any:
+    """ctypes publishes neither its metaclasses nor the array types that `c_int * 2` makes."""
+    if (ctypes := sys.modules.get("ctypes")) is None:
+        return None
+    for example in (ctypes.Structure, ctypes.Union, ctypes.Array, ctypes.c_int):
+        if value is type(example):
+            return rebuild.imported, ("ctypes", f"{example.__name__}.__class__")
+    if issubclass(value, ctypes.Array) and value is value._type_ * value._length_:
+        return operator.mul, (value._type_, value._length_)
+    return None
+
+
 def _made_with_class(name: str, member: Any, cls: type) -> bool:
+    if type(member).__name__ == "CField":
+        return _is_ctypes(cls)
     slot = type(member) in (types.MemberDescriptorType, types.GetSetDescriptorType)
     # `copyreg` caches slot names on a class when it first pickles an instance.
     return name in ("_abc_impl", "__slotnames__") or (slot and member.__objclass__ is cls)
+
+
+def _registrations(cls: type) -> list[tuple[type, type]]:
+    """The calls of `ABC.register` that name this class, on either side."""
+    dump = abc._get_dump  # type: ignore[attr-defined]
+    abstract = [one for one in _STANDARD_ABCS if any(ref() is cls for ref in dump(one)[0])]
+    return [(one, cls) for one in abstract] + [(cls, one) for one in _virtual_subclasses(cls)]
 
 
 def _virtual_subclasses(cls: type) -> list[type]:

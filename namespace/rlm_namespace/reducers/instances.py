@@ -8,6 +8,7 @@ go around all of them.
 import copyreg
 import enum
 import pickle
+import sys
 import types
 import typing
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -19,6 +20,10 @@ from rlm_namespace.reducers.protocol import Context, Reducer, with_state
 
 HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
 _ATOMS = frozenset({str, int, float, bool, bytes, complex, types.NoneType})
+_ATOM_IDS = frozenset(map(id, _ATOMS))
+_NEW = copyreg.__newobj__  # type: ignore[attr-defined]
+QUICK = ("bare_instance", "bare_slots", "bare_tuple", "syntax_node")
+"""The reducers that cannot fail."""
 
 # Values that are given to `__new__`, read without calling a subclass's overrides.
 _IMMUTABLE: dict[type, Callable[[Any], tuple[Any, ...]]] = {
@@ -29,6 +34,7 @@ _IMMUTABLE: dict[type, Callable[[Any], tuple[Any, ...]]] = {
     bytes: bytes.__getnewargs__,
     int: int.__getnewargs__,
     float: float.__getnewargs__,
+    complex: complex.__getnewargs__,
 }
 # Contents that are put in afterwards. A subclass comes before its base.
 _MUTABLE: dict[type, Callable[[Any], Any]] = {
@@ -60,7 +66,8 @@ def reducer_for(cls: type) -> Reducer | None:
         return None
     slots = copyreg._slotnames(cls)  # type: ignore[attr-defined]
     # A C type may keep state of its own without defining `__new__`.
-    if native is object and cls.__basicsize__ > object.__basicsize__ + 8 * (len(slots) + 2):
+    pointers = len(slots) + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0)
+    if native is object and cls.__basicsize__ > object.__basicsize__ + 8 * pointers:
         return None
     new_args = _IMMUTABLE.get(native, _IMMUTABLE[object])
     hashed = isinstance(cls.__hash__, types.FunctionType)
@@ -81,7 +88,77 @@ def reducer_for(cls: type) -> Reducer | None:
             return with_state(maker, args, rebuild.fill_instance, (attributes, filled, "", None))
         return with_state(maker, args, rebuild.set_dict, attributes)
 
+    if native is tuple and not has_dict and not hashed:
+        return _tuple_reducer(cls)
+    if native is object and container is None and has_dict != bool(slots) and _builds_plainly(cls):
+        if has_dict:
+            return _dict_reducer(cls, hashed, reduce)
+        if not hashed and cls.__setattr__ is object.__setattr__:
+            return _slots_reducer(cls, slots) or reduce
     return reduce
+
+
+def _builds_plainly(cls: Any) -> bool:
+    """Whether pickle's own opcodes, which are thrice as fast, would run none of the class's code."""
+    return (
+        cls.__new__ is object.__new__
+        and cls.__getattribute__ is object.__getattribute__
+        and not any("__getattr__" in vars(base) for base in cls.__mro__)
+        and all(
+            type(vars(base)["__dict__"]) is types.GetSetDescriptorType
+            for base in cls.__mro__
+            if "__dict__" in vars(base)
+        )
+        and not any("__class__" in vars(base) for base in cls.__mro__[:-1])
+    )
+
+
+def _own_dict_count() -> int:
+    """The reference count, as a reducer sees it, of a dict that only its instance holds."""
+    holder = type("Holder", (), {})()
+    attributes = holder.__dict__
+    return sys.getrefcount(attributes)
+
+
+_OWN_DICT = _own_dict_count()
+
+
+def _dict_reducer(cls: type, hashed: bool, carefully: Reducer) -> Reducer:
+    args, references, simple = (cls,), sys.getrefcount, _ATOM_IDS.issuperset
+
+    def bare_instance(value: Any, context: Context) -> Any:
+        attributes = value.__dict__
+        # Pickle copies the dict, and fills it too late for a cycle that needs the hash.
+        if references(attributes) > _OWN_DICT or (
+            hashed and not simple(map(id, map(type, attributes.values())))
+        ):
+            return carefully(value, context)
+        return _NEW, args, attributes
+
+    return bare_instance
+
+
+def _slots_reducer(cls: type, slots: list[str]) -> Reducer | None:
+    if any(type(getattr(cls, name, None)) is not types.MemberDescriptorType for name in slots):
+        return None
+    args = (cls,)
+
+    def bare_slots(value: Any, context: Context) -> Any:
+        return _NEW, args, (None, _slot_values(value, slots))
+
+    return bare_slots
+
+
+def _tuple_reducer(cls: type) -> Reducer:
+    def bare_tuple(value: Any, context: Context) -> Any:
+        return tuple.__new__, (cls, tuple(tuple.__iter__(value)))
+
+    return bare_tuple
+
+
+def syntax_node(value: Any, context: Context) -> Any:
+    """Its own reduction calls `__init__`, which is slow and, from Python 3.13, warns."""
+    return _NEW, (type(value),), value.__dict__
 
 
 def _slot_values(value: object, slots: list[str]) -> dict[str, Any]:
@@ -99,6 +176,8 @@ def _settled(value: Any, depth: int) -> bool:
     cls = type(value)
     if type(cls) is type and cls in _ATOMS:
         return True
+    if cls is tuple or cls is frozenset:  # A cycle cannot pass through these alone.
+        return all(_settled(part, depth) for part in value)
     if depth == 0:
         return False
     if issubclass(cls, tuple | frozenset | list | dict):
@@ -119,6 +198,8 @@ def exception(value: BaseException, context: Context) -> Any:
     attributes = dict(*state) | _slot_values(value, copyreg._slotnames(cls))  # type: ignore[attr-defined]
     for name in ("args", "__cause__", "__context__", "__suppress_context__"):
         attributes[name] = getattr(value, name)
+    if isinstance(value, AttributeError | NameError):
+        attributes["name"] = value.name
     return with_state(
         rebuild.exception, (cls, args), rebuild.fill_instance, (None, attributes, "", None)
     )

@@ -53,6 +53,7 @@ class Singletons:
                 self.places[id(value)] = name, attribute
 
     def place_of(self, value: object) -> tuple[str, str] | None:
-        module_name, attribute = place = self.places[id(value)]
+        module_name, attribute = self.places[id(value)]
         held = getattr(sys.modules.get(module_name), "__dict__", {}).get(attribute)
-        return place if held is value else None
+        # A new tuple each time: one that two pickles held would tie them together.
+        return (module_name, attribute) if held is value else None

@@ -1,9 +1,12 @@
 """Standard-library objects that pickle refuses, or copies where it should share."""
 
+import functools
 import gc
+import operator
 import pickle
 import re
 import struct
+import sys
 import types
 from collections import OrderedDict
 from functools import cache
@@ -12,6 +15,8 @@ from typing import Any
 from rlm_namespace import rebuild
 from rlm_namespace.reducers.definitions import importable
 from rlm_namespace.reducers.protocol import Context, Reducer, with_state
+
+_ANY_LAYOUT = 0x11C  # PyBUF_FULL_RO
 
 
 def _dict_view(value: Any, context: Context) -> Any:
@@ -25,18 +30,51 @@ def _mapping_proxy(value: Any, context: Context) -> Any:
     return types.MappingProxyType, (gc.get_referents(value)[0],)
 
 
-def _memory_view(value: memoryview, context: Context) -> Any:
-    from ctypes import addressof, c_char
+def _address(memory: Any) -> int:
+    """Where the first item lies. `from_buffer` would refuse a read-only or strided view."""
+    import ctypes
 
-    owner, offset = value.obj, 0
-    if value.readonly and type(owner) is bytes or not value.nbytes:  # noqa: RUF021
-        owner = owner if value.nbytes == len(owner) and value.contiguous else value.tobytes()  # type: ignore[arg-type]
-    elif not value.c_contiguous:
+    buffer = (ctypes.c_size_t * 16)()  # Room for a `Py_buffer`, which begins with the address.
+    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(memory), buffer, _ANY_LAYOUT)
+    address = int(buffer[0])
+    ctypes.pythonapi.PyBuffer_Release(buffer)
+    return address
+
+
+def _memory_view(value: Any, context: Context) -> Any:
+    owner, start, size, shape, step = value.obj, 0, value.nbytes, value.shape, 1
+    if not size:
+        owner = b""
+    elif not memoryview(owner).c_contiguous or (value.ndim > 1 and not value.c_contiguous):
         return context.lose(value, "strided memoryview")
-    elif value.nbytes != memoryview(owner).nbytes:
-        offset = addressof(c_char.from_buffer(value)) - addressof(c_char.from_buffer(owner))
-    args = owner, offset, value.nbytes, value.format, value.shape, value.readonly
-    return rebuild.memory_view, args
+    else:
+        start = _address(value) - _address(owner)
+    if size and not value.c_contiguous:
+        step = value.strides[0] // value.itemsize
+        shape = (abs(step) * (len(value) - 1) + 1,)
+        size = shape[0] * value.itemsize
+        start -= size - value.itemsize if step < 0 else 0
+    span = slice(start, start + size)
+    return rebuild.memory_view, (owner, span, value.format, shape, step, value.readonly)
+
+
+def _simple_queue(value: Any, context: Context) -> Any:
+    """Its items cannot be read without taking them, except by the garbage collector."""
+    held = [one for one in gc.get_referents(value) if one is not type(value)]
+    items = held if sys.version_info >= (3, 13) else held[0]
+    return with_state(type(value), (), rebuild.fill_queue, items[len(items) - value.qsize() :])
+
+
+def _sort_key(value: Any, context: Context) -> Any:
+    compare, *wrapped = (one for one in gc.get_referents(value) if one is not type(value))
+    if wrapped:
+        return operator.call, (functools.cmp_to_key(compare), *wrapped)
+    return functools.cmp_to_key, (compare,)
+
+
+def parser_part(value: Any, context: Context) -> Any:
+    """argparse compares one of its strings by identity."""
+    return with_state(rebuild.instance, (type(value),), rebuild.fill_parser_part, vars(value))
 
 
 def _reentrant_lock(value: Any, context: Context) -> Any:
@@ -156,6 +194,9 @@ REDUCERS: dict[str, Reducer] = {
     "weakref.WeakValueDictionary": _weak_mapping,
     "_weakrefset.WeakSet": _weak_set,
     "_contextvars.ContextVar": _context_variable,
+    "_queue.SimpleQueue": _simple_queue,
+    "random.SystemRandom": lambda value, context: (type(value), ()),
+    "functools.KeyWrapper": _sort_key,
     "re.Match": _match,
     "_struct.Struct": lambda value, context: (struct.Struct, (value.format,)),
     "typing.TypeVar": _type_parameter,

@@ -1,0 +1,55 @@
+"""Objects that belong to the running process: its streams, its loggers and its event loop."""
+
+import asyncio
+import logging
+import sys
+from typing import Any
+
+from rlm_namespace import rebuild
+from rlm_namespace.reducers import resources
+from rlm_namespace.reducers.protocol import Context, Reducer, with_state
+
+
+def _file(value: Any, context: Context) -> Any:
+    for name in ("stdout", "stderr", "stdin", "__stdout__", "__stderr__", "__stdin__"):
+        if value is getattr(sys, name) and _is_standard(value):
+            return rebuild.imported, ("sys", name)
+    return context.lose(value, "file")
+
+
+def _is_standard(stream: Any) -> bool:
+    """A cell may have bound `sys.stdout` to a file of its own."""
+    return stream.fileno() <= 2 if type(stream).__module__ == "_io" else True
+
+
+def _event_loop(value: Any, context: Context) -> Any:
+    if value is asyncio._get_running_loop():
+        return rebuild.running_loop, ()
+    return context.lose(value, "event loop")
+
+
+def _future(value: Any, context: Context) -> Any:
+    if not value.done() or value.cancelled():
+        return context.lose(value, "task")
+    # `exception()` would silence the warning that nobody retrieved it.
+    outcome = value._exception, value._result
+    return with_state(rebuild.future, (), rebuild.finish_future, outcome)
+
+
+def _logger(value: logging.Logger, context: Context) -> Any:
+    found = (logging.getLogger, (value.name,)) if value.parent else (logging.getLogger, ())
+    if value.parent and logging.root.manager.loggerDict.get(value.name) is not value:
+        found = rebuild.call, (type(value), (value.name,), {})  # type: ignore[assignment]
+    state = value.level, value.propagate, value.disabled, list(value.handlers), list(value.filters)
+    return with_state(*found, rebuild.configure_logger, state)
+
+
+_KINDS: dict[str | None, Reducer] = {"file": _file, "event loop": _event_loop, "task": _future}
+
+
+def reducer_for(cls: type) -> Reducer | None:
+    if issubclass(cls, logging.Logger):
+        return _logger
+    if kind := resources.kind_of(cls):
+        return _KINDS.get(kind) or (lambda value, context: context.lose(value, kind))
+    return None
