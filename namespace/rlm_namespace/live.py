@@ -5,7 +5,7 @@ class never keeps a deleted value alive.
 """
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from itertools import compress
@@ -59,7 +59,7 @@ class Namespace:
         for group in groups_in(records):
             entry = self._enter(group)
             if group.eager:
-                self._load(entry, set(group.names))
+                self._load(entry, set())
         return notices
 
     def bindings(self) -> Iterator[tuple[Binding, bool]]:
@@ -78,24 +78,42 @@ class Namespace:
     def reach(self, names: Iterable[str]) -> None:
         """Load these names and all that their code can get at, and count them as changed."""
         with self._lock:
-            names = set(names)
-            queue = [self._entries[name] for name in sorted(names & self._entries.keys())]
-            everything, seen = EVERYTHING in names, set()
-            while queue or everything:
-                if everything:
-                    queue, everything = list(self._entries.values()), False
-                    names.add(EVERYTHING)
-                elif (entry := queue.pop()) not in seen:
-                    if not entry.loaded and not self._load(entry, names):
-                        continue
+            wanted = set(names)
+            entries = self._closure(wanted)
+            failed = [e for e in entries if not e.loaded and not self._load(e, set())]
+            # Where groups need each other, the first may have failed for want of the second.
+            for entry in failed:
+                self._load(entry, wanted)
+            self._touched.update(entry for entry in entries if entry.loaded)
+
+    def _closure(self, names: set[str]) -> list[_Entry]:
+        """Adds to `names` all that they reach. What a group uses is listed before that group.
+
+        Loading runs hooks such as `__setstate__`, and those need their globals.
+        """
+        order: list[_Entry] = []
+        seen: set[_Entry] = set()
+
+        def named(some: Collection[str]) -> list[_Entry]:
+            return [self._entries[name] for name in sorted(some) if name in self._entries]
+
+        def visit(roots: list[_Entry]) -> None:
+            stack = [(entry, False) for entry in reversed(roots)]
+            while stack:
+                entry, ready = stack.pop()
+                if ready:
+                    order.append(entry)
+                elif entry not in seen:
                     seen.add(entry)
-                    if entry.loaded:
-                        self._touched.add(entry)
-                    uses = entry.group.uses
-                    everything = EVERYTHING in uses and EVERYTHING not in names
-                    names.update(uses)
-                    queue += filter(None, map(self._entries.get, uses))
-                    queue += filter(None, map(self._holders.get, entry.holds))
+                    names.update(entry.group.uses)
+                    held = filter(None, map(self._holders.get, entry.holds))
+                    stack.append((entry, True))
+                    stack += [(other, False) for other in (*named(entry.group.uses), *held)]
+
+        visit(named(names))
+        if EVERYTHING in names:
+            visit(list(self._entries.values()))
+        return order
 
     def touch_all(self) -> None:
         """Count every loaded value as changed: a library may hold a callback that changed one."""

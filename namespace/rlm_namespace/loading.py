@@ -57,31 +57,50 @@ def load(
         try:
             if group.python not in ("", PYTHON):
                 raise StoreError(wrong_python(group.python))
-            return _read(group, start(_Unpickler))
+            return _read(group, start(_Unpickler), namespace)
         except (ImportError, StoreError):
             if group.slots == 1:  # There is nothing beside it to salvage.
                 raise
         except (Exception, SystemExit):
             pass
-        return _salvage(group, lambda: start(Salvager))
+        return _salvage(group, lambda: start(Salvager), namespace)
     finally:
         rebuild.destination.reset(token)
         if collecting:
             gc.enable()
 
 
-def _read(group: Group, unpickler: Any) -> dict[str, Any]:
-    values = [unpickler.load() for _ in range(group.slots)]
-    return {binding.name: values[binding.slot] for binding in group.bindings}
+def _read(group: Group, unpickler: Any, namespace: dict[str, Any]) -> dict[str, Any]:
+    """Each name is lent to the globals once it is ready, for the hooks of those that follow."""
+    names: list[list[str]] = [[] for _ in range(group.slots)]
+    for binding in group.bindings:
+        names[binding.slot].append(binding.name)
+    waiting = {n: namespace[n] for n in group.names if type(namespace.get(n)) is rebuild.Lost}
+    values, lent = {}, []
+    try:
+        for slot in names:
+            value = unpickler.load()
+            for name in slot:
+                values[name] = value
+                if group.python and (name in waiting or name not in namespace):
+                    namespace[name] = value
+                    lent.append(name)
+    finally:
+        for name in lent:
+            namespace.pop(name, None)
+        namespace.update(waiting)
+    return values
 
 
-def _salvage(group: Group, start: Callable[[], Salvager]) -> dict[str, Any]:
+def _salvage(
+    group: Group, start: Callable[[], Salvager], namespace: dict[str, Any]
+) -> dict[str, Any]:
     doomed: dict[int, rebuild.Lost] = {}
     known = -1
     while known < len(doomed):
         known, salvager = len(doomed), start()
         salvager.python, salvager.doomed = group.python or PYTHON, doomed
-        values = _read(group, salvager)
+        values = _read(group, salvager, namespace)
     reasons = {name: why for name, value in values.items() if (why := salvager.failure_in(value))}
     if reasons:
         raise PartialLoadError(reasons, {n: v for n, v in values.items() if n not in reasons})
@@ -92,20 +111,24 @@ def load_alone(name: str, groups: Iterable[Group], blobs: Blobs) -> Any:
     """One value outside any kernel, with the globals that its functions need."""
     owners = {held: group for group in groups for held in group.names}
     namespace: dict[str, Any] = {"__name__": "__main__", rebuild.AWAITABLE: lambda call: call}
-    wanted, seen = [name], set()
-    for current in wanted:
+    seen = set()
+
+    def visit(current: str) -> None:
         if (group := owners.get(current)) is None or group.key in seen:
-            continue
+            return
         seen.add(group.key)
+        if group.python:  # Its hooks may need these while it loads.
+            for used in owners if EVERYTHING in group.uses else group.uses:
+                visit(used)
         try:
-            namespace |= load(group, blobs, namespace)
+            namespace.update(load(group, blobs, namespace))
         except Exception as error:
             sound = error.values if isinstance(error, PartialLoadError) else {}
             if current == name and name not in sound:
                 raise LostValueError(f"{name} cannot be loaded: {describe(error)}") from error
-            namespace |= dict.fromkeys(group.names, rebuild.Lost(describe(error))) | sound
-        if group.python:
-            wanted += owners if EVERYTHING in group.uses else group.uses
+            namespace.update(dict.fromkeys(group.names, rebuild.Lost(describe(error))) | sound)
+
+    visit(name)
     if type(value := namespace[name]) is rebuild.Lost:
         raise LostValueError(f"{name} could not be saved: {value._rlm_lost}")
     return value

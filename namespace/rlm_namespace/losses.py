@@ -15,6 +15,7 @@ _WALK_LIMIT = 5000
 class Losses:
     def __init__(self) -> None:
         self._first_seen: dict[int, tuple[int, weakref.ref[Any]]] = {}
+        self._unwatched: dict[tuple[int, str], int] = {}
         self._files: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def describe(self, value: object, what: str, cell: int) -> str:
@@ -25,7 +26,10 @@ class Losses:
                 self._first_seen[key] = cell, watcher
                 if what == "file":
                     self._files[key] = value
-        made = self._first_seen[key][0] if key in self._first_seen else cell
+        if key in self._first_seen:
+            made = self._first_seen[key][0]
+        else:  # Holding it would keep a connection open, so its address has to stand for it.
+            made = self._unwatched.setdefault((key, what), cell)
         return f"{what} from cell {made}" if made else what
 
     def close_files(self) -> None:

@@ -1,0 +1,186 @@
+"""Generated programs give the same values and identities with resumes as without."""
+
+import itertools
+import re
+import sys
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+from rlm_namespace.blobs import Blobs
+from rlm_namespace.chunks import ChunkStore, read_chunk
+from rlm_namespace.draft import Workshop
+from rlm_namespace.live import Namespace
+from rlm_namespace.reach import EVERYTHING, names_in_cell
+from tests.support import run
+
+RESUME = "# resume"
+PRELUDE = """
+import numpy as np
+class Box:
+    made = []
+    def __init__(self, item): self.item = item
+    def append(self, item): self.item = item
+    def __getitem__(self, index): return self.item
+class Slim:
+    __slots__ = ("item",)
+    def append(self, item): self.item = item
+    def __getitem__(self, index): return self.item
+def closure(held):
+    def swap(new=None):
+        nonlocal held
+        old, held = held, new
+        return old
+    return swap
+a, b, c, d, arr = [], [[1]], Box([2]), [3], np.arange(12.0)
+view = arr[::2]
+def f(new=None): return a
+g = closure(b)
+"""
+# X, Y and Z stand for variables, F for a function, V and W for arrays, and N for a number.
+STATEMENTS = [
+    *("X = [N]", "X = Y", "X = [Y, Z]", "X = [{'k': Y}, (Z, N)]", "X = Y[-1]", "X, Y = Y, X"),
+    *("X = ['big' * 100_000, Y]", "X = [bytes(5000), Y]", "X = [V, F]", "X = Box(Y)"),
+    *("X = Slim(); X.item = Y", "X.append(Y)", "X.append([N])", "X[-1].append(N)", "X.pop()"),
+    *("X = vars(Y)", "X['item'] = [N]", "Box.made.append(X)", "X = Box.made.pop()", "del X"),
+    *("F = closure(X)", "F = X.append", "F = lambda new=None, old=X: old", "X = F(Y)", "F([N])"),
+    "def F(new=None):\n    X.append(new)\n    return Y",
+    "def F(new=None):\n    global X\n    X = new",
+    "class Box(Box):\n    def append(self, item): super().append([item, X])",
+    *("V = np.arange(N + 4.0)", "V = np.zeros(40_000)", "V = W[1:]", "V = W[::-1]"),
+    *("V = W.copy()", "V[0] = N", "V += 1", "del V", "1 / 0", "globals()[chr(97)].append(N)"),
+]
+CHOICES = {"X": "abcd", "Y": "abcd", "Z": "abcd", "F": "fg", "N": "12345"}
+CHOICES |= dict.fromkeys("VW", ("arr", "view"))
+
+# Numbers every mutable object in the order that it is met, so that equal output means equal shape.
+DESCRIBE = """
+def describe(namespace):
+    import numpy, types, zlib
+    numbers, kept = {}, []
+    def walk(it):
+        if isinstance(it, (str, bytes)): return zlib.crc32(repr(it).encode())
+        if it is None or isinstance(it, (int, float)): return repr(it)
+        if isinstance(it, tuple): return tuple(map(walk, it))
+        if id(it) in numbers: return f"#{numbers[id(it)]}"
+        numbers[id(it)] = len(kept)
+        kept.append(it)
+        if isinstance(it, list): return [*map(walk, it)]
+        if isinstance(it, dict): return {key: walk(item) for key, item in it.items()}
+        if isinstance(it, numpy.ndarray): return zlib.crc32(it.tobytes()), walk(it.base)
+        if isinstance(it, types.FunctionType):
+            cells = tuple(cell.cell_contents for cell in it.__closure__ or ())
+            return it.__name__, it.__globals__ is namespace, walk(it.__defaults__), walk(cells)
+        if hasattr(it, "__self__"): return it.__name__, walk(it.__self__)
+        if isinstance(it, type):
+            return it.__name__, walk(vars(it).get("made")), it is object or walk(it.__base__)
+        return walk(type(it)), walk(getattr(it, "__dict__", None)), walk(getattr(it, "item", None))
+    names = "a b c d f g arr view Box".split()
+    return repr({name: walk(namespace[name]) for name in names if name in namespace})
+"""
+
+
+@st.composite
+def statements(draw):
+    text = draw(st.sampled_from(STATEMENTS))
+    letters = re.compile(r"\b[A-Z]\b")
+    chosen = {
+        one: draw(st.sampled_from(CHOICES[one])) for one in sorted(set(letters.findall(text)))
+    }
+    return letters.sub(lambda match: chosen[match[0]], text)
+
+
+cells = st.lists(statements(), min_size=1, max_size=3).map("\n".join)
+
+
+def programs(resumes):
+    stretches = st.lists(st.lists(cells, min_size=2, max_size=8), min_size=2, max_size=resumes + 1)
+    return stretches.map(lambda parts: [PRELUDE, *(c for part in parts for c in (*part, RESUME))])
+
+
+def seeded(examples, **options):
+    quiet = {"deadline": None, "suppress_health_check": list(HealthCheck)}
+    return settings(max_examples=examples, derandomize=True, database=None, **quiet, **options)
+
+
+def attempt(code, namespace):
+    try:
+        exec(code, namespace)
+    except Exception as error:
+        return type(error).__name__
+    return None
+
+
+def describe(namespace):
+    exec(DESCRIBE, scope := {})
+    return scope["describe"](namespace)
+
+
+def uninterrupted(program):
+    namespace = {"__name__": "__main__"}
+    errors = [attempt(code, namespace) for code in program if code != RESUME]
+    return errors, describe(namespace)
+
+
+def in_process(program, folder):
+    """The kernel's steps around each cell, without a kernel."""
+    records, errors = {}, []
+
+    def start():
+        store = ChunkStore(folder / "chunks")
+        store.read = lambda address: read_chunk(folder / address.hex(), address)
+        fresh = Namespace(Workshop({"__name__": "__main__"}, Blobs(store, folder)))
+        fresh.restore({key: body for key, body in records.items() if body is not None})
+        return fresh
+
+    live = start()
+    for number, code in enumerate(program, 1):
+        if code == RESUME:
+            live = start()
+            continue
+        live.reach(names_in_cell(code))
+        errors.append(attempt(code, live.shop.globals))
+        records |= live.save(number)
+    live.reach([EVERYTHING])
+    return errors, describe(live.shop.globals)
+
+
+def in_kernels(program, session, resume):
+    errors = []
+    for code in program:
+        if code == RESUME:
+            session = resume(session)
+        else:
+            error = session.execute(code).error
+            errors.append(error and error.type)
+    run(session, DESCRIBE)
+    described = session.execute("print(describe(globals()))").stdout.strip()
+    session.close()
+    return errors, described
+
+
+@pytest.mark.parametrize("examples", [120, pytest.param(4000, marks=pytest.mark.long)])
+@pytest.mark.timeout(1800)
+def test_resumes_change_nothing_in_a_namespace(examples, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))  # Each namespace adds a finder.
+
+    @seeded(examples)
+    @given(programs(resumes=4))
+    def check(program):
+        assert in_process(program, tmp_path) == uninterrupted(program)
+
+    check()
+
+
+@pytest.mark.parametrize("examples", [6, pytest.param(100, marks=pytest.mark.long)])
+@pytest.mark.timeout(1800)
+def test_resumes_change_nothing_in_a_kernel(examples, open_session, resume):
+    names = (f"program-{number}" for number in itertools.count())
+
+    @seeded(examples, phases=[Phase.generate])  # Shrinking would take hundreds of kernels.
+    @given(programs(resumes=2))
+    def check(program):
+        assert in_kernels(program, open_session(next(names)), resume) == uninterrupted(program)
+
+    check()
