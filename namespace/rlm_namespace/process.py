@@ -94,7 +94,8 @@ class ProcessState:
             (action, _pattern(message), category.__name__, _pattern(module), line)
             for one in warnings.filters
             for action, message, category, module, line in [one]
-            if category.__module__ == "builtins" and one not in self._inherited_filters
+            if isinstance(category, type) and category.__module__ == "builtins"
+            if one not in self._inherited_filters
         ]
 
     def _restore_environment(self, changes: dict[str, str | None]) -> None:

@@ -19,7 +19,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, Generic, NoReturn
 
 from rlm_namespace.errors import LostValueError
 
@@ -170,6 +170,7 @@ def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
         for base in bases
         for ancestor in base.__mro__
         if isinstance(hook := vars(ancestor).get("__init_subclass__"), classmethod)
+        or (hook and ancestor is Generic)  # Its hook is written in C from Python 3.12.
     }
     for ancestor in hooks:
         type.__setattr__(ancestor, "__init_subclass__", classmethod(lambda cls: None))
@@ -200,8 +201,10 @@ def empty_class(
 
 
 def fill_class(cls: type, attributes: dict[str, Any]) -> None:
+    native = native_base(type(cls))
+    assign = setattr if native is type(cls) else native.__setattr__
     for name, value in attributes.items():
-        native_base(type(cls)).__setattr__(cls, name, value)
+        assign(cls, name, value)
 
 
 def finish_class(cls: Any, state: tuple[None, dict[str, Any], Sequence[str], Any]) -> None:
@@ -284,6 +287,18 @@ def exception(cls: type, args: tuple[Any, ...]) -> Any:
 
 def call(maker: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return maker(*args, **kwargs)
+
+
+def type_alias(name: str, module_name: str, value: list[Any]) -> Any:
+    """Only the `type` statement makes a lazy alias, and only a lazy one can refer to itself."""
+    scope: dict[str, Any] = {"__name__": module_name, "__value": value}
+    exec(f"type {name} = __value[0]", scope)
+    return scope[name]
+
+
+def finish_alias(target: Any, state: tuple[list[Any], Any]) -> None:
+    holder, value = state
+    holder.append(value)
 
 
 def descriptor(cls: type, args: tuple[Any, ...]) -> Any:

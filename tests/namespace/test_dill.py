@@ -6,7 +6,8 @@ from tests.support import run
 def test_locks_keep_their_state_and_their_holders(session, resume):
     run(
         session,
-        "import threading\nfree, held, again = threading.Lock(), threading.Lock(), threading.RLock()",
+        "import threading",
+        "free, held, again = threading.Lock(), threading.Lock(), threading.RLock()",
         "held.acquire(); holder = {'lock': held}; condition = threading.Condition(free)",
     )
     assert run(

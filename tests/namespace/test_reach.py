@@ -70,7 +70,8 @@ def test_a_change_through_a_generator_or_a_holder_is_saved(session):
 def test_a_change_by_a_callback_that_a_library_holds_is_saved_on_closing(session, resume):
     run(
         session,
-        "import logging\nheard = []\nlogging.getLogger('x').addFilter(lambda r: heard.append(r.msg))",
+        "import logging\nheard = []",
+        "logging.getLogger('x').addFilter(lambda r: heard.append(r.msg))",
         "logging.getLogger('x').error('hello')",
     )
     assert run(resume(session), "heard") == "['hello']"

@@ -34,7 +34,7 @@ _IMMUTABLE: dict[type, Callable[[Any], tuple[Any, ...]]] = {
     bytes: bytes.__getnewargs__,
     int: int.__getnewargs__,
     float: float.__getnewargs__,
-    complex: complex.__getnewargs__,
+    complex: lambda value: (complex.__complex__(value),),
 }
 # Contents that are put in afterwards. A subclass comes before its base.
 _MUTABLE: dict[type, Callable[[Any], Any]] = {
@@ -93,13 +93,13 @@ def reducer_for(cls: type) -> Reducer | None:
     if native is object and container is None and has_dict != bool(slots) and _builds_plainly(cls):
         if has_dict:
             return _dict_reducer(cls, hashed, reduce)
-        if not hashed and cls.__setattr__ is object.__setattr__:
+        if not hashed and cls.__setattr__ is object.__setattr__:  # type: ignore[comparison-overlap]
             return _slots_reducer(cls, slots) or reduce
     return reduce
 
 
 def _builds_plainly(cls: Any) -> bool:
-    """Whether pickle's own opcodes, which are thrice as fast, would run none of the class's code."""
+    """Whether pickle's own opcodes, which are faster, would run none of the class's code."""
     return (
         cls.__new__ is object.__new__
         and cls.__getattribute__ is object.__getattribute__

@@ -37,11 +37,10 @@ def _future(value: Any, context: Context) -> Any:
 
 
 def _logger(value: logging.Logger, context: Context) -> Any:
-    found = (logging.getLogger, (value.name,)) if value.parent else (logging.getLogger, ())
-    if value.parent and logging.root.manager.loggerDict.get(value.name) is not value:
-        found = rebuild.call, (type(value), (value.name,), {})  # type: ignore[assignment]
+    registered = logging.root.manager.loggerDict.get(value.name) is value
+    maker = logging.getLogger if registered or value is logging.root else type(value)
     state = value.level, value.propagate, value.disabled, list(value.handlers), list(value.filters)
-    return with_state(*found, rebuild.configure_logger, state)
+    return with_state(maker, (value.name,), rebuild.configure_logger, state)
 
 
 _KINDS: dict[str | None, Reducer] = {"file": _file, "event loop": _event_loop, "task": _future}

@@ -133,6 +133,16 @@ def _type_parameter(value: Any, context: Context) -> Any:
 def _type_alias(value: Any, context: Context) -> Any:
     if importable(value, value.__name__):
         return value.__name__
+    if not value.__type_params__ and value.__name__.isidentifier():
+        holder: list[Any] = []
+        place = value.__name__, value.__module__, holder
+        return with_state(
+            rebuild.type_alias, place, rebuild.finish_alias, (holder, value.__value__)
+        )
+    # A second request means that its own value led back to it, before pickle could remember it.
+    if ("alias", id(value)) in context.scratch:
+        return context.lose(value, "generic type alias that refers to itself")
+    context.scratch["alias", id(value)] = value
     args = value.__name__, value.__value__
     return rebuild.call, (type(value), args, {"type_params": value.__type_params__})
 
