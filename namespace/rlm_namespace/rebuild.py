@@ -163,6 +163,16 @@ def native_base(cls: type) -> Any:
     return base
 
 
+def _native_metaclass(metaclass: Any) -> Any:
+    """One written in C need not have a `__new__`: from Python 3.13 those of ctypes do not."""
+    hooks = ("__init__", "__setattr__")
+    while not any(type(vars(metaclass).get(name)) is types.WrapperDescriptorType for name in hooks):
+        if native_base(metaclass) is metaclass:
+            break
+        metaclass = metaclass.__base__
+    return metaclass
+
+
 @contextmanager
 def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
     hooks = {
@@ -190,7 +200,7 @@ def empty_class(
     """
     if made:
         return made[0]
-    native = native_base(metaclass)
+    native = _native_metaclass(metaclass)
     with _without_subclass_hooks(bases):
         cls = native.__new__(metaclass, name, bases, body)
     native.__init__(cls, name, bases, body)
@@ -201,8 +211,7 @@ def empty_class(
 
 
 def fill_class(cls: type, attributes: dict[str, Any]) -> None:
-    native = native_base(type(cls))
-    assign = setattr if native is type(cls) else native.__setattr__
+    assign = _native_metaclass(type(cls)).__setattr__
     for name, value in attributes.items():
         assign(cls, name, value)
 
@@ -212,7 +221,7 @@ def finish_class(cls: Any, state: tuple[None, dict[str, Any], Sequence[str], Any
     fill_class(cls, data)
     for name in order:
         member = vars(cls)[name]
-        native_base(type(cls)).__delattr__(cls, name)
+        _native_metaclass(type(cls)).__delattr__(cls, name)
         fill_class(cls, {name: member})
     for abstract, subclass in registrations:
         abc.ABCMeta.register(abstract, subclass)
