@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import stat
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from rlm_namespace.errors import StoreError
 MAX_CHUNK = 1 << 20
 _RAW, _ZSTD = b"R", b"Z"
 _SAMPLE = 1 << 14
+_NAME = re.compile("[0-9a-f]{64}")
 
 
 class DamagedChunkError(StoreError):
@@ -44,9 +46,16 @@ def read_chunk(path: Path, address: bytes) -> bytes:
             return data
     except FileNotFoundError:
         raise DamagedChunkError(f"chunk {address.hex()[:12]} is missing") from None
+    except OSError as error:
+        reason = f"chunk {address.hex()[:12]} cannot be read ({error.strerror})"
+        raise DamagedChunkError(reason) from None
     except zstandard.ZstdError:
         pass
     raise DamagedChunkError(f"chunk {address.hex()[:12]} is damaged")
+
+
+def waiting_in(outbox: Path) -> set[bytes]:
+    return {bytes.fromhex(file.name) for file in outbox.glob("*") if _NAME.fullmatch(file.name)}
 
 
 def sync(path: Path) -> None:
@@ -80,9 +89,15 @@ class ChunkStore:
     def lock(self, *, exclusive: bool = False) -> Iterator[None]:
         """Shared by whoever adds references to chunks; exclusive for whoever deletes chunks."""
         self.folder.mkdir(exist_ok=True)
-        with (self.folder / "lock").open("a+") as file:
-            fcntl.flock(file, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+        # Over NFS an exclusive lock needs write access. A shared one works on a read-only disk.
+        flags = (os.O_RDWR if exclusive else os.O_RDONLY) | os.O_CREAT | os.O_NOFOLLOW
+        descriptor = os.open(self.folder / "lock", flags, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
             yield
+        finally:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may have it open too.
+            os.close(descriptor)
 
     def adopt(self, outbox: Path, addresses: Iterable[bytes]) -> None:
         """Make every address durable, moving in those that wait in `outbox`. Hold the lock."""
@@ -109,7 +124,8 @@ class ChunkStore:
         wanted = {address.hex() for address in keep}
         count = size = 0
         for path in self.folder.glob("??/*"):
-            if path.parent.name + path.name not in wanted:
+            name = path.parent.name + path.name
+            if name not in wanted and _NAME.fullmatch(name):
                 count, size = count + 1, size + path.stat().st_size
                 path.unlink()
         return count, size

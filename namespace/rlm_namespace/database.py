@@ -8,6 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from rlm_namespace.errors import StoreError
+from rlm_namespace.records import unpack
+
+_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
+_NO_ACCESS = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
 class Database:
@@ -18,25 +23,51 @@ class Database:
         self.read_only = read_only
         self._lock = threading.RLock()
         self._durable: bool | None = None
+        self._frozen = False
+        """Whether the connection is blind to later changes."""
         with self._errors():
-            self._connection = sqlite3.connect(
-                f"{path.absolute().as_uri()}?mode={'ro' if read_only else 'rwc'}",
-                uri=True,
-                timeout=30,
-                isolation_level=None,
-                check_same_thread=False,
-            )
-            if not read_only:
+            if read_only:
+                self._connection = self._connect_to_read()
+            else:
                 # WAL needs shared memory, which machines that share only a disk do not have.
-                self._connection.execute(
-                    f"PRAGMA journal_mode={'DELETE' if shared_disk else 'WAL'}"
-                )
+                journal = "DELETE" if shared_disk else "WAL"
+                self._connection = self._connect("mode=rwc", f"PRAGMA journal_mode={journal}")
+
+    def _connect(self, options: str, first: str = "PRAGMA schema_version") -> sqlite3.Connection:
+        connection = sqlite3.connect(
+            f"{self.path.absolute().as_uri()}?{options}",
+            uri=True,
+            timeout=30,
+            isolation_level=None,
+            check_same_thread=False,
+        )
+        # One damaged character should not fail the whole query.
+        connection.text_factory = lambda data: data.decode(errors="replace")
+        try:
+            connection.execute(first)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _connect_to_read(self) -> sqlite3.Connection:
+        """Even a reader makes WAL's index file, which a full or read-only disk refuses."""
+        try:
+            connection, self._frozen = self._connect("mode=ro"), False
+        except sqlite3.OperationalError as error:
+            log = Path(f"{self.path}-wal")
+            if _code(error) not in _NO_ROOM + _NO_ACCESS or (log.exists() and log.stat().st_size):
+                raise
+            connection, self._frozen = self._connect("mode=ro&immutable=1"), True
+        return connection
 
     def migrate(self, owner: str, steps: Sequence[str]) -> None:
         """Bring `owner`'s tables up to date. Its format version is the number of steps taken."""
         version = 0
         if self.query("SELECT 1 FROM sqlite_master WHERE name = 'formats'"):
             version = self.value("SELECT version FROM formats WHERE owner = ?", owner) or 0
+        if not isinstance(version, int):
+            raise self.damaged("its format version is not a number")
         if version > len(steps):
             raise StoreError(
                 f"{self.path} was written by a newer rlm ({owner} format {version}; this one "
@@ -52,11 +83,26 @@ class Database:
 
     def query(self, statement: str, *parameters: Any) -> list[Any]:
         with self._lock, self._errors():
+            if self._frozen and not self._connection.in_transaction:
+                stale, self._connection = self._connection, self._connect_to_read()
+                stale.close()
             return self._connection.execute(statement, parameters).fetchall()
 
     def value(self, statement: str, *parameters: Any) -> Any:
         rows = self.query(statement, *parameters)
         return rows[0][0] if rows else None
+
+    def unpacked(self, data: bytes) -> Any:
+        """A msgpack column, which has no checksum of its own."""
+        try:
+            return unpack(data)
+        except (ValueError, TypeError):
+            raise self.damaged("a row cannot be decoded") from None
+
+    def damaged(self, symptom: object) -> StoreError:
+        return StoreError(
+            f"{self.path} is damaged ({symptom}). Restore it from a backup, or delete it."
+        )
 
     @contextmanager
     def transaction(self, *, durable: bool = True) -> Iterator[None]:
@@ -73,7 +119,8 @@ class Database:
                 yield
                 self.query("COMMIT")
             finally:
-                self._connection.rollback()
+                with self._errors():
+                    self._connection.rollback()
 
     def copy_to(self, path: Path) -> None:
         with self._lock, self._errors():
@@ -92,4 +139,14 @@ class Database:
         try:
             yield
         except sqlite3.DatabaseError as error:
-            raise StoreError(f"cannot use {self.path}: {error}") from error
+            if _code(error) in _DAMAGE or str(error).startswith(("no such", "unsupported file")):
+                raise self.damaged(error) from error
+            cure = ". Make room on the disk, or check it." * (_code(error) in _NO_ROOM)
+            cure += ". Check its permissions." * (_code(error) in _NO_ACCESS)
+            raise StoreError(f"cannot use {self.path}: {error}{cure}") from error
+        except UnicodeDecodeError as error:  # SQLite's message quotes the damaged schema.
+            raise self.damaged("its schema is not text") from error
+
+
+def _code(error: sqlite3.Error) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF

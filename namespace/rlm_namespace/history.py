@@ -4,13 +4,24 @@ A record is stored once, with the commits at which it was born and died. So a co
 what changed, and reading any state is one query whose cost does not grow with the history.
 """
 
+import pickle
+import re
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from rlm_namespace.database import Database
 from rlm_namespace.errors import UntrustedError
-from rlm_namespace.records import GROUP_PREFIX, Delta, Group, as_text, groups_in
+from rlm_namespace.records import (
+    GROUP_PREFIX,
+    Binding,
+    Blob,
+    Delta,
+    Group,
+    as_text,
+    groups_in,
+    pack,
+)
 from rlm_namespace.signing import Signer, intact
 
 _MIGRATIONS = [
@@ -23,10 +34,19 @@ _MIGRATIONS = [
     CREATE UNIQUE INDEX live_records ON records (key) WHERE died IS NULL
     """
 ]
+DAMAGED = "its record is damaged"
+
+# Damage can change a column's type as well as its bytes.
+_COLUMNS = """
+    rowid, ifnull(CAST(key AS TEXT), ''), ifnull(CAST(names AS TEXT), ''),
+    ifnull(CAST(seal AS BLOB), x''), ifnull(CAST(body AS BLOB), x'')
+"""
+_PACKED_ADDRESS = re.compile(rb"(?=\xc4\x20(.{32}))", re.DOTALL)
 
 
 class State(NamedTuple):
     records: dict[str, bytes]
+    """A name whose record is damaged has a stand-in here, which loads as a placeholder."""
     damaged: dict[str, list[str]]
     """The keys of records that failed their checksum, with the names that they held."""
 
@@ -41,28 +61,43 @@ class History:
         return self._database.value("SELECT max(id) FROM commits") or 0
 
     def names(self) -> list[str]:
-        rows = self._database.query("SELECT names FROM records WHERE died IS NULL AND names != ''")
-        return [name for (names,) in rows for name in names.split("\n")]
+        rows = self._database.query("SELECT CAST(names AS TEXT) FROM records WHERE died IS NULL")
+        return [name for (names,) in rows if names for name in names.split("\n")]
 
     def state(self, commit: int | None = None, *, signer: Signer | None = None) -> State:
         """The records at a commit. Give a `signer` if any of them may be unpickled."""
-        select = "SELECT key, names, seal, body FROM records WHERE "
+        select = f"SELECT {_COLUMNS} FROM records WHERE "
         if commit is None:
             rows = self._database.query(select + "died IS NULL")
         else:
             rows = self._database.query(select + "born <= ?1 AND ifnull(died > ?1, 1)", commit)
         state = State({}, {})
-        for key, names, seal, body in rows:
+        for _, key, names, seal, body in rows:
             if not intact(key, body, seal):
                 state.damaged[key] = names.split("\n") if names else []
+            elif signer and not signer.made(key, body, seal):
+                raise self._untrusted()
             else:
-                self._check(signer, key, body, seal)
                 state.records[key] = body
         # A session with no variables still has a conversation, which a model would act on.
-        for number, seal in self._database.query("SELECT max(id), seal FROM commits"):
-            if number and intact(_commit_label(number), b"", seal):
-                self._check(signer, _commit_label(number), b"", seal)
+        if signer and not self._signed_by(signer):
+            raise self._untrusted()
+        if state.damaged:
+            whole = {name for group in groups_in(state.records) for name in group.names}
+            for names in state.damaged.values():
+                names[:] = [name for name in names if name not in whole]
+                state.records.update((group.key, pack(group)) for group in map(_stand_in, names))
         return state
+
+    def _signed_by(self, signer: Signer) -> bool:
+        """The newest commit with an intact seal decides. With none, nobody has signed."""
+        select = "SELECT id, CAST(seal AS BLOB) FROM commits WHERE id < ? ORDER BY id DESC LIMIT 1"
+        number = float("inf")
+        while rows := self._database.query(select, number):
+            number, seal = rows[0]
+            if seal and intact(label := _commit_label(rows[0][0]), b"", seal):
+                return signer.made(label, b"", seal)
+        return False
 
     def commit(self, delta: Delta, signer: Signer) -> int:
         """Append a commit. The caller has made its chunks durable."""
@@ -81,16 +116,26 @@ class History:
                     database.query("INSERT INTO records VALUES (?, ?, ?, NULL, ?, ?)", *row)
         return number
 
+    def retire(self, damaged: Collection[str]) -> None:
+        """End damaged records with the next commit, in the same transaction. Their bytes stay."""
+        database = self._database
+        if not damaged:
+            return
+        # The key may be what is damaged, and then the index no longer agrees with the table.
+        database.query("REINDEX live_records")
+        for row, key, *_ in database.query(f"SELECT {_COLUMNS} FROM records WHERE died IS NULL"):
+            if key in damaged:
+                database.query("UPDATE records SET died = ? WHERE rowid = ?", self.head + 1, row)
+
     def adopt(self, signer: Signer) -> None:
-        """Sign everything as this user's own."""
+        """Sign everything as this user's own. Commit 0 is the empty session."""
         database = self._database
         with database.transaction():
-            for row, key, seal, body in database.query(
-                "SELECT rowid, key, seal, body FROM records"
-            ):
+            for row, key, _, seal, body in database.query(f"SELECT {_COLUMNS} FROM records"):
                 if intact(key, body, seal):
                     seal = signer.seal(key, body)
                     database.query("UPDATE records SET seal = ? WHERE rowid = ?", seal, row)
+            database.query("INSERT OR IGNORE INTO commits VALUES (0, ?, x'')", time.time())
             for (number,) in database.query("SELECT id FROM commits"):
                 seal = signer.seal(_commit_label(number), b"")
                 database.query("UPDATE commits SET seal = ? WHERE id = ?", seal, number)
@@ -107,20 +152,40 @@ class History:
 
     def all_groups(self) -> Iterator[tuple[bool, Group | None, list[str]]]:
         """Every stored group with whether it is current, and its names. Damage gives `None`."""
-        rows = self._database.query("SELECT key, names, died IS NULL, seal, body FROM records")
-        for key, names, live, seal, body in rows:
+        rows = self._database.query(f"SELECT died IS NULL, {_COLUMNS} FROM records")
+        for live, _, key, names, seal, body in rows:
             if not intact(key, body, seal):
                 yield bool(live), None, names.split("\n") if names else [key]
             else:
                 yield from ((bool(live), g, g.names) for g in groups_in({key: body}))
 
-    def _check(self, signer: Signer | None, label: str, body: bytes, seal: bytes) -> None:
-        if signer and not signer.made(label, body, seal):
-            raise UntrustedError(
-                f"session {self._database.path.parent.name!r} was not signed with your key, and "
-                "loading it would run its author's code. If you trust them, pass --trust "
-                "(trust=True)."
-            )
+    def addresses(self) -> Iterator[bytes]:
+        """The chunks that any commit needs, with all that a damaged record seems to name."""
+        for _, key, _, seal, body in self._database.query(f"SELECT {_COLUMNS} FROM records"):
+            if intact(key, body, seal):
+                yield from (address for g in groups_in({key: body}) for address in g.chunks())
+            else:
+                yield from _PACKED_ADDRESS.findall(body)
+
+    def _untrusted(self) -> UntrustedError:
+        return UntrustedError(
+            f"session {self._database.path.parent.name!r} was not signed with your key, and "
+            "loading it would run its author's code. If you trust them, pass --trust "
+            "(trust=True)."
+        )
+
+
+def _stand_in(name: str) -> Group:
+    """Spelt out, because listing a session should not import the module that it names."""
+    stream = b"".join(
+        (
+            pickle.GLOBAL + b"rlm_namespace.rebuild\nLost\n",
+            pickle.UNICODE + DAMAGED.encode() + b"\n",
+            pickle.TUPLE1 + pickle.REDUCE + pickle.STOP,
+        )
+    )
+    binding = Binding(name, 0, "", 0, "", b"", 0, DAMAGED, whole=True)
+    return Group((binding,), 1, Blob(len(stream), stream), (), (), (), plain=False, python="")
 
 
 def _commit_label(number: int) -> str:
