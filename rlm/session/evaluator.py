@@ -23,7 +23,7 @@ from rlm_kernel.host.process import KernelDied
 from rlm_kernel.results import CellResult
 from rlm_namespace.chunks import DamagedChunkError
 from rlm_namespace.errors import StoreError, UsageError
-from rlm_namespace.records import Group, pack
+from rlm_namespace.records import Binding, Group, pack
 
 _T = TypeVar("_T")
 _MAX_CODE = 16 << 20
@@ -64,6 +64,8 @@ class Evaluator:
         self._on_output: OnOutput | None = None
         self._last: Row | None = None
         """The cell that a further save amends."""
+        self._owed: Row | None = None
+        """The last cell that finished, until `flush` has vouched for it."""
         self._unsaved: StoreError | None = None
         self._notices: list[str] = []
         self._report_is_stale = self._report_is_due = self._restarted = self._closed = False
@@ -170,6 +172,7 @@ class Evaluator:
         result = _result(outcome, capture, time.perf_counter() - started)
         self.outside_changes += not call
         self._committed = anyio.Event()
+        self._owed = None if outcome.death else row
         try:
             # When the caller hears that a cell was stopped, nothing of it may still be running.
             if not (outcome.death or outcome.restart):
@@ -239,12 +242,15 @@ class Evaluator:
         kernel, row = self._kernel, self._last
         if kernel is None or not kernel.alive:
             return
+        before = reports.bindings_in(self.store.current.records) if self.failures else {}
         for _ in range(2):
             try:
                 retry = self._unsaved is not None
                 delta = await kernel.save(self.store.cell, sweep=sweep, retry=retry)
                 if delta or (row and row.saved is None):
                     await offload(self.store.commit, delta, row)
+                if self.failures:
+                    self._drop_failures(before)
                 self._unsaved = None
                 return
             except DamagedChunkError as error:
@@ -256,11 +262,18 @@ class Evaluator:
                 self._notices.append(f"The kernel died while saving ({death}).")
                 await self._retire_kernel(unexpectedly=True)
                 return
+        with contextlib.suppress(StoreError):  # Half a save would keep the disk full.
+            await offload(self.store.empty_outbox)
         notice = (
             f"Cell {self.store.cell} is not saved: {str(self._unsaved).rstrip('.')}. Its variables "
             "are still in the kernel, and saving is tried again after each cell."
         )
         self._notices += [notice] * (notice not in self._notices)
+
+    def _drop_failures(self, before: dict[str, Binding]) -> None:
+        """A name that was rebound or deleted is no longer lost."""
+        now = reports.bindings_in(self.store.current.records)
+        self.failures = {k: v for k, v in self.failures.items() if now.get(k) == before.get(k)}
 
     async def settle(self, *, sweep: bool = False) -> None:
         """Within a turn: have everything on disk, or raise the reason why it is not."""
@@ -278,6 +291,10 @@ class Evaluator:
         await self.caught_up()
         if self._unsaved:
             await self.exclusively(self.settle)
+        if self._committed.is_set():
+            owed, self._owed = self._owed, None
+            if owed and owed.saved is None:
+                raise StoreError(f"cell {owed.number} is not saved: the kernel died first")
 
     async def bind(self, make: Callable[[], Sequence[Group]]) -> None:
         """Bind the values that `make` pickles into the outbox."""
