@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rlm.session.reader import Reader
 from rlm.session.root import StateRoot
-from rlm_namespace.errors import StoreError, UsageError
+from rlm_namespace.errors import RLMError, UsageError
 
 
 class Summary(NamedTuple):
@@ -39,7 +39,7 @@ def _summary(root: StateRoot, name: str) -> Summary:
                 store.transcript.first_task(),
                 store.field("forked_from"),
             )
-    except StoreError as error:
+    except RLMError as error:
         return Summary(name, str(error))
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from rlm_kernel.results import CellResult
 from rlm_namespace.database import Database
 from rlm_namespace.errors import UsageError
-from rlm_namespace.records import pack, unpack
+from rlm_namespace.records import pack
 
 
 class Changes(NamedTuple):
@@ -100,6 +100,8 @@ class CellLog:
         if not valid or (row := self.find("number", number)) is None:
             last = f"the last is {self.highest}" if self.highest else "none has run yet"
             raise UsageError(f"there is no cell {number!r}; {last}")
+        if not isinstance(row.parent, int) or row.parent >= number:
+            raise self._database.damaged(f"cell {number} does not follow an earlier one")
         return row
 
     def unsaved_up_to(self, number: int) -> list[int]:
@@ -130,7 +132,7 @@ class CellLog:
                 duration,
                 text,
                 saved is not None,
-                *(map(list, unpack(changes)) if changes else ()),
+                *(map(list, self._database.unpacked(changes)) if changes else ()),
             )
             for number, parent, time, code, status, duration, text, saved, changes in rows
         ]

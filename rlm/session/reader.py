@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import time
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,7 @@ class Reader:
 
     @classmethod
     def read(cls, root: StateRoot, name: str) -> "Reader":
-        return Reader(root, name, Database(root.existing(name) / DATABASE, read_only=True))
+        return Reader(root, name, connect(root, name, read_only=True))
 
     def field(self, name: str) -> Any:
         return self.database.value(f"SELECT {name} FROM session")
@@ -78,7 +79,10 @@ class Reader:
         return row
 
     def restore_report(self, state: State) -> reports.RestoreReport:
-        return reports.restore_report(state, self.cells.unsaved_up_to(self.field("cell")))
+        last = self.cells.get(self.field("cell"))
+        running = last.number and last.status == "running" and self.root.in_use(self.name)
+        missing = self.cells.unsaved_up_to(last.parent if running else last.number)
+        return reports.restore_report(state, missing)
 
     def log(self) -> list[CellRecord]:
         return self.cells.records(writer_lives=self.root.in_use(self.name))
@@ -101,19 +105,19 @@ class Reader:
         self._refuse_existing(name)
         with root.lock(name), root.explaining(), root.chunks.lock():
             self._refuse_existing(name)
-            draft = target / "draft.db"
-            draft.unlink(missing_ok=True)
-            self.database.copy_to(draft)
-            with contextlib.closing(Reader(root, name, Database(draft))) as copy:
+            with drafting(root, name, source=self.database) as copy:
                 copy._become_fork(self.name, at)
-                highest = copy.cells.highest
-            shutil.rmtree(target / "output", ignore_errors=True)
-            for file in self.folder.glob("output/*.txt"):
-                if int(file.stem) <= highest:
-                    (target / "output").mkdir(exist_ok=True)
-                    (target / "output" / file.name).hardlink_to(file)
-            draft.replace(target / DATABASE)
-            sync(target)
+                self._share_output(target / "output", copy.cells.highest)
+
+    def _share_output(self, folder: Path, highest: int) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        for file in self.folder.glob("output/*.txt"):
+            if file.stem.isdecimal() and int(file.stem) <= highest:
+                folder.mkdir(exist_ok=True)
+                try:
+                    (folder / file.name).hardlink_to(file)
+                except OSError:  # Not every file system has links.
+                    shutil.copyfile(file, folder / file.name)
 
     def _refuse_existing(self, name: str) -> None:
         if self.root.has(name):
@@ -139,3 +143,40 @@ class Reader:
 
     def close(self) -> None:
         self.database.close()
+
+
+def connect(root: StateRoot, name: str, *, read_only: bool = False) -> Database:
+    """An existing session's database. SQLite would take an emptied file for a new one."""
+    database = Database(root.existing(name) / DATABASE, read_only=read_only)
+    try:
+        if not database.query("SELECT * FROM formats"):
+            raise database.damaged("it has no format version")
+    except BaseException:
+        database.close()
+        raise
+    return database
+
+
+@contextlib.contextmanager
+def drafting(root: StateRoot, name: str, source: Database | None = None) -> Iterator[Reader]:
+    """Make a session that appears whole or not at all. Hold its lock."""
+    folder = root.folder(name)
+    draft = folder / "draft.db"
+
+    def remove(pattern: str) -> None:
+        for leftover in folder.glob(pattern):
+            leftover.unlink()
+
+    remove("*.db*")  # SQLite would apply a deleted session's log to the new database.
+    try:
+        if source:
+            source.copy_to(draft)
+        with contextlib.closing(Reader(root, name, Database(draft))) as new:
+            yield new
+            # Closing does this too, but says nothing if the disk is full.
+            new.database.query("PRAGMA wal_checkpoint(TRUNCATE)")
+        draft.replace(folder / DATABASE)
+    finally:
+        remove("draft.db*")
+    sync(folder)
+    sync(folder.parent)

@@ -10,7 +10,6 @@ from rlm_namespace.history import State
 from rlm_namespace.records import PYTHON, Binding, groups_in
 
 _MAX_LISTED = 40
-_DAMAGED = "its record is damaged"
 
 
 @dataclass(frozen=True)
@@ -39,10 +38,9 @@ def bindings_in(records: Mapping[str, bytes | None]) -> dict[str, Binding]:
 
 def restore_report(state: State, missing_cells: list[int]) -> RestoreReport:
     restored, deferred = list[str](), list[str]()
-    lost = {name: _DAMAGED for names in state.damaged.values() for name in names}
+    lost: dict[str, str] = {}
     for group in groups_in(state.records):
         for binding in group.bindings:
-            lost.pop(binding.name, None)
             if group.python not in ("", PYTHON):
                 lost[binding.name] = f"code for Python {group.python}, from cell {binding.cell}"
                 continue
@@ -56,11 +54,7 @@ def restore_report(state: State, missing_cells: list[int]) -> RestoreReport:
 
 
 def variables_in(state: State, failures: Mapping[str, str]) -> list[Variable]:
-    found = {
-        name: Variable(name, "", 0, "", 0, "lost", _DAMAGED)
-        for names in state.damaged.values()
-        for name in names
-    }
+    found = {}
     for name, binding in bindings_in(state.records).items():
         failure = failures.get(name, "")
         found[name] = variable(binding, "lost" if binding.whole or failure else "saved", failure)

@@ -6,6 +6,7 @@ import re
 import sys
 import time
 import unicodedata
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,6 +19,7 @@ DATABASE = "session.db"
 _NAME = re.compile(r"\w[\w.-]*")
 _MAX_NAME_BYTES = 200
 _LOCK_PATIENCE = 0.3
+_locks = weakref.WeakSet[IO[str]]()
 
 
 class SessionInUseError(RLMError):
@@ -65,34 +67,43 @@ class StateRoot:
 
     def prepare(self) -> None:
         if self._sessions.is_dir() and self.chunks.folder.is_dir():
+            if self.path.name == ".rlm" and self.path.stat().st_mode & 0o077:
+                with suppress(OSError):  # A clone or a copy does not keep the mode.
+                    self.path.chmod(0o700)
             return
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         # A folder that holds the user's own files is not ours to hide.
         if self.path.name == ".rlm" or not any(self.path.iterdir()):
             self.path.chmod(0o700)
-            if not (self.path / ".gitignore").exists():
-                (self.path / ".gitignore").write_text("*\n!/config.toml\n")
+            ignore = self.path / ".gitignore"
+            if not ignore.exists() or not ignore.stat().st_size:  # A full disk leaves it empty.
+                ignore.write_text("*\n!/config.toml\n")
         for folder in (self.chunks.folder, self._sessions):
             folder.mkdir(mode=0o700, exist_ok=True)
 
     def lock(self, name: str) -> IO[str]:
         """Become the session's one writer, until the file is closed or this process dies."""
-        folder = self.folder(name)
-        with self.explaining():
-            self.prepare()
-            folder.mkdir(exist_ok=True)
-            file = (folder / "lock").open("a+", errors="replace")
+        path = self.folder(name) / "lock"
         # `in_use` holds the lock for an instant, and so does a writer that was just killed.
         deadline = time.monotonic() + _LOCK_PATIENCE
-        while not _try_lock(file, fcntl.LOCK_EX):
-            if time.monotonic() > deadline:
-                with file:
+        while True:
+            with self.explaining():
+                self.prepare()
+                path.parent.mkdir(exist_ok=True)
+                file = open(path, "a+", errors="replace", opener=_open_no_link)  # noqa: SIM115
+            # `rlm rm` may have deleted the file since, and a lock on that excludes nobody.
+            if _try_lock(file, fcntl.LOCK_EX) and os.fstat(file.fileno()).st_nlink:
+                break
+            with file:
+                if time.monotonic() > deadline:
                     file.seek(0)
                     holder = file.read().strip() or "another process"
-                raise SessionInUseError(
-                    f"session {name!r} is in use by {holder}. Wait for it, or use another session."
-                )
+                    raise SessionInUseError(
+                        f"session {name!r} is in use by {holder}. Wait for it, or use another "
+                        "session."
+                    )
             time.sleep(0.01)
+        _locks.add(file)
         holder = f"process {os.getpid()} ({Path(sys.argv[0] if sys.argv else '').name})"
         with suppress(OSError):  # On a full disk, the session is still worth opening.
             os.pwrite(file.fileno(), os.fsencode(holder), file.truncate(0))
@@ -114,6 +125,20 @@ class StateRoot:
                 f"cannot write to {self.path}: {error.strerror}. Make room or mend its "
                 "permissions, or set RLM_STATE_DIR to another folder."
             ) from error
+
+
+def _open_no_link(path: str, flags: int) -> int:
+    """The folder can arrive in a clone, and the lock is written before trust is checked."""
+    return os.open(path, flags | os.O_NOFOLLOW, 0o666)
+
+
+def _drop_inherited_locks() -> None:
+    """A worker that the host forked would otherwise keep its sessions locked."""
+    for file in list(_locks):
+        file.close()
+
+
+os.register_at_fork(after_in_child=_drop_inherited_locks)
 
 
 def _try_lock(file: IO[str], kind: int) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rlm_namespace.database import Database
-from rlm_namespace.records import pack, unpack
+from rlm_namespace.records import pack
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -58,10 +58,11 @@ class Transcript:
         rows = self._database.query(
             """
             WITH RECURSIVE line(id) AS (
-                SELECT ? UNION ALL SELECT parent FROM messages JOIN line USING (id)
+                SELECT ? UNION SELECT parent FROM messages JOIN line USING (id)
             )
             SELECT id, role, text, data FROM messages JOIN line USING (id) ORDER BY id
             """,
             self.head if head is None else head,
         )
+        unpack = self._database.unpacked
         return [Message(number, role, text, unpack(data)) for number, role, text, data in rows]

@@ -5,10 +5,9 @@ import shutil
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from rlm.session.reader import Reader
+from rlm.session.reader import Reader, connect
 from rlm.session.root import DATABASE, SessionInUseError, StateRoot
-from rlm_namespace.chunks import DamagedChunkError
-from rlm_namespace.database import Database
+from rlm_namespace.chunks import DamagedChunkError, waiting_in
 from rlm_namespace.errors import StoreError
 
 
@@ -34,17 +33,19 @@ def verify(root: StateRoot, names: Sequence[str]) -> tuple[int, list[Problem]]:
     for name in names:
         root.existing(name)
         try:
-            with contextlib.closing(Reader.read(root, name)) as store:
+            with root.explaining(), contextlib.closing(Reader.read(root, name)) as store:
                 found = list(_problems(store, verdicts))
         except StoreError as error:
             found = [Problem(name, [], str(error), True)]
-        problems += [problem for i, problem in enumerate(found) if problem not in found[:i]]
+        problems += {repr(problem): problem for problem in found}.values()
     return len(verdicts), problems
 
 
 def _problems(store: Reader, verdicts: dict[bytes, str]) -> Iterator[Problem]:
     if (verdict := store.database.value("PRAGMA integrity_check")) != "ok":
         yield Problem(store.name, [], f"its database is damaged: {verdict}", True)
+    store.log()
+    store.transcript.read()
     with store.root.chunks.lock():
         for current, group, names in store.history.all_groups():
             if group is None:
@@ -70,19 +71,31 @@ def collect(root: StateRoot, *, keep: int | None = None, thin: Sequence[str] = (
             _thin(root, name, keep or 0)
         except SessionInUseError:
             busy.append(name)
+    abandoned = [size for name in root.names() for size in _empty_outbox(root, name)]
     with root.explaining(), root.chunks.lock(exclusive=True):
         wanted: set[bytes] = set()
         # A session that cannot be read raises here, before anything of its own could be deleted.
         for name in root.names():
             with contextlib.closing(Reader.read(root, name)) as store:
-                for _, group, _ in store.history.all_groups():
-                    wanted.update(group.chunks() if group else ())
-        return Freed(*root.chunks.sweep(wanted), busy)
+                wanted.update(store.history.addresses())
+        count, size = root.chunks.sweep(wanted)
+    return Freed(count + len(abandoned), size + sum(abandoned), busy)
+
+
+def _empty_outbox(root: StateRoot, name: str) -> list[int]:
+    """Delete what a killed writer left half saved, and return the sizes."""
+    outbox, sizes = root.folder(name) / "outbox", []
+    if waiting_in(outbox) and not root.in_use(name):
+        with contextlib.suppress(SessionInUseError), root.lock(name), root.explaining():
+            for file in (outbox / address.hex() for address in waiting_in(outbox)):
+                sizes.append(file.lstat().st_size)
+                file.unlink()
+    return sizes
 
 
 def _thin(root: StateRoot, name: str, keep: int) -> None:
-    path = root.existing(name) / DATABASE
-    with root.lock(name), contextlib.closing(Reader(root, name, Database(path))) as store:
+    root.existing(name)
+    with root.lock(name), contextlib.closing(Reader(root, name, connect(root, name))) as store:
         oldest = store.database.value(
             "SELECT min(kept) FROM "
             "(SELECT ifnull(saved, base) AS kept FROM cells ORDER BY number DESC LIMIT ?)",
@@ -92,7 +105,8 @@ def _thin(root: StateRoot, name: str, keep: int) -> None:
         with store.database.transaction():
             store.history.thin(oldest)
             store.database.query("UPDATE session SET oldest = max(oldest, ?)", oldest)
-        store.database.query("VACUUM")
+        with contextlib.suppress(StoreError):  # It needs room, which only the sweep will make.
+            store.database.query("VACUUM")
 
 
 def remove(root: StateRoot, name: str) -> None:

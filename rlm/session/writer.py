@@ -6,18 +6,25 @@ import secrets
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from rlm.session import reports
 from rlm.session.cells import Changes, Row
-from rlm.session.reader import Reader
-from rlm.session.root import DATABASE, StateRoot
+from rlm.session.reader import Reader, connect, drafting
+from rlm.session.root import StateRoot
 from rlm_namespace.blobs import Blobs
-from rlm_namespace.chunks import sync
-from rlm_namespace.database import Database
+from rlm_namespace.chunks import waiting_in
 from rlm_namespace.errors import StoreError, UntrustedError
-from rlm_namespace.records import Delta, Group, difference, groups_in, pack, unpack
+from rlm_namespace.records import (
+    GROUP_PREFIX,
+    Delta,
+    Group,
+    as_text,
+    difference,
+    groups_in,
+    pack,
+    unpack,
+)
 
 
 class Writer(Reader):
@@ -36,10 +43,10 @@ class Writer(Reader):
         folder = root.folder(name) if create else root.existing(name)
         with contextlib.ExitStack() as undo:
             self._lock = undo.enter_context(root.lock(name))
-            if not root.has(name):
+            if create and not root.has(name):
                 with root.explaining():
-                    _create(root, folder, hash_seed, shared_disk)
-            super().__init__(root, name, Database(folder / DATABASE, shared_disk=shared_disk))
+                    _create(root, name)
+            super().__init__(root, name, connect(root, name))
             undo.callback(self.database.close)
             try:
                 self.current = self.state(signed=True)
@@ -98,13 +105,14 @@ class Writer(Reader):
     def commit(self, delta: Delta, row: Row | None = None) -> None:
         """Make a change durable, as the effect of `row` if there is one. All or nothing."""
         records = self.current.records
-        delta = {key: body for key, body in delta.items() if records.get(key) != body}
+        # A record that is unchanged may still bring a fresh copy of a damaged chunk.
         old = list(groups_in({key: records.get(key) for key in delta}))
         new = list(groups_in(delta))
+        delta = {key: body for key, body in delta.items() if records.get(key) != body}
         with self.root.explaining(), self.root.chunks.lock():
             self._adopt_chunks(old, new)
             with self.database.transaction():
-                head = self.history.commit(delta, self.signer) if delta else self.head
+                head, retired = self._append(delta) if delta else (self.head, [])
                 self._write_cells()
                 if row:
                     changes = _amended(row.changes, reports.compare(_named(old), _named(new)))
@@ -113,17 +121,29 @@ class Writer(Reader):
             row.saved, row.changes = head, changes
         self.head = head
         self._unwritten.clear()
+        for key in retired:
+            del self.current.damaged[key]
         for key, body in delta.items():
-            self.current.damaged.pop(key, None)
             if body is None:
                 del records[key]
             else:
                 records[key] = body
 
+    def _append(self, delta: Delta) -> tuple[int, list[str]]:
+        """A damaged record ends when one of its names changes. The others stay, as lost."""
+        retired = []
+        for key, names in self.current.damaged.items():
+            keys = [GROUP_PREFIX + as_text(name) for name in names]
+            if not delta.keys().isdisjoint([key, *keys]):
+                retired.append(key)
+                delta = {one: self.current.records.get(one) for one in [key, *keys]} | delta
+        self.history.retire(retired)
+        return self.history.commit(delta, self.signer), retired
+
     def _adopt_chunks(self, old: Iterable[Group], new: Iterable[Group]) -> None:
         wanted = {address for group in new for address in group.chunks()}
         held = {address for group in old for address in group.chunks()}
-        waiting = {bytes.fromhex(file.name) for file in self.outbox.glob("*")}
+        waiting = waiting_in(self.outbox)
         # One that is both held and waiting is a fresh copy of a damaged chunk.
         self.root.chunks.adopt(self.outbox, wanted - (held - waiting))
         if waiting:
@@ -142,23 +162,25 @@ class Writer(Reader):
 
     def rewind(self, cell: int) -> None:
         """A new commit that equals an old one, with the conversation as it was then."""
-        with self.root.chunks.lock():
+        with self.root.explaining(), self.root.chunks.lock():
             row, state = self._kept(cell), self.state(cell, signed=True)
             delta = difference(self.current.records, state.records)
-            delta |= dict.fromkeys(self.current.damaged.keys() - state.records.keys())
             with self.database.transaction():
-                head = self.history.commit(delta, self.signer)
+                head, _ = self._append(delta)
                 self._write_cells()
                 message = self.transcript.as_of(cell, row.message)
                 self.database.query(
                     "UPDATE session SET cell = ?, message = ?, told = NULL", cell, message
                 )
+                state = self.state(signed=True)
         self.head, self.cell, self.current = head, cell, state
         self._unwritten.clear()
 
     def untold(self, lost: dict[str, str]) -> list[str]:
         """The losses that were never reported. They now count as reported."""
-        told = unpack(self.field("told") or pack({}))
+        told = {}
+        with contextlib.suppress(StoreError):  # At worst, a loss is reported twice.
+            told = self.database.unpacked(self.field("told") or pack({}))
         if lost != told:
             with contextlib.suppress(StoreError), self.database.transaction(durable=False):
                 self.database.query("UPDATE session SET told = ?", pack(lost))
@@ -169,23 +191,14 @@ class Writer(Reader):
         self._lock.close()
 
 
-def _create(root: StateRoot, folder: Path, seed: int | None, shared_disk: bool) -> None:
-    """The database appears whole, so that a reader never meets one without its tables."""
-    for leftover in folder.glob("*.db*"):
-        leftover.unlink()
-    draft = folder / "draft.db"
-    if seed is None:
-        # A seed that the user fixed is the one that they expect cells to have.
-        fixed = os.environ.get("PYTHONHASHSEED", "")
-        seed = int(fixed) if fixed.isdecimal() else secrets.randbelow(2**32 - 1) + 1
-    with contextlib.closing(
-        Reader(root, folder.name, Database(draft, shared_disk=shared_disk))
-    ) as new:
+def _create(root: StateRoot, name: str) -> None:
+    # A seed that the user fixed is the one that they expect cells to have.
+    fixed = os.environ.get("PYTHONHASHSEED", "")
+    seed = int(fixed) if fixed.isdecimal() else secrets.randbelow(2**32 - 1) + 1
+    with drafting(root, name) as new, new.database.transaction():
         insert = "INSERT INTO session (created, used, hash_seed) VALUES (?1, ?1, ?2)"
         new.database.query(insert, time.time(), seed)
-    draft.replace(folder / DATABASE)
-    sync(folder)
-    sync(folder.parent)
+        new.history.adopt(new.signer)
 
 
 def _named(groups: Iterable[Group]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ def _chosen(session: str | None, latest: bool) -> list[str]:
 
 
 def verify(session: Name = None, latest: Continue = False, json: Json = False) -> None:
-    """Check every stored byte, of all sessions unless one is named."""
+    """Check every stored record and chunk, of all sessions unless one is named."""
     from rlm.session import upkeep
 
     names = _chosen(session, latest)
