@@ -41,6 +41,8 @@ _COLUMNS = """
     rowid, ifnull(CAST(key AS TEXT), ''), ifnull(CAST(names AS TEXT), ''),
     ifnull(CAST(seal AS BLOB), x''), ifnull(CAST(body AS BLOB), x'')
 """
+# Only row numbers come from the index, whose copy of a key no checksum covers.
+_LIVE = "SELECT rowid FROM records WHERE died IS NULL"
 _PACKED_ADDRESS = re.compile(rb"(?=\xc4\x20(.{32}))", re.DOTALL)
 
 
@@ -68,7 +70,7 @@ class History:
         """The records at a commit. Give a `signer` if any of them may be unpickled."""
         select = f"SELECT {_COLUMNS} FROM records WHERE "
         if commit is None:
-            rows = self._database.query(select + "died IS NULL")
+            rows = self._database.query(select + f"rowid IN ({_LIVE})")
         else:
             rows = self._database.query(select + "born <= ?1 AND ifnull(died > ?1, 1)", commit)
         state = State({}, {})
@@ -116,13 +118,20 @@ class History:
                     database.query("INSERT INTO records VALUES (?, ?, ?, NULL, ?, ?)", *row)
         return number
 
+    def mend_index(self) -> None:
+        """If either copy of a key is damaged, a commit could not end that key's record."""
+        if self._database.query(
+            "SELECT 1 FROM records AS entry INDEXED BY live_records "
+            "CROSS JOIN records AS stored ON stored.rowid = entry.rowid "
+            "WHERE entry.died IS NULL AND entry.key IS NOT stored.key"
+        ):
+            self._database.query("REINDEX live_records")
+
     def retire(self, damaged: Collection[str]) -> None:
         """End damaged records with the next commit, in the same transaction. Their bytes stay."""
         database = self._database
         if not damaged:
             return
-        # The key may be what is damaged, and then the index no longer agrees with the table.
-        database.query("REINDEX live_records")
         for row, key, *_ in database.query(f"SELECT {_COLUMNS} FROM records WHERE died IS NULL"):
             if key in damaged:
                 database.query("UPDATE records SET died = ? WHERE rowid = ?", self.head + 1, row)

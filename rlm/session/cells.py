@@ -94,7 +94,7 @@ class CellLog:
 
     def get(self, number: int) -> Row:
         """Cell 0 stands for the empty session."""
-        if number == 0:
+        if type(number) is int and number == 0:
             return Row(0, 0, 0.0, "", base=0, message=0, saved=0)
         valid = type(number) is int and 0 < number <= self.highest
         if not valid or (row := self.find("number", number)) is None:

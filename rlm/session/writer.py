@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import threading
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -55,7 +56,9 @@ class Writer(Reader):
                     raise
                 self.history.adopt(self.signer)
                 self.current = self.state(signed=True)
+            self.history.mend_index()
             self.outbox = folder / "outbox"
+            self._committing = threading.Lock()
             self.head, self.cell = self.history.head, self.field("cell")
             self._highest = self.cells.highest
             self._unwritten: dict[int, Row] = {}
@@ -104,6 +107,15 @@ class Writer(Reader):
 
     def commit(self, delta: Delta, row: Row | None = None) -> None:
         """Make a change durable, as the effect of `row` if there is one. All or nothing."""
+        with self._committing:
+            self._commit(delta, row)
+
+    def wait_for_commit(self) -> None:
+        """A commit's thread runs on when the task that awaited it is cancelled."""
+        with self._committing:
+            pass
+
+    def _commit(self, delta: Delta, row: Row | None) -> None:
         records = self.current.records
         # A record that is unchanged may still bring a fresh copy of a damaged chunk.
         old = list(groups_in({key: records.get(key) for key in delta}))
