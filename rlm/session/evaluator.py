@@ -27,6 +27,7 @@ from rlm_namespace.records import Binding, Group, pack
 
 _T = TypeVar("_T")
 _MAX_CODE = 16 << 20
+_RETRYING = "Its variables are still in the kernel, and saving is tried again after each cell."
 
 serving: ContextVar["Evaluator | None"] = ContextVar("serving", default=None)
 """The evaluator on whose behalf a host function or an output callback is running."""
@@ -251,6 +252,8 @@ class Evaluator:
                     await offload(self.store.commit, delta, row)
                 if self.failures:
                     self._drop_failures(before)
+                if self._unsaved:
+                    self._notices = [one for one in self._notices if _RETRYING not in one]
                 self._unsaved = None
                 return
             except DamagedChunkError as error:
@@ -265,15 +268,15 @@ class Evaluator:
         with contextlib.suppress(StoreError):  # Half a save would keep the disk full.
             await offload(self.store.empty_outbox)
         notice = (
-            f"Cell {self.store.cell} is not saved: {str(self._unsaved).rstrip('.')}. Its variables "
-            "are still in the kernel, and saving is tried again after each cell."
+            f"Cell {self.store.cell} is not saved: {str(self._unsaved).rstrip('.')}. {_RETRYING}"
         )
         self._notices += [notice] * (notice not in self._notices)
 
     def _drop_failures(self, before: dict[str, Binding]) -> None:
         """A name that was rebound or deleted is no longer lost."""
         now = reports.bindings_in(self.store.current.records)
-        self.failures = {k: v for k, v in self.failures.items() if now.get(k) == before.get(k)}
+        for name in [name for name in self.failures if now.get(name) != before.get(name)]:
+            del self.failures[name]
 
     async def settle(self, *, sweep: bool = False) -> None:
         """Within a turn: have everything on disk, or raise the reason why it is not."""
@@ -300,7 +303,10 @@ class Evaluator:
         """Bind the values that `make` pickles into the outbox."""
 
         def commit() -> Sequence[Group]:
-            self.store.bind(groups := make())
+            try:
+                self.store.bind(groups := make())
+            except DamagedChunkError:  # `gc` took a chunk that `make` had counted on.
+                self.store.bind(groups := make())
             return groups
 
         async def work() -> None:
@@ -339,9 +345,15 @@ class Evaluator:
                 await self._retire_kernel()
 
     async def abort(self) -> None:
-        """End the kernel with no last save, because the event loop is going away."""
+        """End the kernel with no last sweep, because the event loop is going away."""
         self._closed = True
-        await self._retire_kernel(gently=False)
+        try:
+            self.store.wait_for_commit()
+            if self._owed and self._owed is self._last and self._owed.saved is None:
+                self._unsaved = StoreError("its save was cancelled")
+                await self._save()
+        finally:
+            await self._retire_kernel()
 
 
 def _check_cell(code: Any, timeout: Any) -> None:
