@@ -135,6 +135,18 @@ def test_set_rewind_and_fork_change_nothing_on_a_full_disk(no_room, open_session
     assert problems() == []
 
 
+def test_with_no_room_a_session_can_be_read_and_says_why_it_cannot_be_written(session):
+    session.set("x", 1)
+    session.close()
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+
+    assert cli("vars", preexec_fn=limit).stdout.splitlines()[1].startswith("x ")
+    assert_one_message(cli("exec", "-s", "test", "x", preexec_fn=limit), "Make room")
+    assert cli("exec", "-s", "test", "x").stdout == "1\n"
+
+
 def test_deleting_the_value_that_does_not_fit_lets_the_rest_be_saved(small_disk, open_session):
     session = open_session()
     run(session, f"huge = {big(1, 14_000_000)}; small = 1", f"del huge; medium = {big(2)}")

@@ -1,0 +1,60 @@
+"""Stores a small session under `format-1/`, which every later release must open.
+
+Run it from the repository's top: `python -m tests.data.make_format_fixture`.
+Once a format is released its fixture is frozen, and a new format gets a new folder.
+"""
+
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import rlm
+from tests.model_server import ModelServer, cell
+from tests.support import PROVIDER_VARIABLE, run
+
+TARGET = Path(__file__).resolve().with_name("format-1")
+CELLS = [
+    "plain = {'text': 'é', 'numbers': [1, 2.5, 10**30], 'raw': b'\\x00'}; alias = plain['numbers']",
+    "long = ''.join(f'{i // 5000:04}' for i in range(500_000))",
+    "import numpy as np\narray = np.arange(2000.0); view = array[10:20:2]",
+    "factor = 3\ndef scale(x):\n    return factor * x\n"
+    "def counter():\n    count = 0\n    def tick():\n        nonlocal count\n"
+    "        count += 1\n        return count\n    return tick\ntick = counter(); tick()",
+    # The generated `__repr__` would carry the path of this machine's `dataclasses.py`.
+    "from dataclasses import dataclass\n@dataclass(repr=False)\nclass Point:\n    x: int\n"
+    "    def double(self):\n        return Point(2 * self.x)\npoints = [Point(1), Point(2)]",
+    "stream = (i for i in range(3))",
+    "done = await sh('echo hello')",
+    "import os, random\nos.environ['FIXTURE'] = 'set'; random.seed(1)",
+    "factor = 100; abandoned = True",
+]
+
+
+def record(project):
+    with ModelServer() as server, rlm.Session.open("old", cwd=project, **server.options()) as old:
+        run(old, *CELLS)
+        old.rewind(len(CELLS) - 1)
+        server.script += [cell("answer = 6 * 7\nanswer"), "It is 42."]
+        assert old.ask("What is six times seven?").text == "It is 42."
+
+
+def main():
+    for name in filter(PROVIDER_VARIABLE.match, list(os.environ)):
+        del os.environ[name]
+    # The system prompt quotes the working directory, so that must say nothing about its owner.
+    with tempfile.TemporaryDirectory(prefix="project-", dir="/tmp") as folder:
+        os.environ |= {"RLM_CONFIG_DIR": f"{folder}/config", "no_proxy": "127.0.0.1"}
+        record(folder)
+        shutil.rmtree(TARGET, ignore_errors=True)
+        passing = shutil.ignore_patterns(".gitignore", "lock", "outbox")
+        shutil.copytree(Path(folder, ".rlm"), TARGET, ignore=passing)
+    private = {sys.prefix, sys.base_prefix, f"{Path.home()}/", str(TARGET.parents[2])}
+    for file in filter(Path.is_file, TARGET.rglob("*")):
+        for path in private:
+            assert os.fsencode(path) not in file.read_bytes(), f"{file} mentions {path}"
+
+
+if __name__ == "__main__":
+    main()

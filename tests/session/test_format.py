@@ -1,0 +1,73 @@
+"""A session that was stored in format 1 opens whole, in this release and in every later one."""
+
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+
+import rlm
+from rlm.session.reader import Reader
+from rlm.session.root import StateRoot
+from rlm_namespace.records import PYTHON, groups_in
+from tests.support import cli, run
+
+FIXTURE = Path(__file__).parents[1] / "data" / "format-1"
+HOLD_CODE = {"scale", "counter", "tick", "Point", "points"}
+
+
+@pytest.fixture
+def same_python(project):
+    shutil.copytree(FIXTURE, ".rlm")
+    store = Reader.read(StateRoot(project / ".rlm"), "old")
+    (version,) = {group.python for group in groups_in(store.state().records)} - {""}
+    store.close()
+    return version == PYTHON
+
+
+@pytest.fixture
+def old(same_python, open_session, server):
+    with pytest.raises(rlm.UntrustedError):
+        open_session("old")
+    return open_session("old", trust=True, **server.options())
+
+
+def test_its_data_comes_back(old):
+    assert cli("verify").returncode == 0
+    assert old.get("plain") == {"text": "é", "numbers": [1, 2.5, 10**30], "raw": b"\x00"}
+    assert old.get("long") == "".join(f"{i // 5000:04}" for i in range(500_000))
+    assert run(old, "alias is plain['numbers'], done.stdout") == r"(True, 'hello\n')"
+    assert run(old, "view[1] = -1; array[11:14].tolist()") == "[11.0, -1.0, 13.0]"
+    assert run(old, "os.environ['FIXTURE'], random.random()") == repr(
+        ("set", random.Random(1).random())
+    )
+
+
+def test_its_code_comes_back_or_is_named_as_lost(old, same_python):
+    lost = dict(old.restore_report.lost)
+    assert "generator" in lost.pop("stream")
+    if same_python:
+        assert lost == {}
+        assert run(old, "factor = 5; scale(2), tick(), counter()()") == "(10, 2, 1)"
+        assert run(old, "points[0].double() == points[1] == Point(2)") == "True"
+    else:
+        assert lost.keys() == HOLD_CODE
+        assert all("code for Python" in reason for reason in lost.values())
+        assert old.execute("scale(2)").error.type == "LostValueError"
+
+
+def test_its_history_comes_back(old):
+    assert [(record.cell, record.parent) for record in old.log()[-2:]] == [(9, 8), (10, 8)]
+    assert (old.get("factor"), old.get("answer")) == (3, 42)
+    old.rewind(9)
+    assert run(old, "factor, abandoned") == "(100, True)"
+
+
+def test_its_conversation_goes_on(old, server):
+    server.script += ["Still 42."]
+    assert old.ask("And now?").text == "Still 42."
+    roles, texts = zip(*server.requests[0].messages, strict=True)
+    assert roles == ("system", "user", "assistant", "tool", "assistant", "user")
+    assert texts[1].startswith("What is six times seven?")
+    assert texts[3].startswith("42")
+    assert texts[4] == "It is 42."
