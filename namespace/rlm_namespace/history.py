@@ -93,12 +93,11 @@ class History:
 
     def _signed_by(self, signer: Signer) -> bool:
         """The newest commit with an intact seal decides. With none, nobody has signed."""
-        select = "SELECT id, CAST(seal AS BLOB) FROM commits WHERE id < ? ORDER BY id DESC LIMIT 1"
-        number = float("inf")
-        while rows := self._database.query(select, number):
-            number, seal = rows[0]
-            if seal and intact(label := _commit_label(rows[0][0]), b"", seal):
-                return signer.made(label, b"", seal)
+        select = "SELECT id, CAST(seal AS BLOB) FROM commits ORDER BY id DESC LIMIT ?"
+        for limit in (1, -1):  # The last one nearly always does, and a history may be long.
+            for number, seal in self._database.query(select, limit):
+                if seal and intact(label := _commit_label(number), b"", seal):
+                    return signer.made(label, b"", seal)
         return False
 
     def commit(self, delta: Delta, signer: Signer) -> int:

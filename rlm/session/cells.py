@@ -100,8 +100,9 @@ class CellLog:
         if not valid or (row := self.find("number", number)) is None:
             last = f"the last is {self.highest}" if self.highest else "none has run yet"
             raise UsageError(f"there is no cell {number!r}; {last}")
-        if not isinstance(row.parent, int) or row.parent >= number:
-            raise self._database.damaged(f"cell {number} does not follow an earlier one")
+        links = row.parent, row.base, row.message, row.commit
+        if not all(isinstance(link, int) for link in links) or row.parent >= number:
+            raise self._database.damaged(f"the row of cell {number} leads nowhere")
         return row
 
     def unsaved_up_to(self, number: int) -> list[int]:

@@ -36,6 +36,7 @@ _MIGRATIONS = [
     )
     """
 ]
+_NUMBERS = ("created", "used", "hash_seed", "cell", "message", "oldest")
 
 
 class Reader:
@@ -60,7 +61,10 @@ class Reader:
         return Reader(root, name, connect(root, name, read_only=True))
 
     def field(self, name: str) -> Any:
-        return self.database.value(f"SELECT {name} FROM session")
+        value = self.database.value(f"SELECT {name} FROM session")
+        if name in _NUMBERS and not isinstance(value, int | float):
+            raise self.database.damaged(f"session.{name} is not a number")
+        return value
 
     @cached_property
     def signer(self) -> Signer:

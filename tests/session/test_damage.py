@@ -204,3 +204,13 @@ def test_a_row_that_cannot_be_decoded_is_reported_as_damage(saved):
     sql("UPDATE cells SET changes = x'c1'")
     assert_one_message(cli("log"), "is damaged")
     assert problems() == [([], True)]
+
+
+@pytest.mark.parametrize(
+    "statement",
+    ["DELETE FROM session", "UPDATE cells SET parent = 1", "UPDATE cells SET message = NULL"],
+)
+def test_a_row_that_leads_nowhere_is_reported_as_damage(saved, statement):
+    sql(statement)
+    assert_one_message(cli("rewind", 1, "-s", "test"), "is damaged")
+    assert cli("sessions").returncode == 0
