@@ -24,7 +24,7 @@ from benchmarks.scripted_model import serving
 from rlm.agent.sdk import Client
 from tests.support import PROVIDER_VARIABLE
 
-QUERIES, DELAY, CONCURRENCY = 1000, 0.25, 16
+QUERIES, DELAYS, CONCURRENCY = 1000, (0.25, 0.1, 0.05), 16
 Row = tuple[str, str, str, str, str, str]
 
 # `rlms` also imports as `rlm`, so it runs on an interpreter of its own.
@@ -50,12 +50,17 @@ def _row(name: str, ours: str, peer: str, ratio: float, target: float | None) ->
 
 
 def queries(session: rlm.Session, options: argparse.Namespace) -> Iterator[Row]:
-    prompts = f"[f'wait {DELAY} {{n}}' for n in range({QUERIES})]"
+    for delay in DELAYS:
+        yield from _queries(session, options, delay)
+
+
+def _queries(session: rlm.Session, options: argparse.Namespace, delay: float) -> Iterator[Row]:
+    prompts = f"[f'wait {delay} {{n}}' for n in range({QUERIES})]"
     code = f"print(llm_query_batched({prompts}) == ['ok'] * {QUERIES})"
     session.execute("llm_query('wait 0')")
-    result, ideal = session.execute(code), DELAY * QUERIES / CONCURRENCY
+    result, ideal = session.execute(code), delay * QUERIES / CONCURRENCY
     assert result.stdout == "True\n", result.text
-    name, took = f"{QUERIES:,} queries of {duration(DELAY)}", result.duration
+    name, took = f"{QUERIES:,} queries of {duration(delay)}", result.duration
     yield _row(name, duration(took), f"{duration(ideal)}, ideal", took / ideal, 1.2)
     if options.rlms:
         command = [options.rlms, "-I", "-c", _RLMS, options.url, code]

@@ -168,9 +168,6 @@ class Grouping:
 def export(shop: Workshop, values: Mapping[str, Any], cell: int = 0) -> list[Group]:
     """Pickle values for another namespace. Functions take their globals along."""
     elsewhere = Workshop({}, shop.blobs, shop.guard, shop.losses, shop.singletons)
-    try:
-        with Grouping.start(elsewhere, cell) as grouping:
-            grouping.add([slot] for slot in slots_of(values))
-            return [saved.group for saved in grouping.groups()]
-    finally:
-        shop.blobs.settle(set(), ())
+    with Grouping.start(elsewhere, cell) as grouping:
+        grouping.add([slot] for slot in slots_of(values))
+        return [saved.group for saved in grouping.groups()]

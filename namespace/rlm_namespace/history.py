@@ -72,7 +72,9 @@ class History:
         if commit is None:
             rows = self._database.query(select + f"rowid IN ({_LIVE})")
         else:
-            rows = self._database.query(select + "born <= ?1 AND ifnull(died > ?1, 1)", commit)
+            rows = self._database.query(
+                select + "born <= ? AND ifnull(died > ?, 1)", commit, commit
+            )
         state = State({}, {})
         for _, key, names, seal, body in rows:
             if not intact(key, body, seal):

@@ -32,6 +32,8 @@ class Imports:
         fresh = sys.modules.keys() - self._known
         self._known |= fresh
         for name in fresh:
+            if name.startswith(("rlm.", "rlm_")):
+                continue  # Our own come with the kernel.
             if "." in name and "._" not in name:
                 self._submodules.add(name)
             elif "." not in name and not is_library(name):

@@ -60,7 +60,7 @@ class Client:
                 response = stream.get()
             if response.state != "complete":
                 raise errors.ModelAPIError(self.choice.name, "the stream ended early")
-            return self._reply(response)
+            return self._reply(response, kept=tool)
         except (errors.AgentRunError, errors.UserError) as error:
             raise self._failure(error) from error
 
@@ -87,7 +87,7 @@ class Client:
             pass  # The server's counts contradict each other.
         return None
 
-    def _reply(self, response: wire.ModelResponse) -> Reply:
+    def _reply(self, response: wire.ModelResponse, *, kept: bool) -> Reply:
         used = response.usage
         counts = used.input_tokens, used.output_tokens, used.cache_read_tokens
         return Reply(
@@ -98,7 +98,7 @@ class Client:
             finish=response.finish_reason or "stop",
             usage=Usage(1, *counts, self.price(*counts, used.cache_write_tokens) or 0.0),
             model=str(self.choice),
-            native=wire.ModelMessagesTypeAdapter.dump_json([response]),
+            native=wire.ModelMessagesTypeAdapter.dump_json([response]) if kept else b"",
         )
 
     def _failure(self, error: Exception) -> Failure:

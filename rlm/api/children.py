@@ -69,7 +69,8 @@ async def _work(live: Live, job: Job) -> Ending:
     if (inputs := store.folder / parcels.INPUTS).exists():
         records = parcels.read(inputs, None if live.options.trust else store.signer).records
         await live.evaluator.bind(lambda: list(map(Group.unpack, records)))
-        inputs.unlink()
+        with store.root.chunks.lock():  # `gc` may be reading it.
+            inputs.unlink()
     begun = bool(store.transcript.first_task())
     task = None if begun else (store.folder / frames.TASK).read_bytes().decode()
     model = live.options.choose(job.model)

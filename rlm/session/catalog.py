@@ -8,6 +8,7 @@ from typing import NamedTuple
 from rlm.session.reader import Reader
 from rlm.session.root import StateRoot
 from rlm_namespace.errors import RLMError, UsageError
+from rlm_subagents.frames import FRAME
 
 
 class Summary(NamedTuple):
@@ -22,9 +23,10 @@ class Summary(NamedTuple):
     forked_from: str | None = None
 
 
-def summaries(root: StateRoot) -> list[Summary]:
+def summaries(root: StateRoot, *, children: bool = False) -> list[Summary]:
     """The one that was used last comes first."""
-    return sorted((_summary(root, name) for name in root.names()), key=lambda one: -one.used)
+    names = [n for n in root.names() if children or not (root.folder(n) / FRAME).exists()]
+    return sorted((_summary(root, name) for name in names), key=lambda one: -one.used)
 
 
 def _summary(root: StateRoot, name: str) -> Summary:

@@ -1,20 +1,17 @@
 """Runs cells in order, commits each, and replaces the kernel whenever it has to go."""
 
 import contextlib
-import math
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Generic, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
 
-from rlm.session import reports
+from rlm.session import outcomes, reports
 from rlm.session.cells import Row
-from rlm.session.root import SessionClosedError
 from rlm.session.threads import offload
+from rlm.session.turns import Turn, Turns
 from rlm.session.writer import Writer
 from rlm_kernel.host.capture import Capture, OnOutput
 from rlm_kernel.host.clock import DEFAULT_TIMEOUT, Clock
@@ -22,29 +19,10 @@ from rlm_kernel.host.kernel import Blueprint, Kernel, Outcome
 from rlm_kernel.host.process import KernelDied
 from rlm_kernel.results import CellResult
 from rlm_namespace.chunks import DamagedChunkError
-from rlm_namespace.errors import StoreError, UsageError
+from rlm_namespace.errors import StoreError
 from rlm_namespace.records import Binding, Group, pack
 
-_T = TypeVar("_T")
-_MAX_CODE = 16 << 20
 _RETRYING = "Its variables are still in the kernel, and saving is tried again after each cell."
-
-serving: ContextVar["Evaluator | None"] = ContextVar("serving", default=None)
-"""The evaluator on whose behalf a host function or an output callback is running."""
-
-
-class _Turn(Generic[_T]):
-    """A place in the queue. Its caller may be answered before its work is over."""
-
-    def __init__(self) -> None:
-        self.answered = anyio.Event()
-        self.abandoned = False
-        self.value: _T
-        self.error: Exception | None = None
-
-    def answer(self, value: _T) -> None:
-        self.value = value
-        self.answered.set()
 
 
 class Evaluator:
@@ -52,14 +30,15 @@ class Evaluator:
         self.store = store
         self.failures: dict[str, str] = {}
         """Names that this kernel could not load, and why."""
-        self.report = reports.restore_report(store.current, store.missing_cells())
+        self._report: reports.RestoreReport | None = None
         self.outside_changes = 0
         """Counts the changes to variables that no tool call made."""
         self._blueprint = blueprint
         self._committed = anyio.Event()
         self._committed.set()
         self._tasks = tasks
-        self._queue = anyio.Lock(fast_acquire=True)
+        self._turns = Turns(store.name, tasks)
+        self.exclusively = self._turns.exclusively
         self._kernel: Kernel | None = None
         self._clocks: list[Clock] = []
         self._on_output: OnOutput | None = None
@@ -69,51 +48,15 @@ class Evaluator:
         """The last cell that finished, until `flush` has vouched for it."""
         self._unsaved: StoreError | None = None
         self._notices: list[str] = []
-        self._report_is_stale = self._report_is_due = self._restarted = self._closed = False
+        self._report_is_due = self._restarted = False
 
-    # The queue
-
-    async def _in_turn(self, work: Callable[[_Turn[_T]], Awaitable[None]]) -> _T:
-        """Work runs in a task of ours, so that a cancelled caller cannot tear it in half."""
-        self._check_open()
-        if serving.get() is self:
-            raise UsageError("a function that a cell calls cannot wait for that cell's session")
-        turn = _Turn[_T]()
-        self._tasks.start_soon(self._take_turn, work, turn)
-        try:
-            await turn.answered.wait()
-        finally:
-            turn.abandoned = True
-        if turn.error:
-            raise turn.error
-        return turn.value
-
-    async def _take_turn(
-        self, work: Callable[[_Turn[_T]], Awaitable[None]], turn: _Turn[_T]
-    ) -> None:
-        serving.set(self)
-        async with self._queue:
-            try:
-                if not turn.abandoned:
-                    self._check_open()
-                    await work(turn)
-            except Exception as error:
-                if turn.answered.is_set():
-                    raise
-                turn.error = error
-                turn.answered.set()
-
-    async def exclusively(self, work: Callable[[], Awaitable[_T]]) -> _T:
-        """Run after all that was submitted before, and before all that comes later."""
-
-        async def answer(turn: _Turn[_T]) -> None:
-            turn.answer(await work())
-
-        return await self._in_turn(answer)
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise SessionClosedError(f"session {self.store.name!r} is closed")
+    @property
+    def report(self) -> reports.RestoreReport:
+        """What the present kernel began with, or else what the next one will."""
+        self._report = self._report or reports.restore_report(
+            self.store.current, self.store.missing_cells()
+        )
+        return self._report
 
     # Cells
 
@@ -124,11 +67,11 @@ class Evaluator:
         on_output: OnOutput | None = None,
         call: str = "",
     ) -> CellResult:
-        _check_cell(code, timeout)
+        outcomes.check_cell(code, timeout)
         clock = Clock(DEFAULT_TIMEOUT if timeout is None else timeout)
         self._clocks.append(clock)
         try:
-            return await self._in_turn(partial(self._run, code, clock, on_output, call))
+            return await self._turns.take(partial(self._run, code, clock, on_output, call))
         except anyio.get_cancelled_exc_class():
             clock.interrupt()
             raise
@@ -146,11 +89,7 @@ class Evaluator:
 
     def warm(self) -> None:
         """Start the kernel now. If that fails, the first cell will say why."""
-
-        async def start(turn: _Turn[None]) -> None:
-            await self._living_kernel()
-
-        self._tasks.start_soon(self._take_turn, start, _Turn[None]())
+        self._turns.in_background(self._living_kernel)
 
     async def _run(
         self,
@@ -158,7 +97,7 @@ class Evaluator:
         clock: Clock,
         on_output: OnOutput | None,
         call: str,
-        turn: _Turn[CellResult],
+        turn: Turn[CellResult],
     ) -> None:
         kernel = await self._living_kernel()
         self._announce_revival()
@@ -169,8 +108,8 @@ class Evaluator:
         self._on_output = on_output
         outcome = await kernel.execute(code, capture, clock)
         self._on_output = None
-        capture.notices += self._new_failures(outcome) + _explain(outcome, clock)
-        result = _result(outcome, capture, time.perf_counter() - started)
+        capture.notices += self._new_failures(outcome) + outcomes.explain(outcome, clock)
+        result = outcomes.result_of(outcome, capture, time.perf_counter() - started)
         self.outside_changes += not call
         self._committed = anyio.Event()
         self._owed = None if outcome.death else row
@@ -210,29 +149,28 @@ class Evaluator:
             self._notices.append(f"The kernel died between cells ({self._kernel.death}).")
             await self._retire_kernel(unexpectedly=True)
         if self._kernel is None:
-            store = self.store
-            store.empty_outbox()
-            self._kernel = await Kernel.start(self._blueprint, store.current.records, self._tasks)
+            self.store.empty_outbox()
+            self._report, records = None, self.store.current.records
+            self._kernel = await Kernel.start(
+                self._blueprint, records, self._tasks, meanwhile=lambda: self.report
+            )
             self._report_is_due = True
         return self._kernel
 
     def _announce_revival(self) -> None:
         if not self._report_is_due:
             return
-        if self._report_is_stale:
-            self.report = reports.restore_report(self.store.current, self.store.missing_cells())
         untold = self.store.untold(self.report.lost)
         if notice := reports.revival_notice(self.report, untold, restarted=self._restarted):
             self._notices.append(notice)
         self._report_is_due = self._restarted = False
-        self._report_is_stale = True
 
     async def _retire_kernel(self, *, unexpectedly: bool = False, gently: bool = True) -> None:
         kernel, self._kernel = self._kernel, None
         self._last, self._unsaved, self.failures = None, None, {}
         self._restarted = unexpectedly
         if unexpectedly:
-            self.report = reports.restore_report(self.store.current, self.store.missing_cells())
+            self._report = None
         if kernel:
             await kernel.close(gently=gently)
 
@@ -290,7 +228,7 @@ class Evaluator:
         await self._committed.wait()
 
     async def flush(self) -> None:
-        self._check_open()
+        self._turns.check_open()
         await self.caught_up()
         if self._unsaved:
             await self.exclusively(self.settle)
@@ -312,8 +250,9 @@ class Evaluator:
         async def work() -> None:
             await self.settle()
             groups = await offload(commit)
-            self._last, self._report_is_stale = None, True
+            self._last = None
             self.outside_changes += 1
+            self._report = self._report if self._kernel else None
             for group in groups:
                 self._blueprint.quarantine.difference_update(group.names)
                 self.failures = {k: v for k, v in self.failures.items() if k not in group.names}
@@ -330,15 +269,15 @@ class Evaluator:
             await self._retire_kernel()
             self._notices.clear()
             self.outside_changes += 1
-            self.report = reports.restore_report(self.store.current, self.store.missing_cells())
+            self._report = None
 
         await self.exclusively(work)
 
     async def close(self) -> None:
         """Stop the running cell, refuse the waiting ones, save, and end the kernel."""
-        self._closed = True
+        self._turns.closed = True
         self.interrupt()
-        async with self._queue:
+        async with self._turns.lock:
             try:
                 await self.settle(sweep=True)
             finally:
@@ -346,7 +285,7 @@ class Evaluator:
 
     async def abort(self) -> None:
         """End the kernel with no last sweep, because the event loop is going away."""
-        self._closed = True
+        self._turns.closed = True
         try:
             self.store.wait_for_commit()
             if self._owed and self._owed is self._last and self._owed.saved is None:
@@ -354,52 +293,3 @@ class Evaluator:
                 await self._save()
         finally:
             await self._retire_kernel()
-
-
-def _check_cell(code: Any, timeout: Any) -> None:
-    if not isinstance(code, str):
-        raise UsageError(f"a cell is text, not {type(code).__name__}")
-    if len(code) > _MAX_CODE:
-        raise UsageError(f"a cell has at most {_MAX_CODE:,} characters; put data in a file")
-    try:
-        code.encode()
-    except UnicodeEncodeError as error:
-        raise UsageError(f"the cell is not valid Unicode at character {error.start}") from None
-    number = isinstance(timeout, int | float) and not isinstance(timeout, bool)
-    if timeout is not None and (not number or math.isnan(timeout) or timeout <= 0):
-        raise UsageError(f"timeout is a positive number of seconds, not {timeout!r}")
-
-
-def _explain(outcome: Outcome, clock: Clock) -> list[str]:
-    if outcome.status in ("ok", "error"):
-        return []
-    what = {
-        "timeout": f"The cell timed out after {clock.timeout:g} s",
-        "cancelled": "The cell was interrupted",
-        "crashed": f"The kernel crashed ({outcome.death})",
-    }[outcome.status]
-    if not outcome.death:
-        restart = " One of its threads would not stop, so the kernel restarts." * outcome.restart
-        return [f"{what}. The names that it bound are kept.{restart}"]
-    killed = "" if outcome.status == "crashed" else f", and was killed because {outcome.death}"
-    return [
-        f"{what}{killed}. The names that it bound are lost; the next cell runs on the variables "
-        "as they were before it."
-    ]
-
-
-def _result(outcome: Outcome, capture: Capture, duration: float) -> CellResult:
-    stdout, stderr = capture.stream_text("stdout"), capture.stream_text("stderr")
-    text = capture.finish(outcome.result, outcome.error.traceback if outcome.error else None)
-    return CellResult(
-        cell=capture.cell,
-        status=outcome.status,
-        stdout=stdout,
-        stderr=stderr,
-        result=outcome.result,
-        error=outcome.error,
-        images=capture.images,
-        notices=capture.notices,
-        duration=duration,
-        text=text,
-    )

@@ -1,6 +1,6 @@
 """Values on their way between sessions: a child's `vars`, and what `rlm.answer` was given."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,8 +49,8 @@ def read(path: Path, signer: Signer | None) -> Parcel:
     return Parcel(*unpack(body))
 
 
-def chunks_in(root: StateRoot) -> Iterator[bytes]:
-    for path in root.path.glob("sessions/*/*.parcel"):
+def chunks_in(paths: Iterable[Path]) -> Iterator[bytes]:
+    for path in paths:
         yield from _chunks(read(path, None))
 
 

@@ -131,7 +131,7 @@ class Reader:
         database, now = self.database, time.time()
         with database.transaction():
             database.query(
-                "UPDATE session SET created = ?1, used = ?1, forked_from = ?2", now, origin
+                "UPDATE session SET created = ?, used = ?, forked_from = ?", now, now, origin
             )
             if at is None:
                 return
@@ -149,9 +149,13 @@ class Reader:
         self.database.close()
 
 
-def connect(root: StateRoot, name: str, *, read_only: bool = False) -> Database:
+def connect(
+    root: StateRoot, name: str, *, read_only: bool = False, shared_disk: bool = False
+) -> Database:
     """An existing session's database. SQLite would take an emptied file for a new one."""
-    database = Database(root.existing(name) / DATABASE, read_only=read_only)
+    database = Database(
+        root.existing(name) / DATABASE, read_only=read_only, shared_disk=shared_disk
+    )
     try:
         if not database.query("SELECT * FROM formats"):
             raise database.damaged("it has no format version")
@@ -162,7 +166,9 @@ def connect(root: StateRoot, name: str, *, read_only: bool = False) -> Database:
 
 
 @contextlib.contextmanager
-def drafting(root: StateRoot, name: str, source: Database | None = None) -> Iterator[Reader]:
+def drafting(
+    root: StateRoot, name: str, source: Database | None = None, *, shared_disk: bool = False
+) -> Iterator[Reader]:
     """Make a session that appears whole or not at all. Hold its lock."""
     folder = root.folder(name)
     draft = folder / "draft.db"
@@ -175,7 +181,9 @@ def drafting(root: StateRoot, name: str, source: Database | None = None) -> Iter
     try:
         if source:
             source.copy_to(draft)
-        with contextlib.closing(Reader(root, name, Database(draft))) as new:
+        with contextlib.closing(
+            Reader(root, name, Database(draft, shared_disk=shared_disk))
+        ) as new:
             yield new
             # Closing does this too, but says nothing if the disk is full.
             new.database.query("PRAGMA wal_checkpoint(TRUNCATE)")

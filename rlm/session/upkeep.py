@@ -5,10 +5,12 @@ import shutil
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from rlm.session import parcels
 from rlm.session.reader import Reader, connect
 from rlm.session.root import DATABASE, SessionInUseError, StateRoot
 from rlm_namespace.chunks import DamagedChunkError, waiting_in
 from rlm_namespace.errors import StoreError
+from rlm_subagents import frames
 
 
 class Problem(NamedTuple):
@@ -47,6 +49,8 @@ def _problems(store: Reader, verdicts: dict[bytes, str]) -> Iterator[Problem]:
     store.log()
     store.transcript.read()
     with store.root.chunks.lock():
+        for address in parcels.chunks_in(store.folder.glob("*.parcel")):
+            store.root.chunks.read(address)
         for current, group, names in store.history.all_groups():
             if group is None:
                 yield Problem(store.name, names, "the record is damaged", current)
@@ -73,7 +77,7 @@ def collect(root: StateRoot, *, keep: int | None = None, thin: Sequence[str] = (
             busy.append(name)
     abandoned = [size for name in root.names() for size in _empty_outbox(root, name)]
     with root.explaining(), root.chunks.lock(exclusive=True):
-        wanted: set[bytes] = set()
+        wanted = set(parcels.chunks_in(root.path.glob("sessions/*/*.parcel")))
         # A session that cannot be read raises here, before anything of its own could be deleted.
         for name in root.names():
             with contextlib.closing(Reader.read(root, name)) as store:
@@ -110,8 +114,12 @@ def _thin(root: StateRoot, name: str, keep: int) -> None:
 
 
 def remove(root: StateRoot, name: str) -> None:
-    """Its values stay in the store, which forks may share, until `collect`."""
-    folder = root.existing(name)
+    """Delete a session and its children. Their values wait for `collect`: forks may share them."""
+    folder = root.folder(name)
     with root.lock(name), root.explaining(), root.chunks.lock():
-        (folder / DATABASE).unlink()  # From here on it is gone, whatever becomes of the rest.
+        for child in frames.descendants(folder.parent, name):
+            if child.parent == name:
+                remove(root, child.id)
+        # From here on it is gone, whatever becomes of the rest.
+        (folder / DATABASE).unlink(missing_ok=True)
         shutil.rmtree(folder)

@@ -46,8 +46,8 @@ class Writer(Reader):
             self._lock = undo.enter_context(root.lock(name))
             if create and not root.has(name):
                 with root.explaining():
-                    _create(root, name)
-            super().__init__(root, name, connect(root, name))
+                    _create(root, name, hash_seed, shared_disk)
+            super().__init__(root, name, connect(root, name, shared_disk=shared_disk))
             undo.callback(self.database.close)
             try:
                 self.current = self.state(signed=True)
@@ -203,13 +203,14 @@ class Writer(Reader):
         self._lock.close()
 
 
-def _create(root: StateRoot, name: str) -> None:
-    # A seed that the user fixed is the one that they expect cells to have.
-    fixed = os.environ.get("PYTHONHASHSEED", "")
-    seed = int(fixed) if fixed.isdecimal() else secrets.randbelow(2**32 - 1) + 1
-    with drafting(root, name) as new, new.database.transaction():
-        insert = "INSERT INTO session (created, used, hash_seed) VALUES (?1, ?1, ?2)"
-        new.database.query(insert, time.time(), seed)
+def _create(root: StateRoot, name: str, seed: int | None, shared_disk: bool) -> None:
+    if seed is None:
+        # A seed that the user fixed is the one that they expect cells to have.
+        fixed = os.environ.get("PYTHONHASHSEED", "")
+        seed = int(fixed) if fixed.isdecimal() else secrets.randbelow(2**32 - 1) + 1
+    with drafting(root, name, shared_disk=shared_disk) as new, new.database.transaction():
+        insert = "INSERT INTO session (created, used, hash_seed) VALUES (?, ?, ?)"
+        new.database.query(insert, now := time.time(), now, seed)
         new.history.adopt(new.signer)
 
 

@@ -100,7 +100,12 @@ def read(folder: Path) -> Frame | None:
 def descendants(sessions: Path, name: str) -> list[Frame]:
     """Oldest first."""
     found = filter(None, map(read, filter(Path.is_dir, sessions.glob(f"{name}.*"))))
-    return sorted(found, key=lambda frame: frame.created)
+    # A user's own session may be called `name.v2`, and its children are none of ours.
+    family: dict[str, Frame] = {}
+    for frame in sorted(found, key=lambda frame: frame.id):
+        if frame.parent == name or frame.parent in family:
+            family[frame.id] = frame
+    return sorted(family.values(), key=lambda frame: frame.created)
 
 
 @functools.cache

@@ -21,6 +21,7 @@ from rlm_subagents.slots import Slots
 from rlm_subagents.usage import Usage
 
 _POLL_SECONDS = 0.2
+_LULL_SECONDS, _LONGEST_HOLD_SECONDS = 0.01, 1.0
 
 
 @dataclass
@@ -51,6 +52,7 @@ class Registry:
         self._frames: dict[str, Frame] = {}
         self._budgets = {home.name: home.budget}
         self._runs: dict[str, _Run] = {}
+        self._last_admission = 0.0
         self._read_from_disk = self._closed = False
 
     # Looking
@@ -114,8 +116,8 @@ class Registry:
     async def delete(self, id: str) -> None:
         await self.cancel(id)
         for frame in (*self.descendants(id), self.frame(id)):
-            self._home.remove(frame.id)
             del self._frames[frame.id]
+        await anyio.to_thread.run_sync(self._home.remove, id)
 
     async def close(self) -> None:
         self._closed = True
@@ -152,6 +154,7 @@ class Registry:
         frame.ended, frame.error, frame.out_of_budget, frame.told = None, "", False, False
         frames.write(self._home.folder(frame.id), frame)
         self._frames[frame.id], self._runs[frame.id] = frame, (run := _Run())
+        self._last_admission = time.monotonic()
         self._tasks.start_soon(self._run, frame, run)
 
     def _budget_of(self, id: str) -> Budget:
@@ -172,6 +175,7 @@ class Registry:
         try:
             with run.scope:
                 await self.slots.take(frame.id, 2 * frame.depth)
+                await self._lull()
                 frame.status, frame.started = "running", frame.started or time.time()
                 self.save(frame)
                 await self._work(frame)
@@ -191,6 +195,12 @@ class Registry:
             self.slots.leave(frame.id)
             del self._runs[frame.id]
             run.ended.set()
+
+    async def _lull(self) -> None:
+        """Children that start at once would make the loop that admits the rest ten times slower."""
+        with anyio.move_on_after(_LONGEST_HOLD_SECONDS):
+            while (left := self._last_admission + _LULL_SECONDS - time.monotonic()) > 0:
+                await anyio.sleep(left)
 
     async def _work(self, frame: Frame) -> None:
         budget, output = self._budget_of(frame.id), self._home.folder(frame.id) / frames.OUTPUT

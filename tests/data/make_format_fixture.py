@@ -4,6 +4,7 @@ Run it from the repository's top: `python -m tests.data.make_format_fixture`.
 Once a format is released its fixture is frozen, and a new format gets a new folder.
 """
 
+import json
 import os
 import shutil
 import sys
@@ -38,6 +39,8 @@ def record(project):
         old.rewind(len(CELLS) - 1)
         server.script += [cell("answer = 6 * 7\nanswer"), "It is 42."]
         assert old.ask("What is six times seven?").text == "It is 42."
+        server.script += [cell("rlm.answer({n, n + 1})"), "Paris"]
+        run(old, "child = rlm.run('Count.', vars={'n': 1}); child.result(); llm_query('Capital?')")
 
 
 def main():
@@ -47,8 +50,10 @@ def main():
     with tempfile.TemporaryDirectory(prefix="project-", dir="/tmp") as folder:
         os.environ |= {"RLM_CONFIG_DIR": f"{folder}/config", "no_proxy": "127.0.0.1"}
         record(folder)
+        for path in Path(folder).rglob("frame.json"):  # It names the machine that ran the child.
+            path.write_text(json.dumps(json.loads(path.read_text()) | {"owner": ["", 0, 0]}))
         shutil.rmtree(TARGET, ignore_errors=True)
-        passing = shutil.ignore_patterns(".gitignore", "lock", "outbox")
+        passing = shutil.ignore_patterns(".gitignore", "lock", "outbox", "parcels")
         shutil.copytree(Path(folder, ".rlm"), TARGET, ignore=passing)
     private = {sys.prefix, sys.base_prefix, f"{Path.home()}/", str(TARGET.parents[2])}
     for file in filter(Path.is_file, TARGET.rglob("*")):

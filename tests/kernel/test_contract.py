@@ -50,6 +50,11 @@ def test_a_cell_is_ipython(session):
     assert "Return the number of items" in session.execute("len?").text
 
 
+def test_a_variable_that_is_not_yet_loaded_still_hides_a_magic(session, resume):
+    run(session, "history = 'h' * 99_999")
+    assert run(resume(session), "history and 'mine'") == "'mine'"
+
+
 def test_figures_and_images_arrive_as_images(session):
     drawn = session.execute(
         "import matplotlib.pyplot as plt\nplt.plot([1, 2]); plt.savefig('p.png')"

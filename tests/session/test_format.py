@@ -57,10 +57,15 @@ def test_its_code_comes_back_or_is_named_as_lost(old, same_python):
 
 
 def test_its_history_comes_back(old):
-    assert [(record.cell, record.parent) for record in old.log()[-2:]] == [(9, 8), (10, 8)]
+    assert [(record.cell, record.parent) for record in old.log()[8:10]] == [(9, 8), (10, 8)]
     assert (old.get("factor"), old.get("answer")) == (3, 42)
     old.rewind(9)
     assert run(old, "factor, abandoned") == "(100, True)"
+
+
+def test_its_child_and_its_spend_come_back(old):
+    assert run(old, "child.status, child.result()") == "('completed', {1, 2})"
+    assert run(old, "rlm.list_subagents() == [child], rlm.budget().spent.requests") == "(True, 4)"
 
 
 def test_its_conversation_goes_on(old, server):

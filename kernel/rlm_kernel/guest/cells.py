@@ -6,6 +6,7 @@ import _thread
 import asyncio
 import contextlib
 import os
+import re
 import resource
 import signal
 import socket
@@ -109,6 +110,8 @@ class Cells:
             if self._stop_requested == origin.cell:
                 self._on_sigint()
             shell.execution_count = origin.cell
+            # IPython takes a line that begins with `history` for a magic, unless it is a variable.
+            self.namespace.reach(re.findall(r"\A\s*(\w+)", code))
             shell.source = shell.transform_cell(code)
             origin.reach = names_in_cell(shell.source)
             self.namespace.reach(origin.reach)

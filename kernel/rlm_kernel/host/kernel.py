@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -82,9 +82,17 @@ class Kernel:
         self._notices: list[str] = []
 
     @classmethod
-    async def start(cls, blueprint: Blueprint, records: Records, tasks: TaskGroup) -> Self:
+    async def start(
+        cls,
+        blueprint: Blueprint,
+        records: Records,
+        tasks: TaskGroup,
+        meanwhile: Callable[[], object],
+    ) -> Self:
+        """`meanwhile` is called while the new process does its imports."""
         kernel = cls(blueprint)
         try:
+            meanwhile()
             with anyio.fail_after(_START_SECONDS):
                 await kernel._process.unless_dead(partial(kernel._connect, records, tasks))
         except BaseException as error:

@@ -21,11 +21,13 @@ At = Annotated[int | None, Option("--at", metavar="CELL", help="As this cell lef
 _FILES_STAY = "Files, and all else outside the session, stay as they are."
 
 
-def sessions(json: Json = False) -> None:
+def sessions(
+    all_: Annotated[bool, Option("--all", help="Include children.")] = False, json: Json = False
+) -> None:
     """List the sessions, the last used first."""
     from rlm.session.catalog import summaries
 
-    found = summaries(root := state_root())
+    found = summaries(root := state_root(), children=all_)
     if json:
         display.print_json([summary._asdict() for summary in found])
     elif not found:
