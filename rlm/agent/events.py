@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from rlm_kernel.results import CellResult
+from rlm_kernel.results import CellError, CellResult, Image
 
 Event = dict[str, Any]
 OnEvent = Callable[[Event], object]
@@ -21,3 +21,11 @@ def cell_event(result: CellResult) -> Event:
         for image in result.images
     ]
     return {"type": "cell", **dataclasses.asdict(result), "images": images}
+
+
+def cell_result(event: Event) -> CellResult:
+    images = [Image(one["mime_type"], base64.b64decode(one["data"])) for one in event["images"]]
+    error = event["error"] and CellError(**event["error"])
+    fields = {field.name: event[field.name] for field in dataclasses.fields(CellResult)}
+    fields.update(images=images, error=error)
+    return CellResult(**fields)

@@ -22,6 +22,7 @@ from rlm_kernel.mounts import Mount
 from rlm_namespace.errors import UsageError
 from rlm_subagents.errors import BudgetError, ModelError
 from rlm_subagents.link import Link
+from rlm_subagents.usage import Usage
 
 _MAX_CORRECTIONS = 3
 _EMPTY = "Your reply was empty. Call execute, or give your answer as text."
@@ -70,6 +71,12 @@ class Agent:
             if faults > _MAX_CORRECTIONS:
                 raise ModelError(f"{model} gave {faults} unusable replies in a row. Last: {fault}")
         return stop
+
+    @property
+    def context_tokens(self) -> int:
+        """The provider's count as of its last reply."""
+        counts = (message.data.get("usage") for message in reversed(self._conversation.messages))
+        return next((Usage(**usage).total_tokens for usage in counts if usage), 0)
 
     def interrupt(self) -> None:
         self.interrupted = True

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,7 @@ class Live:
 
         hidden = self.delegation.functions(store.folder / OUTBOX).items()
         ours = Mount("rlm", {"output": output} | {f"_{name}": f for name, f in hidden})
-        mounts = (*BUILT_IN, ours, *options.mounts)
+        mounts = self.mounts = (*BUILT_IN, ours, *options.mounts)
         blueprint = Blueprint(
             cwd=options.cwd,
             chunks=store.root.chunks.folder,
@@ -81,6 +82,11 @@ class Live:
         store = self.evaluator.store
         packer = Packer(store.root.chunks, store.outbox)
         await self.evaluator.bind(partial(packer.send, values, _groups))
+
+    def use_model(self, name: str) -> None:
+        choice = self.options.choose(name)
+        settings = replace(self.options.settings, model=str(choice), base_url=choice.base_url)
+        self.options = self.delegation.options = replace(self.options, settings=settings)
 
     def interrupt(self) -> None:
         self.agent.interrupt()

@@ -219,8 +219,8 @@ class AsyncSession:
         await evaluator.exclusively(copy)
 
     async def _open_copy(self, name: str) -> "AsyncSession":
-        root = self._store.root
-        return await self._start(root, name, self._options(), create=False, trust=self._trust)
+        root, options = self._store.root, self._live.options if self._live else self._options()
+        return await self._start(root, name, options, create=False, trust=self._trust)
 
     async def close(self) -> None:
         if self._closed:

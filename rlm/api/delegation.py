@@ -44,7 +44,7 @@ class Delegation:
         progress: Callable[[str], object],
     ) -> None:
         self._store = store
-        self._options = options
+        self.options = options
         self._seat = seat
         self._models = models
         self._progress = progress
@@ -74,7 +74,7 @@ class Delegation:
     async def _query(
         self, conversations: Sequence[Sequence[str]], model: str | None, fresh: bool
     ) -> list[Item]:
-        choice, cell = self._options.choose(model, for_child=True), caller.get().cell
+        choice, cell = self.options.choose(model, for_child=True), caller.get().cell
         keys = [_key("query", choice, turns) for turns in conversations]
         claimed = {} if fresh else self._ledger.claim(keys, cell)
         items = {position: Item(*found) for position, found in claimed.items()}
@@ -94,16 +94,16 @@ class Delegation:
 
         if len(missing) > 1:
             await self._models.afford(choice, ["".join(conversations[p]) for p in missing])
-        items |= await fan_out(missing, ask, self._options.settings.query_concurrency, progress)
+        items |= await fan_out(missing, ask, self.options.settings.query_concurrency, progress)
         return [items[position] for position in range(len(keys))]
 
     async def _delegate(
         self, tasks: Sequence[str], model: str | None, fresh: bool
     ) -> list[tuple[int, str]] | None:
         """The journal holds each child's id, so that asking again finds the same child."""
-        if self._seat.depth >= self._options.settings.max_depth:
+        if self._seat.depth >= self.options.settings.max_depth:
             return None
-        choice, cell = self._options.choose(model, for_child=True), caller.get().cell
+        choice, cell = self.options.choose(model, for_child=True), caller.get().cell
         keys = [_key("child", choice, [task]) for task in tasks]
         claimed = {} if fresh else self._ledger.claim(keys, cell)
         if len(tasks) - len(claimed) > 1:
@@ -133,7 +133,7 @@ class Delegation:
         max_cost: float | None,
         records: Sequence[bytes],
     ) -> str:
-        options, seat, store = self._options, self._seat, self._store
+        options, seat, store = self.options, self._seat, self._store
         if seat.depth >= options.settings.max_depth:
             raise RLMError(
                 f"children go no deeper than {options.settings.max_depth} (RLM_MAX_DEPTH). Do "
@@ -179,7 +179,7 @@ class Delegation:
 
     async def _value(self, id: str) -> Sequence[bytes]:
         name = (await self._seat.link("frame", id))["value"]
-        signer = None if self._options.trust else self._store.signer
+        signer = None if self.options.trust else self._store.signer
         return (await offload(parcels.read, self._store.root.folder(id) / name, signer)).records
 
 

@@ -29,6 +29,7 @@ class Tree:
     live: Live
     member: Member
     registry: Registry
+    budget: Budget
 
     async def close(self) -> None:
         try:
@@ -67,7 +68,7 @@ async def grow(store: Writer, options: Options) -> AsyncIterator[Tree]:
             seat = Seat(member, limits, _inherited_depth(), clients)
             async with assemble(store, options, seat) as live:
                 tasks.start_soon(_stop_on_time, limits.seconds, live, registry)
-                yield Tree(live, member, registry)
+                yield Tree(live, member, registry, budget)
             tasks.cancel_scope.cancel()
 
 

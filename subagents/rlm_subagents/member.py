@@ -23,6 +23,8 @@ class Member:
     """A `Link` for sessions in the root's own process."""
 
     def __init__(self, id: str, budget: Budget, registry: Registry, *, root: bool = False) -> None:
+        self.inbox: list[str] = []
+        """For the root, whose messages come from its user."""
         self._id = id
         self._budget = budget
         self._registry = registry
@@ -111,8 +113,11 @@ class Member:
         await self._registry.delete(id)
 
     def messages(self) -> list[str]:
-        """What its parent has sent since it last asked."""
-        if self._root or not (frame := self._registry.frame(self._id)).inbox:
+        """What it was sent since it last asked."""
+        if self._root:
+            sent, self.inbox = self.inbox, []
+            return sent
+        if not (frame := self._registry.frame(self._id)).inbox:
             return []
         sent, frame.inbox = frame.inbox, []
         self._registry.save(frame)

@@ -21,7 +21,7 @@ from rlm_subagents.slots import Slots
 from rlm_subagents.usage import Usage
 
 _POLL_SECONDS = 0.2
-_LULL_SECONDS, _LONGEST_HOLD_SECONDS = 0.01, 1.0
+_LULL_SECONDS, _LONGEST_HOLD_SECONDS = 0.1, 2.0
 
 
 @dataclass
@@ -74,6 +74,7 @@ class Registry:
         return [frame for frame in self._frames.values() if frame.id.startswith(id + ".")]
 
     async def wait(self, ids: Sequence[str]) -> None:
+        self._last_admission = 0.0  # Whoever waits has done admitting.
         for id in ids:
             while self.frame(id).active:
                 await (
@@ -199,8 +200,8 @@ class Registry:
     async def _lull(self) -> None:
         """Children that start at once would make the loop that admits the rest ten times slower."""
         with anyio.move_on_after(_LONGEST_HOLD_SECONDS):
-            while (left := self._last_admission + _LULL_SECONDS - time.monotonic()) > 0:
-                await anyio.sleep(left)
+            while time.monotonic() < self._last_admission + _LULL_SECONDS:
+                await anyio.sleep(0.005)
 
     async def _work(self, frame: Frame) -> None:
         budget, output = self._budget_of(frame.id), self._home.folder(frame.id) / frames.OUTPUT

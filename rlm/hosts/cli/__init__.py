@@ -7,20 +7,19 @@ import warnings
 
 import typer
 
-from rlm.hosts.cli import history, running, stack, upkeep
+from rlm.hosts.cli import history, interactive, running, upkeep
 from rlm.hosts.cli.options import Exit
 from rlm_namespace.errors import RLMError, UsageError
 
 app = typer.Typer(
-    help="A one-tool agent on a Python kernel whose variables survive crashes, restarts and time.",
     add_completion=False,
-    no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.callback(invoke_without_command=True)(interactive.terminal)
 for _command in (
-    *(running.run, running.exec_, stack.stack),
+    *(running.run, running.exec_, history.stack),
     *(history.sessions, history.log, history.vars_, history.diff, history.fork, history.rewind),
     *(upkeep.verify, upkeep.gc, upkeep.rm),
 ):

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from rlm.hosts import text
 from rlm.hosts.cli import display
 from rlm.hosts.cli.options import (
     Continue,
@@ -18,7 +19,6 @@ from rlm.hosts.cli.options import (
 )
 
 At = Annotated[int | None, Option("--at", metavar="CELL", help="As this cell left things.")]
-_FILES_STAY = "Files, and all else outside the session, stay as they are."
 
 
 def sessions(
@@ -34,12 +34,13 @@ def sessions(
         display.say(f"There are no sessions in {root.path} yet.")
     else:
         rows = [
-            (s.name, s.state, display.moment(s.used), s.cells, s.variables, s.task[:200])
+            (s.name, s.state, text.moment(s.used), s.cells, s.variables, s.task[:200])
             if s.used
             else (s.name, "unreadable", "", "", "", s.state)
             for s in found
         ]
-        display.table(("SESSION", "STATE", "USED", "CELLS", "VARIABLES", "TASK"), rows)
+        header = "SESSION", "STATE", "USED", "CELLS", "VARIABLES", "TASK"
+        print(text.table(header, rows, display.width()))
 
 
 def log(
@@ -49,42 +50,26 @@ def log(
     json: Json = False,
 ) -> None:
     """List a session's cells, with what each bound (+), changed (~) and removed (-)."""
+    from rlm.hosts import views
+
     with reading(looked_at(session)) as store:
-        records = [record for record in store.log() if cell in (None, record.cell)]
-        output = "" if cell is None else store.output(cell)
-    if json:
-        display.print_json(records)
-    elif cell:
-        print(display.inert(f"{records[0].code.rstrip()}\n{'─' * 40}\n{output.rstrip()}"))
-    else:
-        rows = []
-        for r in records:
-            marks = zip("+~-", (r.bound, r.changed, r.removed), strict=True)
-            effects = [mark + name for mark, names in marks for name in names]
-            effects[:0] = [f"(from cell {r.parent})"] * (r.parent != r.cell - 1)
-            effects += ["(not saved)"] * (not r.saved and r.status != "running")
-            took, code = display.duration(r.duration), display.first_line(r.code, 40)
-            rows.append((r.cell, r.status, took, code, " ".join(effects)))
-        display.table(("CELL", "STATUS", "TIME", "CODE", "VARIABLES"), rows)
+        if json:
+            store.cells.get(cell or 0)
+            display.print_json([record for record in store.log() if cell in (None, record.cell)])
+        else:
+            print(views.cell(store, cell) if cell else views.log(store, display.width()))
 
 
 def vars_(
     session: Name = None, latest: Continue = False, at: At = None, json: Json = False
 ) -> None:
     """List a session's variables."""
+    from rlm.hosts import views
     from rlm.session.reports import variables_in
 
     with reading(looked_at(session)) as store:
         found = variables_in(store.state(at), {})
-    if json:
-        display.print_json(found)
-        return
-    rows = []
-    for v in found:
-        value = f"lost: {v.lost}" if v.state == "lost" else v.preview
-        value = f"{value} (lost: its {v.lost})" if v.lost and v.state != "lost" else value
-        rows.append((v.name, v.type, display.size(v.size), v.cell or "", value))
-    display.table(("NAME", "TYPE", "SIZE", "CELL", "VALUE"), rows)
+    display.print_json(found) if json else print(views.variables(found, display.width()))
 
 
 def diff(
@@ -95,22 +80,27 @@ def diff(
     json: Json = False,
 ) -> None:
     """Show how the variables differ between two cells."""
-    from rlm.session.cells import Changes
-    from rlm.session.reports import bindings_in, compare
-    from rlm_kernel.toolbox.session import variable
+    from rlm.hosts import views
 
     with reading(looked_at(session)) as store:
-        before, after = (bindings_in(store.state(cell).records) for cell in (old, new))
-    entries = []
-    for change, mark, names in zip(Changes._fields, "+~-", compare(before, after), strict=True):
-        for name in names:
-            was, now = (variable(s[name], "saved") if name in s else None for s in (before, after))
-            entries.append({"change": change, "name": name, "before": was, "after": now})
-            sides = (f"{v.preview} ({v.type}, {display.size(v.size)})" for v in (was, now) if v)
-            if not json:
-                print(display.inert(f"{mark} {name}: {' → '.join(sides)}"))
-    if json:
-        display.print_json(entries)
+        if json:
+            display.print_json([one._asdict() for one in views.differences(store, old, new)])
+        elif shown := views.diff(store, old, new):
+            print(shown)
+
+
+def stack(session: Name = None, latest: Continue = False, json: Json = False) -> None:
+    """Draw a session's tree of children, live or after the fact."""
+    from rlm.hosts import views
+    from rlm_subagents import frames
+
+    with reading(looked_at(session)) as store:
+        if json:
+            private = ("owner", "inbox", "told", "value")
+            found = (frame.data() for frame in frames.descendants(store.folder.parent, store.name))
+            display.print_json([{k: v for k, v in f.items() if k not in private} for f in found])
+        else:
+            print(views.stack(store, display.width()))
 
 
 def fork(
@@ -120,10 +110,12 @@ def fork(
     at: At = None,
 ) -> None:
     """Start a new session from another's variables and conversation. No value is copied."""
+    from rlm.hosts.views import FILES_STAY
+
     with reading(changed(session, latest)) as store:
         store.fork(name, at)
     where = "" if at is None else f" at cell {at}"
-    display.say(f"Forked {store.name}{where} into {name}. {_FILES_STAY}")
+    display.say(f"Forked {store.name}{where} into {name}. {FILES_STAY}")
 
 
 def rewind(
@@ -133,9 +125,10 @@ def rewind(
     trust: Trust = False,
 ) -> None:
     """Take the variables and the conversation back. Later cells stay in the log."""
+    from rlm.hosts.views import FILES_STAY
     from rlm.session.writer import Writer
 
     name = changed(session, latest)
     with contextlib.closing(Writer(state_root(), name, create=False, trust=trust)) as store:
         store.rewind(cell)
-    display.say(f"Rewound {name} to cell {cell}. {_FILES_STAY}")
+    display.say(f"Rewound {name} to cell {cell}. {FILES_STAY}")

@@ -4,7 +4,7 @@ import contextlib
 import enum
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -49,6 +49,15 @@ Concurrency = Annotated[
 Cluster = Annotated[
     str | None, Option(metavar="ADDRESS", help="Run children on this Dask scheduler's workers.")
 ]
+_SETTINGS = (
+    *("model", "base_url", "pass_env", "max_cost", "max_tokens", "max_time"),
+    *("concurrency", "cluster"),
+)
+
+
+def settings(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those of a command's arguments that are for `Session.open`."""
+    return {name: arguments[name] for name in _SETTINGS if name in arguments}
 
 
 def state_root() -> "StateRoot":

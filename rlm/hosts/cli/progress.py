@@ -4,6 +4,7 @@ import sys
 
 from rlm.agent.events import Event
 from rlm.hosts.cli import display
+from rlm.hosts.text import duration, inert
 
 _CODE_LINES = 12
 _OUTPUT_LINES = 8
@@ -22,7 +23,7 @@ class Progress:
         if event["type"] == "text":
             self.streamed += event["text"]
             if self.streams_answer:
-                print(display.inert(event["text"]), end="", file=sys.stderr, flush=True)
+                print(inert(event["text"]), end="", file=sys.stderr, flush=True)
         elif show := getattr(self, f"_{event['type']}", None):
             self._end_text()
             show(event)
@@ -58,7 +59,7 @@ class Progress:
             display.say(f"    [{notice}]")
         hidden = self._lines - _OUTPUT_LINES
         more = f", {hidden:,} more lines" if hidden > 0 else ""
-        took = display.duration(event["duration"])
+        took = duration(event["duration"])
         display.say(f"    (cell {event['cell']}: {event['status']}, {took}{more})")
 
     def _retry(self, event: Event) -> None:

@@ -4,7 +4,7 @@ import os
 import stat
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -12,16 +12,13 @@ from typer import Argument, Option
 from rlm.hosts.cli import display
 from rlm.hosts.cli import options as flags
 from rlm.hosts.cli.options import Exit
+from rlm.hosts.text import inert
 from rlm_namespace.errors import UsageError
 
 if TYPE_CHECKING:
     from rlm.agent.context import Context
     from rlm.api.blocking import Session
 
-_SETTINGS = (
-    *("model", "base_url", "pass_env", "max_cost", "max_tokens", "max_time"),
-    *("concurrency", "cluster"),
-)
 _EXITS = {
     "completed": Exit.DONE,
     "halted": Exit.HALTED,
@@ -51,7 +48,7 @@ def run(
     json: Annotated[bool, Option("--json", help="Print one event a line.")] = False,
 ) -> None:
     """Run the agent. The answer goes to stdout, and progress to stderr."""
-    given = _settings(locals())
+    given = flags.settings(locals())
     from rlm.agent.providers import choose
     from rlm.api.blocking import Session
     from rlm.hosts.cli.progress import Progress
@@ -81,7 +78,7 @@ def run(
             display.print_json({"type": "answer", **fields})
         elif answer.status == "completed":
             shown = progress.streams_answer and progress.streamed == answer.text
-            text = display.inert(answer.text) if sys.stdout.isatty() else answer.text
+            text = inert(answer.text) if sys.stdout.isatty() else answer.text
             print("" if shown else text, flush=True)
         status, reason = answer.status, answer.reason
         if ran_out := _wait_for_children(live):
@@ -114,7 +111,7 @@ def exec_(
     json: flags.Json = False,
 ) -> None:
     """Run one cell, in the session `default` unless another is named."""
-    given = _settings(locals())
+    given = flags.settings(locals())
     from rlm.agent.events import cell_event
     from rlm.api.blocking import Session
 
@@ -149,10 +146,6 @@ def exec_(
     if ran_out or (result.error and result.error.type == "BudgetError"):
         raise typer.Exit(Exit.OUT_OF_BUDGET)
     raise typer.Exit(Exit.DONE if result.status == "ok" else Exit.FAILED)
-
-
-def _settings(arguments: dict[str, Any]) -> dict[str, Any]:
-    return {name: arguments[name] for name in _SETTINGS}
 
 
 def _wait_for_children(live: "Session") -> str:

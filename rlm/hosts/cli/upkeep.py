@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from rlm.hosts.cli import display
 from rlm.hosts.cli.options import Continue, Exit, Json, Name, named, state_root
+from rlm.hosts.text import inert, size
 from rlm_namespace.errors import UsageError
 
 
@@ -27,7 +28,7 @@ def verify(session: Name = None, latest: Continue = False, json: Json = False) -
     else:
         for name, variables, reason, current in problems:
             subject = ", ".join(variables) + " (an earlier value)" * (not current)
-            print(display.inert(": ".join(filter(None, (name, subject, reason)))))
+            print(inert(": ".join(filter(None, (name, subject, reason)))))
         print(f"Sessions: {len(names)}. Chunks: {chunks:,}. Problems: {len(problems) or 'none'}.")
     raise typer.Exit(Exit.FAILED if problems else Exit.DONE)
 
@@ -50,7 +51,7 @@ def gc(
         return
     for name in freed.busy:
         display.say(f"{name} is in use, so its history was left whole.")
-    print(f"Freed {display.size(freed.bytes)} in {freed.chunks:,} chunks.")
+    print(f"Freed {size(freed.bytes)} in {freed.chunks:,} chunks.")
 
 
 def rm(

@@ -1,0 +1,218 @@
+"""Binds the keyboard and the screen to a session."""
+
+import shutil
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+
+import anyio
+from anyio.abc import TaskGroup
+from prompt_toolkit import PromptSession
+from prompt_toolkit.formatted_text import ANSI
+from prompt_toolkit.history import FileHistory
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.patch_stdout import patch_stdout
+from prompt_toolkit.styles import Style
+from rich.text import Text
+
+from rlm.hosts import commands, text
+from rlm.hosts.commands import Desk
+from rlm.hosts.terminal import editing, layout
+from rlm.hosts.terminal.screen import Screen
+from rlm_namespace.errors import RLMError
+from rlm_subagents.frames import Frame
+
+_KEYS = """\
+>>> CODE   runs a cell in the agent's own namespace
+Alt-Enter  new line       Ctrl-O  open or fold cells
+Ctrl-C     stop the cell  Ctrl-D  leave"""
+_STYLE = Style.from_dict({"bottom-toolbar": "noreverse dim"})
+
+
+class Terminal:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._screen = Screen(lambda words: sys.stdout.write(words), _width)
+        self._waiting: deque[str] = deque()
+        self._working = self._asking = self._warned = False
+        self._children: list[Frame] = []
+        self._tasks: TaskGroup
+        self._prompt: PromptSession[str] = PromptSession(
+            self._above_input,
+            multiline=True,
+            prompt_continuation="  ",
+            bottom_toolbar=self._status,
+            history=FileHistory(desk.session._store.root.path / "history"),
+            completer=editing.Completions(self._names),
+            reserve_space_for_menu=0,
+            key_bindings=self._bindings(),
+            erase_when_done=True,
+            style=_STYLE,
+        )
+
+    async def run(self) -> None:
+        with patch_stdout(raw=True):
+            async with anyio.create_task_group() as self._tasks:
+                await self._greet()
+                self._tasks.start_soon(self._tick)
+                await self._prompt.prompt_async()
+                self._tasks.cancel_scope.cancel()
+
+    async def _greet(self) -> None:
+        session, screen = self._desk.session, self._screen
+        count = len(await session.variables())
+        held = f" · {count} variable{'s' * (count > 1)}" * bool(count)
+        screen.show(Text.assemble(("rlm", "bold"), (f" · {session.name}{held} · /help", "dim")))
+        messages = session._store.transcript.read()
+        if task := next((m for m in reversed(messages) if m.role == "user" and m.text), None):
+            screen.said(text.one_line(task.text, 400))
+            if messages[-1].role == "assistant":
+                screen.show(layout.markdown(messages[-1].text))
+
+    async def _tick(self) -> None:
+        while True:
+            if self._working or self._children:
+                self._watch_children()
+                self._prompt.app.invalidate()
+            await anyio.sleep(0.1)
+
+    def _watch_children(self) -> None:
+        session = self._desk.session
+        found = session._tree.registry.descendants(session.name)
+        self._children = self._screen.watch(found, session.name)
+
+    # What is drawn
+
+    def _above_input(self) -> ANSI:
+        live = self._screen.live(self._children, self._desk.session.name)
+        return ANSI(f"{live}\n{self._screen.render(Text('› ', 'bold cyan', end=''))}")
+
+    def _status(self) -> str:
+        session = self._desk.session
+        tree = session._tree
+        try:
+            model = str(tree.live.options.choose())
+        except RLMError:
+            model = "no model"
+        about = tree.live.agent.context_tokens, tree.budget.spent, tree.registry.active
+        return layout.status(model, *about, session.name, _width())
+
+    def _names(self) -> Iterator[str]:
+        live = self._desk.session._tree.live
+        yield from live.evaluator.store.history.names()
+        yield from (path for mount in live.mounts for path, _, _ in mount.signatures())
+
+    # What is typed
+
+    def _bindings(self) -> KeyBindings:
+        keys = KeyBindings()
+        keys.add("enter")(self._enter)
+        for chord in (("escape", "enter"), ("c-j",)):
+            keys.add(*chord)(lambda event: event.current_buffer.newline())
+        keys.add("c-o")(lambda event: self._screen.toggle())
+        keys.add("c-d")(self._leave)
+        for key in ("c-c", "<sigint>"):
+            keys.add(key)(self._stop)
+        return keys
+
+    def _enter(self, event: KeyPressEvent) -> None:
+        buffer = event.current_buffer
+        if more := editing.continuation(buffer.text):
+            buffer.cursor_position = len(buffer.text)
+            buffer.insert_text(more)
+        elif line := buffer.text.strip():
+            buffer.reset(append_to_history=True)
+            self._submit(line)
+
+    def _stop(self, event: KeyPressEvent) -> None:
+        if self._working:
+            self._waiting.clear()
+            self._desk.session._tree.member.inbox.clear()
+            self._desk.session.interrupt()
+        elif event.current_buffer.text:
+            event.current_buffer.reset()
+        else:
+            self._screen.remark("Ctrl-D leaves.")
+
+    def _leave(self, event: KeyPressEvent) -> None:
+        if event.current_buffer.text:
+            event.current_buffer.delete()
+        elif (self._working or self._children) and not self._warned:
+            self._warned = True
+            self._screen.remark("Work is under way. Ctrl-D again stops it and leaves.")
+        else:
+            event.app.exit(result="")
+
+    def _submit(self, line: str) -> None:
+        self._warned = False
+        if self._working and _only_looks(line):
+            self._tasks.start_soon(self._handle, line)
+        elif self._asking and not line.startswith(editing.CELL) and not editing.is_command(line):
+            self._screen.said(line)
+            self._desk.session._tree.member.inbox.append(line)
+        else:
+            self._waiting.append(line)
+            if not self._working:
+                self._working = True
+                self._tasks.start_soon(self._work)
+
+    async def _work(self) -> None:
+        while self._waiting:
+            await self._handle(self._waiting.popleft())
+            self._screen.end_turn()
+            self._watch_children()
+        self._working = False
+        self._prompt.app.invalidate()
+
+    async def _handle(self, line: str) -> None:
+        self._screen.said(line)
+        try:
+            if line.startswith(editing.CELL):
+                await self._run_cell(editing.code_in(line))
+            elif editing.is_command(line):
+                await self._run_command(line)
+            else:
+                await self._ask(line)
+        except RLMError as error:
+            self._screen.remark(str(error), "red")
+
+    async def _run_cell(self, code: str) -> None:
+        screen = self._screen
+        screen.begin_cell(code, typed=True)
+        screen.end_cell(await self._desk.session.execute(code, on_output=screen.on_output))
+
+    async def _run_command(self, line: str) -> None:
+        command, arguments = commands.find(line)
+        self._desk.width = _width()
+        said = await command(self._desk, arguments)
+        self._screen.remark(said + f"\n\n{_KEYS}" * (command.name == "help"), "")
+
+    async def _ask(self, task: str | None) -> None:
+        session, screen = self._desk.session, self._screen
+
+        def on_event(event: dict[str, object]) -> None:
+            screen.on_event(event)
+            if event["type"] == "cell":
+                self._watch_children()
+
+        screen.busy_since, self._asking = time.monotonic(), True
+        try:
+            answer = await session.ask(task, on_event=on_event)
+            while answer.status == "completed" and session._tree.member.inbox:
+                answer = await session.ask(on_event=on_event)
+        finally:
+            self._asking = False
+        if answer.status != "completed":
+            screen.remark(f"Stopped: {answer.reason}.", "yellow")
+        elif answer._load:
+            screen.remark(answer.text[:4000], "")
+
+
+def _only_looks(line: str) -> bool:
+    found = editing.is_command(line) and commands.COMMANDS.get(line[1:].partition(" ")[0])
+    return bool(found and not found.changes_session)
+
+
+def _width() -> int:
+    return shutil.get_terminal_size().columns

@@ -1,0 +1,117 @@
+"""How a conversation looks, at any width."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from rich.cells import cell_len
+from rich.console import Group, RenderableType
+from rich.markdown import Markdown
+from rich.padding import Padding
+from rich.syntax import Syntax
+from rich.text import Text
+
+from rlm.hosts import text, views
+from rlm_kernel.results import CellResult
+from rlm_subagents.frames import Frame
+from rlm_subagents.usage import Usage
+
+_STATES = {
+    "ok": ("✓", "green"),
+    "error": ("✗", "red"),
+    "crashed": ("✗", "red"),
+    "timeout": ("■", "yellow"),
+    "cancelled": ("■", "yellow"),
+}
+_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+_FENCE = re.compile(r"^ {0,3}(```|~~~)", re.MULTILINE)
+_THEME = "ansi_dark"
+_MAX_FRAMES = 8
+
+
+def markdown(source: str) -> Markdown:
+    return Markdown(text.inert(source), code_theme=_THEME, hyperlinks=False)
+
+
+def split_finished(source: str) -> tuple[str, str]:
+    """The blocks of a streaming reply that no later text can change, and the rest."""
+    # What follows a blank line may still belong to a list, until its first character shows.
+    for gap in reversed(list(re.finditer(r"\n\n+(?=[^\s\d*+-])", source))):
+        if len(_FENCE.findall(source[: gap.start()])) % 2 == 0:
+            return source[: gap.start()], source[gap.end() :]
+    return "", source
+
+
+def spinner(seconds: float) -> str:
+    return _SPINNER[int(seconds * 10) % len(_SPINNER)]
+
+
+def _cell_line(mark: Text, code: str, facts: Sequence[str], width: int) -> Text:
+    right = " · ".join(filter(None, facts))
+    room = max(width - mark.cell_len - cell_len(right) - 3, 8)
+    preview = text.telling_line(code, room)
+    padding = " " * (room - cell_len(preview) + 2)
+    return Text.assemble(mark, " ", preview, padding, (right, "dim"))
+
+
+def running_cell(code: str, seconds: float, progress: str, width: int) -> Text:
+    return _cell_line(Text(spinner(seconds), "cyan"), code, (progress, f"{seconds:.0f} s"), width)
+
+
+def finished_cell(code: str, result: CellResult, width: int) -> Text:
+    symbol, colour = _STATES[result.status]
+    printed = len((result.stdout + result.stderr + (result.result or "")).splitlines())
+    lines = f"{len(code.splitlines())}↑ {printed:,}↓"
+    images = f"{len(result.images)} image{'s' * (len(result.images) > 1)}" * bool(result.images)
+    mark = Text.assemble((symbol, colour), (f" {result.cell}", "dim"))
+    line = _cell_line(mark, code, (images, lines, text.duration(result.duration)), width)
+    if result.status != "ok":
+        error = result.error if result.status == "error" else None
+        why = f"{error.type}: {error.message}" if error else result.status
+        line.append(f"\n  {text.one_line(why, width - 2)}", colour)
+    return line
+
+
+def opened(code: str, output: str) -> RenderableType:
+    source = Syntax(text.inert(code.strip("\n")), "python", theme=_THEME, word_wrap=True)
+    return Padding(Group(source, Text(text.inert(output), "dim")), (0, 0, 0, 2), expand=False)
+
+
+def frames(found: Sequence[Frame], root: str, width: int) -> list[Text]:
+    """Children at work. Those that have ended give way when there are many."""
+    rows = list(views.tree(found, root))
+    shown = rows if len(rows) <= _MAX_FRAMES else [r for r in rows if r[1].status == "running"]
+    lines = []
+    for branch, frame in shown[:_MAX_FRAMES]:
+        facts = f"  {frame.status} · {views.age(frame)} · {_count(frame.usage.total_tokens)} tokens"
+        name = text.one_line(frame.name, max(width - 2 - len(branch) - len(facts), 6))
+        lines.append(Text.assemble((f"  {branch}", "dim"), name, (facts, "dim")))
+    return lines + [tally(found)] * (len(lines) < len(rows))
+
+
+def tally(found: Sequence[Frame], cell: int = 0) -> Text:
+    counts = Counter(frame.status for frame in found)
+    whose = f"cell {cell}'s " * bool(cell)
+    summary = ", ".join(f"{count} {status}" for status, count in counts.items())
+    return Text(f"  └─ {whose}children: {summary}", "dim")
+
+
+def status(model: str, context: int, spent: Usage, children: int, session: str, width: int) -> str:
+    """The least useful parts go first when it does not fit."""
+    parts = [
+        model,
+        f"{_count(context)} context" * bool(context),
+        f"${spent.cost:.2f}" if spent.cost else f"{_count(spent.total_tokens)} tokens",
+        f"{children} child{'ren' * (children > 1)}" * bool(children),
+        session,
+    ]
+    for attempt in (parts, parts[:-1], [model.partition("/")[2] or model, *parts[1:-1]]):
+        if cell_len(line := " · ".join(filter(None, attempt))) <= width:
+            break
+    return text.one_line(line, width)
+
+
+def _count(number: int) -> str:
+    if number < 1000:
+        return str(number)
+    return f"{number / 1000:.1f}k" if number < 999_950 else f"{number / 1e6:.1f}M"

@@ -1,0 +1,148 @@
+"""Turns a session's events into finished lines, which scroll away, and a live part below them."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from rlm.agent.events import Event, cell_result
+from rlm.hosts import text
+from rlm.hosts.terminal import layout
+from rlm_kernel.results import CellResult
+from rlm_subagents.frames import Frame
+
+_LIVE_LINES = 12
+_TAIL = 4000
+
+
+class Screen:
+    def __init__(self, write: Callable[[str], object], width: Callable[[], int]) -> None:
+        self.expanded = False
+        self.busy_since: float | None = None
+        self._write = write
+        self._width = width
+        self._reply = self._output = self._progress = ""
+        self._code: str | None = None
+        self._cell_since = 0.0
+        self._last: tuple[str, CellResult] | None = None
+        self._typed = self._after_text = False
+        self._watched: set[int] = set()
+
+    def render(self, *things: RenderableType) -> str:
+        console = Console(force_terminal=True, color_system="standard", width=self._width())
+        with console.capture() as captured:
+            for thing in things:
+                console.print(thing)
+        return captured.get()
+
+    def show(self, *things: RenderableType) -> None:
+        self._write(self.render(*things))
+        self._after_text = False
+
+    def remark(self, words: str, style: str = "dim") -> None:
+        self.end_reply()
+        self.show(Text(text.inert(words), style))
+
+    def said(self, line: str) -> None:
+        self.end_reply()
+        self.show("", Text.assemble(("› ", "bold cyan"), (text.inert(line), "bold")))
+
+    def on_event(self, event: Event) -> None:
+        match event["type"]:
+            case "text":
+                finished, self._reply = layout.split_finished(self._reply + event["text"])
+                self._show_markdown(finished)
+            case "execute":
+                self.begin_cell(event["code"])
+            case "output":
+                self.on_output(event["stream"], event["text"])
+            case "cell":
+                self.end_cell(cell_result(event))
+            case "retry":
+                self._reply = ""
+                self.remark(
+                    f"{event['reason'].rstrip('.')}. Trying again in {event['delay']:.0f} s."
+                )
+            case "correction":
+                self._code = None
+                self.remark(event["text"])
+
+    def end_reply(self) -> None:
+        reply, self._reply = self._reply, ""
+        self._show_markdown(reply)
+
+    def _show_markdown(self, source: str) -> None:
+        if source.strip():
+            self.show(*[""] * self._after_text, layout.markdown(source))
+            self._after_text = True
+
+    def begin_cell(self, code: str, *, typed: bool = False) -> None:
+        self.end_reply()
+        self._code, self._typed, self._cell_since = code, typed, time.monotonic()
+        self._output = self._progress = ""
+
+    def on_output(self, stream: str, words: str) -> None:
+        if stream == "progress":
+            self._progress = words
+        else:
+            self._output = (self._output + words)[-_TAIL:]
+
+    def end_cell(self, result: CellResult) -> None:
+        code, self._code = self._code or "", None
+        self._last = code, result
+        if self._typed:
+            if result.text != "[no output]":
+                self.show(Text(text.inert(result.text)))
+            return
+        self.show(layout.finished_cell(code, result, self._width()))
+        if self.expanded:
+            self.show(layout.opened(code, result.text))
+        else:
+            self.show(*(Text(f"  {text.inert(notice)}", "yellow") for notice in result.notices))
+
+    def end_turn(self) -> None:
+        self.end_reply()
+        self.busy_since = self._code = None
+
+    def toggle(self) -> None:
+        """Open the last cell, and those that follow. Or else fold those that follow."""
+        self.expanded = not self.expanded
+        if self.expanded and self._last and self._code is None:
+            code, result = self._last
+            self.show(
+                layout.finished_cell(code, result, self._width()), layout.opened(code, result.text)
+            )
+
+    def watch(self, found: Sequence[Frame], root: str) -> list[Frame]:
+        """The frames to show live. A cell's fold into a count once none of them is at work."""
+        cells = {frame.id: frame.cell for frame in found if frame.parent == root}
+        by_cell: dict[int, list[Frame]] = {}
+        for frame in found:
+            top = frame.id[: len(root) + 1] + frame.id[len(root) + 1 :].partition(".")[0]
+            by_cell.setdefault(cells.get(top, 0), []).append(frame)
+        self._watched |= {cell for cell, some in by_cell.items() if any(f.active for f in some)}
+        for cell in sorted(self._watched) if self._code is None else ():
+            if not any(frame.active for frame in by_cell.get(cell, ())):
+                self._watched.remove(cell)
+                beneath = self._last and self._last[1].cell == cell
+                if cell in by_cell:
+                    self.show(layout.tally(by_cell[cell], 0 if beneath else cell))
+        return [frame for cell in sorted(self._watched) for frame in by_cell.get(cell, ())]
+
+    def live(self, children: Sequence[Frame], root: str) -> str:
+        """What is still changing, as ANSI text that ends in a newline, or nothing."""
+        width, now, parts = self._width(), time.monotonic(), list[RenderableType]()
+        if self._code is not None:
+            parts.append(
+                layout.running_cell(self._code, now - self._cell_since, self._progress, width)
+            )
+            tail = self._output.splitlines()[-6:] if self._typed or self.expanded else []
+            parts += [Text(f"  {text.one_line(line, width - 2)}", "dim") for line in tail]
+        elif self._reply.strip():
+            lines = self.render(layout.markdown(self._reply)).splitlines()[-_LIVE_LINES:]
+            parts += map(Text.from_ansi, lines)
+        elif self.busy_since is not None:
+            waited = now - self.busy_since
+            parts.append(Text(f"{layout.spinner(waited)} thinking · {waited:.0f} s", "dim"))
+        return self.render(*parts, *layout.frames(children, root, width))

@@ -1,0 +1,61 @@
+"""Text for a terminal. What came from a cell or a model is shown, never obeyed."""
+
+import re
+import time
+from collections.abc import Sequence
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_PREAMBLE = re.compile(r"\s|import |from |#|@|[)\]}]|(else|finally|try):")
+_DELEGATES = re.compile(r"\b(llm_query|rlm_query|rlm\.run|rlm\.answer|sh\(|tools\.(write|edit))")
+
+
+def inert(text: str) -> str:
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def one_line(text: str, width: int) -> str:
+    from rich.cells import cell_len, set_cell_size
+
+    text = inert(" ".join(text[: 8 * width].split()))
+    return text if cell_len(text) <= width else set_cell_size(text, max(width - 1, 0)) + "…"
+
+
+def telling_line(code: str, width: int) -> str:
+    """The line that acts on the world, or else the first that is no import or comment."""
+    lines = [line for line in code.splitlines() if line.strip()]
+    statements = [line for line in lines if not _PREAMBLE.match(line)]
+    return one_line(next(iter([*filter(_DELEGATES.search, lines), *statements, *lines]), ""), width)
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024 or unit == "GiB":
+            break
+        count /= 1024
+    return f"{count:.{1 if count < 10 and unit != 'B' else 0}f} {unit}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
+
+
+def moment(timestamp: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(timestamp)) if timestamp else ""
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]], width: int | None) -> str:
+    """Given a width, the widest columns are cut until the table fits. Empty ones are left out."""
+    from rich.cells import cell_len, set_cell_size
+
+    cells = [[inert(re.sub(r"[\t\r\n]+", " ", str(cell))) for cell in row] for row in rows]
+    columns = [c for c in zip(header, *cells, strict=True) if any(c[1:]) or not rows]
+    widths = [min(max(map(cell_len, column)), width or 1000) for column in columns]
+    while width and sum(widths) + 2 * (len(widths) - 1) > width and max(widths) > 4:
+        widths[widths.index(max(widths))] -= 1
+
+    def fitted(cell: str, room: int) -> str:
+        fits = cell_len(cell) <= room
+        return set_cell_size(cell, room) if fits else set_cell_size(cell, room - 1) + "…"
+
+    lines = ("  ".join(map(fitted, row, widths)).rstrip() for row in zip(*columns, strict=True))
+    return "\n".join(lines)

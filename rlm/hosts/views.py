@@ -1,0 +1,117 @@
+"""A session as text. Subcommands and slash commands both show these."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from rlm.hosts import text
+from rlm.session import reports
+from rlm.session.cells import Changes
+from rlm.session.reader import Reader
+from rlm_kernel.toolbox.records import Variable
+from rlm_kernel.toolbox.session import variable
+from rlm_subagents import frames
+from rlm_subagents.frames import Frame
+from rlm_subagents.ledger import spent_in
+from rlm_subagents.usage import Usage
+
+FILES_STAY = "Files, and all else outside the session, stay as they are."
+_MARKS = dict(zip(Changes._fields, "+~-", strict=True))
+
+
+class Difference(NamedTuple):
+    change: str
+    name: str
+    before: Variable | None
+    after: Variable | None
+
+
+def variables(found: Sequence[Variable], width: int | None) -> str:
+    rows = []
+    for v in found:
+        value = f"lost: {v.lost}" if v.state == "lost" else v.preview
+        value = f"{value} (lost: its {v.lost})" if v.lost and v.state != "lost" else value
+        rows.append((v.name, v.type, text.size(v.size), v.cell or "", value))
+    return text.table(("NAME", "TYPE", "SIZE", "CELL", "VALUE"), rows, width)
+
+
+def log(store: Reader, width: int | None) -> str:
+    rows = []
+    for r in store.log():
+        effects = [mark + name for kind, mark in _MARKS.items() for name in getattr(r, kind)]
+        effects[:0] = [f"(from cell {r.parent})"] * (r.parent != r.cell - 1)
+        effects += ["(not saved)"] * (not r.saved and r.status != "running")
+        took, code = text.duration(r.duration), text.telling_line(r.code, 50)
+        rows.append((r.cell, r.status, took, code, reports.listing(effects).replace(",", "")))
+    return text.table(("CELL", "STATUS", "TIME", "CODE", "VARIABLES"), rows, width)
+
+
+def cell(store: Reader, number: int) -> str:
+    row = store.cells.get(number)
+    return text.inert(f"{row.code.rstrip()}\n{'─' * 40}\n{store.output(number).rstrip()}")
+
+
+def differences(store: Reader, old: int, new: int | None) -> list[Difference]:
+    before, after = (reports.bindings_in(store.state(number).records) for number in (old, new))
+    return [
+        Difference(
+            change,
+            name,
+            *(variable(s[name], "saved") if name in s else None for s in (before, after)),
+        )
+        for change, names in reports.compare(before, after)._asdict().items()
+        for name in names
+    ]
+
+
+def diff(store: Reader, old: int, new: int | None) -> str:
+    lines = []
+    for change, name, *sides in differences(store, old, new):
+        shown = (f"{v.preview} ({v.type}, {text.size(v.size)})" for v in sides if v)
+        lines.append(f"{_MARKS[change]} {name}: {' → '.join(shown)}")
+    return text.inert("\n".join(lines))
+
+
+def stack(store: Reader, width: int | None) -> str:
+    state = "in use" if store.root.in_use(store.name) else "idle"
+    rows = [(store.name, state, "", spend(spent_in(store.database)), "", "", "")]
+    found = frames.descendants(store.folder.parent, store.name)
+    for branch, frame in tree(found, store.name):
+        rows.append(
+            (
+                branch + text.one_line(frame.name, 30),
+                frame.status,
+                age(frame),
+                spend(frame.usage),
+                f"cell {frame.cell}, line {frame.line}" if frame.cell else "script",
+                frame.id if width is None or width >= 100 else "",
+                text.one_line(frame.error, 200),
+            )
+        )
+    return text.table(("NAME", "STATE", "AGE", "SPEND", "SPAWNED", "SESSION", "ERROR"), rows, width)
+
+
+def tree(found: Sequence[Frame], root: str) -> Iterator[tuple[str, Frame]]:
+    """Each frame after its parent, with the lines that lead to it."""
+    families: dict[str, list[Frame]] = {}
+    for frame in found:
+        families.setdefault(frame.parent, []).append(frame)
+    return _branches(families, root, "")
+
+
+def _branches(
+    families: Mapping[str, Sequence[Frame]], parent: str, margin: str
+) -> Iterator[tuple[str, Frame]]:
+    for frame in (children := families.get(parent, ())):
+        branch, below = ("└─ ", "   ") if frame is children[-1] else ("├─ ", "│  ")
+        yield margin + branch, frame
+        yield from _branches(families, frame.id, margin + below)
+
+
+def age(frame: Frame) -> str:
+    until = time.time() if frame.active else frame.ended
+    return text.duration(until - frame.created) if until else ""
+
+
+def spend(usage: Usage) -> str:
+    return f"{usage.total_tokens:,} tokens" + f", ${usage.cost:.4f}" * bool(usage.cost)
