@@ -17,6 +17,7 @@ from rlm.agent.models import Models
 from rlm.agent.providers import Choice
 from rlm.api.delegation import Delegation
 from rlm.api.options import BUILT_IN, Options, Seat
+from rlm.session.calls import Recorder
 from rlm.session.evaluator import Evaluator
 from rlm.session.writer import Writer
 from rlm_kernel.host.kernel import Blueprint
@@ -44,8 +45,12 @@ class Live:
             """The full output of an earlier cell, of which you may have seen only a part."""
             return store.output(cell)
 
-        hidden = self.delegation.functions(store.folder / OUTBOX).items()
-        ours = Mount("rlm", {"output": output} | {f"_{name}": f for name, f in hidden})
+        tape = options.playback or Recorder(store.database)
+        hidden = {
+            f"_{name}": function if name == "answer" else tape.wrap(name, function)
+            for name, function in self.delegation.functions(store.folder / OUTBOX).items()
+        }
+        ours = Mount("rlm", {"output": output} | hidden)
         mounts = self.mounts = (*BUILT_IN, ours, *options.mounts)
         blueprint = Blueprint(
             cwd=options.cwd,

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rlm.agent.models import Clients
 from rlm.agent.providers import Choice, choose
+from rlm.session.calls import Playback
 from rlm.settings import Settings
 from rlm_kernel.host.process import Launcher, launch_plain
 from rlm_kernel.mounts import AnyFunction, Mount
@@ -29,6 +30,7 @@ class Options:
     settings: Settings
     mounts: tuple[Mount, ...]
     trust: bool
+    playback: Playback | None = None
 
     def choose(self, model: str | None = None, *, for_child: bool = False) -> Choice:
         settings = self.settings

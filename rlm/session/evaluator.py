@@ -263,9 +263,14 @@ class Evaluator:
         await self.exclusively(work)
 
     async def rewind(self, cell: int) -> None:
+        await self.restart_from(partial(self.store.rewind, cell))
+
+    async def restart_from(self, commit: Callable[[], object]) -> None:
+        """Make a commit behind the kernel's back, and have the next cell start from it."""
+
         async def work() -> None:
             await self.settle(sweep=True)
-            await offload(self.store.rewind, cell)
+            await offload(commit)
             await self._retire_kernel()
             self._notices.clear()
             self.outside_changes += 1

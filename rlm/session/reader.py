@@ -33,7 +33,8 @@ _MIGRATIONS = [
     );
     CREATE TABLE messages (
         id INTEGER PRIMARY KEY, parent INT, time REAL, role TEXT, cell INT, text TEXT, data BLOB
-    )
+    );
+    CREATE TABLE calls (key BLOB, cell INT, reply BLOB)
     """
 ]
 _NUMBERS = ("created", "used", "hash_seed", "cell", "message", "oldest")
@@ -139,6 +140,7 @@ class Reader:
             message = self.transcript.as_of(at, row.message)
             self.history.truncate(row.commit)
             database.query("DELETE FROM cells WHERE number > ?", at)
+            database.query("DELETE FROM calls WHERE cell > ?", at)
             database.query("UPDATE messages SET cell = 0 WHERE cell > ?", at)
             database.query(
                 "UPDATE session SET cell = ?, message = ?, told = NULL, oldest = min(oldest, ?)",

@@ -85,6 +85,10 @@ class Writer(Reader):
         self.note(row)
         return row
 
+    def number_next_cell(self, number: int) -> None:
+        """A replay skips the numbers that the original's rewinds left behind."""
+        self._highest = max(self._highest, number - 1)
+
     def note(self, row: Row) -> None:
         """Record a cell if the disk allows: it may be the very cell that makes room."""
         self._unwritten[row.number] = row

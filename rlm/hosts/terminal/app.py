@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import anyio
 from anyio.abc import TaskGroup
 from prompt_toolkit import PromptSession
+from prompt_toolkit.filters import Condition
 from prompt_toolkit.formatted_text import ANSI
 from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
@@ -45,7 +46,8 @@ class Terminal:
             bottom_toolbar=self._status,
             history=FileHistory(desk.session._store.root.path / "history"),
             completer=editing.Completions(self._names),
-            reserve_space_for_menu=0,
+            # The menu needs room below the input, which is kept only while it may open.
+            complete_while_typing=Condition(lambda: self._prompt.default_buffer.text[:1] == "/"),
             key_bindings=self._bindings(),
             erase_when_done=True,
             style=_STYLE,
@@ -146,7 +148,7 @@ class Terminal:
 
     def _submit(self, line: str) -> None:
         self._warned = False
-        if self._working and _only_looks(line):
+        if self._screen.busy and not self._waiting and _only_looks(line):
             self._tasks.start_soon(self._handle, line)
         elif self._asking and not line.startswith(editing.CELL) and not editing.is_command(line):
             self._screen.said(line)

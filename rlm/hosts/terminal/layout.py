@@ -65,11 +65,13 @@ def finished_cell(code: str, result: CellResult, width: int) -> Text:
     images = f"{len(result.images)} image{'s' * (len(result.images) > 1)}" * bool(result.images)
     mark = Text.assemble((symbol, colour), (f" {result.cell}", "dim"))
     line = _cell_line(mark, code, (images, lines, text.duration(result.duration)), width)
-    if result.status != "ok":
-        error = result.error if result.status == "error" else None
-        why = f"{error.type}: {error.message}" if error else result.status
-        line.append(f"\n  {text.one_line(why, width - 2)}", colour)
+    if result.status == "error" and (error := result.error):
+        line.append("\n  " + text.one_line(f"{error.type}: {error.message}", width - 2), colour)
     return line
+
+
+def notice(words: str) -> RenderableType:
+    return Padding(Text(text.inert(words), "yellow"), (0, 0, 0, 2), expand=False)
 
 
 def opened(code: str, output: str) -> RenderableType:

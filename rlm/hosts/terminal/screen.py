@@ -29,6 +29,10 @@ class Screen:
         self._typed = self._after_text = False
         self._watched: set[int] = set()
 
+    @property
+    def busy(self) -> bool:
+        return self.busy_since is not None or self._code is not None
+
     def render(self, *things: RenderableType) -> str:
         console = Console(force_terminal=True, color_system="standard", width=self._width())
         with console.capture() as captured:
@@ -99,7 +103,7 @@ class Screen:
         if self.expanded:
             self.show(layout.opened(code, result.text))
         else:
-            self.show(*(Text(f"  {text.inert(notice)}", "yellow") for notice in result.notices))
+            self.show(*map(layout.notice, result.notices))
 
     def end_turn(self) -> None:
         self.end_reply()

@@ -1,0 +1,112 @@
+"""Runs a session's cells again in a fork, and finds the first that turns out differently."""
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from rlm.api.asynchronous import AsyncSession
+from rlm.api.options import Options
+from rlm.session import reports, upkeep
+from rlm.session.calls import Playback
+from rlm.session.cells import Row
+from rlm.session.evaluator import Evaluator
+from rlm.session.reader import Reader
+from rlm.settings import Settings
+from rlm_namespace.errors import UsageError
+from rlm_namespace.records import Records, difference, groups_in
+
+_ADDRESS = re.compile(r"\b0x[0-9a-fA-F]{6,}")
+_MAX_DIFF_LINES = 20
+
+
+class Divergence(NamedTuple):
+    cell: int
+    differences: list[str]
+    fork: str
+    """Kept as that cell left it."""
+
+
+def cells_to_replay(store: Reader, first: int | None, last: int | None) -> list[Row]:
+    """The line of history that leads to `last`, or else to the present."""
+    rows, number = list[Row](), store.field("cell") if last is None else last
+    while number >= (first or 1):
+        rows.append(row := store.cells.get(number))
+        number = row.parent
+    if not rows:
+        raise UsageError(f"session {store.name!r} has no cells in that range")
+    return rows[::-1]
+
+
+async def replay(
+    original: Reader, rows: list[Row], cwd: Path, trust: bool, on_cell: Callable[[Row], object]
+) -> Divergence | None:
+    original.state(rows[0].parent, signed=not trust)  # Its code is about to run.
+    name = f"{original.name[:40]}-replay-{os.urandom(2).hex()}"
+    original.fork(name, rows[0].parent)
+    options = Options(cwd, Settings(), (), trust, Playback(original.database))
+    async with await AsyncSession._start(
+        original.root, name, options, create=False, trust=trust
+    ) as fork:
+        for row in rows:
+            on_cell(row)
+            if differences := await _again(original, row, fork._writable.evaluator):
+                return Divergence(row.number, differences, name)
+    upkeep.remove(original.root, name)
+    return None
+
+
+async def _again(original: Reader, row: Row, evaluator: Evaluator) -> list[str]:
+    before, after = original.history.state(row.base).records, original.state(row.number).records
+    # What `set` and `--context` bound between two cells.
+    given = groups_in(difference(original.state(row.parent).records, before))
+    if groups := [g for g in given if not any(binding.cell for binding in g.bindings)]:
+        await evaluator.bind(lambda: groups)
+    if row.status not in ("ok", "error") or row.saved is None:
+        await _take_over(evaluator, after)  # Where it was stopped cannot be repeated.
+        return []
+
+    evaluator.store.number_next_cell(row.number)
+    result = await evaluator.execute(row.code, timeout=max(300, 10 * row.duration))
+    await evaluator.caught_up()
+    stdout, _, value, error, *_ = original.database.unpacked(row.details)
+    return [
+        *[f"status: {row.status} → {result.status}"] * (result.status != row.status),
+        *_text_differences("stdout", stdout, result.stdout),
+        *_text_differences("result", value, result.result),
+        *_text_differences("error", error and error[2], result.error and result.error.traceback),
+        *_variable_differences(after, evaluator.store.current.records),
+    ]
+
+
+async def _take_over(evaluator: Evaluator, records: Records) -> None:
+    store = evaluator.store
+    await evaluator.restart_from(lambda: store.commit(difference(store.current.records, records)))
+
+
+def _text_differences(what: str, old: object, new: object) -> Iterator[str]:
+    was, now = (_ADDRESS.sub("0x…", str(text or "")).splitlines() for text in (old, new))
+    if was != now:
+        lines = list(difflib.unified_diff(was, now, lineterm="", n=0))[2 : 2 + _MAX_DIFF_LINES]
+        yield "\n  ".join([f"{what}:", *(line[:200] for line in lines if line[:2] != "@@")])
+
+
+def _variable_differences(old: Records, new: Records) -> Iterator[str]:
+    was, now = _summaries(old), _summaries(new)
+    for name in sorted(was.keys() | now.keys()):
+        if was.get(name) != now.get(name):
+            yield f"{name}: {was.get(name, 'unbound')} → {now.get(name, 'unbound')}"
+
+
+def _summaries(records: Records) -> dict[str, str]:
+    """A size says little of a container, whose pickle depends on which equal parts are shared."""
+    alone = {group.names[0] for group in groups_in(records) if group.slots == 1}
+    return {
+        name: f"{_ADDRESS.sub('0x…', b.preview)} ({b.type}"
+        + f", {b.size:,} bytes"
+        * (b.type in ("str", "bytes") and name in alone and "…" in b.preview)
+        + ")"
+        for name, b in reports.bindings_in(records).items()
+    }

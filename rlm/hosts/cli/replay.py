@@ -1,0 +1,52 @@
+"""`rlm replay`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from rlm.hosts import text
+from rlm.hosts.cli import display
+from rlm.hosts.cli.options import Continue, Exit, Json, Name, Trust, changed, reading
+from rlm_namespace.errors import UsageError
+
+
+def replay(
+    session: Name = None,
+    latest: Continue = False,
+    first: Annotated[
+        int | None, Option("--from", min=1, metavar="CELL", help="Begin here.")
+    ] = None,
+    last: Annotated[int | None, Option("--to", min=1, metavar="CELL", help="End here.")] = None,
+    yes: Annotated[bool, Option("-y", "--yes", help="Do not ask first.")] = False,
+    trust: Trust = False,
+    json: Json = False,
+) -> None:
+    """Run a session's cells again in a fork, with no model, and name the first that differs."""
+    import anyio
+
+    from rlm.api import replay as replaying
+
+    with reading(changed(session, latest)) as store:
+        rows = replaying.cells_to_replay(store, first, last)
+        count = f"{len(rows)} cell{'s' * (len(rows) > 1)}"
+        warning = f"{count} will run again, and repeat whatever they did to files or elsewhere"
+        if not yes and not sys.stdin.isatty():
+            raise UsageError(f"{warning}; pass --yes to allow it")
+        if not yes and not typer.confirm(f"{warning}. Go on?", err=True):
+            raise typer.Exit(Exit.FAILED)
+        found = anyio.run(
+            replaying.replay,
+            *(store, rows, Path.cwd(), trust),
+            lambda row: display.say(f"cell {row.number}: {text.telling_line(row.code, 60)}"),
+        )
+    if json:
+        display.print_json({"cells": len(rows), "divergence": found and found._asdict()})
+    elif found:
+        print(text.inert("\n".join([f"Cell {found.cell} differs.", *found.differences])))
+        display.say(f"The session {found.fork} is as that cell left it.")
+    else:
+        print(f"No difference in {count}.")
+    raise typer.Exit(Exit.FAILED if found else Exit.DONE)

@@ -1,0 +1,72 @@
+"""The record of what cells got from the host, so that a replay can get the same for nothing."""
+
+import contextlib
+import functools
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from xxhash import xxh3_128_digest
+
+from rlm_kernel import wire
+from rlm_kernel.mounts import caller
+from rlm_namespace.database import Database
+from rlm_namespace.errors import RLMError, StoreError
+from rlm_namespace.records import pack
+
+Function = Callable[..., Awaitable[Any]]
+# Their last argument is pickled, and equal values need not give equal bytes.
+_CARRY_PICKLES = ("spawn",)
+_POLLS = ("frame", "children", "folder", "budget")
+
+
+def _key(name: str, args: tuple[Any, ...]) -> bytes:
+    return xxh3_128_digest(pack((name, args[:-1] if name in _CARRY_PICKLES else args)))
+
+
+class Recorder:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._polled: dict[bytes, tuple[int, bytes]] = {}
+
+    def wrap(self, name: str, function: Function) -> Function:
+        @functools.wraps(function)
+        async def call(*args: Any) -> Any:
+            try:
+                value = await function(*args)
+            except Exception as error:
+                self._note(name, args, (wire.encode_error(error), None))
+                raise
+            self._note(name, args, (None, value))
+            return value
+
+        return call
+
+    def _note(self, name: str, args: tuple[Any, ...], reply: tuple[Any, Any]) -> None:
+        key, entry = _key(name, args), (caller.get().cell, pack(reply))
+        if name in _POLLS:
+            if self._polled.get(key) == entry:
+                return
+            self._polled[key] = entry
+        with contextlib.suppress(StoreError), self._database.transaction(durable=False):
+            self._database.query("INSERT INTO calls VALUES (?, ?, ?)", key, *entry)
+
+
+class Playback:
+    def __init__(self, database: Database) -> None:
+        self._replies: defaultdict[tuple[int, bytes], deque[bytes]] = defaultdict(deque)
+        self._unpack = database.unpacked
+        for key, cell, reply in database.query("SELECT * FROM calls ORDER BY rowid"):
+            self._replies[cell, key].append(reply)
+
+    def wrap(self, name: str, function: Function) -> Function:
+        async def call(*args: Any) -> Any:
+            if not (replies := self._replies[caller.get().cell, _key(name, args)]):
+                raise RLMError(f"the recorded run made no such call ({name}), so this one cannot")
+            repeats = name in _POLLS and len(replies) == 1
+            error, value = self._unpack(replies[0] if repeats else replies.popleft())
+            if error:
+                raise wire.decode_error(error)
+            return value
+
+        return call

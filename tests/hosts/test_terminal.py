@@ -1,0 +1,171 @@
+"""The terminal, driven in a pseudo-terminal and read through a terminal emulator."""
+
+import os
+import re
+from pathlib import Path
+
+import pexpect
+import pyte
+import pytest
+from rich.cells import cell_len
+
+from rlm.hosts import text
+from rlm.hosts.terminal import editing, layout
+from rlm_subagents.usage import Usage
+from tests.model_server import cell
+from tests.support import RLM, cli, wait_until
+
+UNTIL_GO = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)"
+
+
+class Terminal:
+    def __init__(self, *arguments, columns=60, **environment):
+        self.screen, self.raw = pyte.Screen(columns, 200), b""
+        self._stream = pyte.ByteStream(self.screen)
+        environment = os.environ | {"TERM": "xterm", "LC_ALL": "C.UTF-8"} | environment
+        environment.pop("COLUMNS", None)
+        command = [*RLM[1:], *arguments]
+        self.process = pexpect.spawn(RLM[0], command, env=environment, dimensions=(200, columns))
+        self.screen.write_process_input = self.process.send
+        self.sees("›")
+
+    def text(self):
+        try:
+            while data := self.process.read_nonblocking(1 << 16, timeout=0.02):
+                self.raw += data
+                self._stream.feed(data)
+        except (pexpect.TIMEOUT, pexpect.EOF):
+            pass
+        return re.sub(r"\n{3,}", "\n\n", "\n".join(map(str.rstrip, self.screen.display))).strip()
+
+    def sees(self, words):
+        try:
+            return wait_until(lambda: words in (shown := self.text()) and shown, 45)
+        except AssertionError:
+            pytest.fail(f"{words!r} is not on the screen:\n{self.text()}")
+
+    def enter(self, line):
+        self.process.send(line + "\r")
+
+    def leave(self):
+        self.process.sendeof()
+        wait_until(lambda: self.text() is not None and not self.process.isalive())
+        return self.process.exitstatus
+
+
+@pytest.fixture
+def start():
+    started = []
+
+    def start_(*arguments, **options):
+        started.append(Terminal(*arguments, **options))
+        return started[-1]
+
+    yield start_
+    for terminal in started:
+        terminal.process.close(force=True)
+
+
+@pytest.mark.parametrize("columns", [60, 120])
+def test_a_conversation_with_children_a_typed_cell_and_a_rewind(server, start, columns):
+    spawn = "hs = [rlm.run('wait', name=f'helper-{n}') for n in range(2)]; x = 2; rlm.wait(hs);"
+    root = [cell("x = 1; print('hidden \\x1b[2J')", text="Let me **see**."), cell(spawn), "# Done"]
+    child = [cell(UNTIL_GO), "ok"]
+    server.respond = lambda request: (child if request.task == "wait" else root)[request.step]
+    terminal = start("-s", "talk", *server.flags(), columns=columns)
+    terminal.enter("get to work")
+    shown = terminal.sees("└─ helper-1  running")
+    assert "Let me see.\n✓ 1 x = 1; print(" in shown
+    assert "\n  hidden" not in shown
+    terminal.sees("2 children")
+
+    Path("go").touch()
+    assert "\n  └─ children: 2 completed\n" in terminal.sees("Done")
+    terminal.enter(">>> x * 111")
+    terminal.sees("\n222")
+    terminal.enter("/rewind 1")
+    terminal.sees("Rewound to cell 1")
+    terminal.enter(">>> print(x * 111, '\\x1b[2J')")
+    assert "get to work" in terminal.sees("\n111 \\x1b[2J")
+    assert terminal.leave() == 0
+    assert "Come back with: rlm -s talk" in terminal.text()
+
+
+def test_ctrl_c_cancels_the_cell_and_not_the_session(server, start):
+    server.script = [cell("kept = 'still here'; open('started', 'w')\nwhile True: pass")]
+    terminal = start(*server.flags())
+    terminal.enter("spin")
+    wait_until(lambda: terminal.text() and Path("started").exists(), 60)
+    terminal.process.sendintr()
+    terminal.sees("■ 1")
+    terminal.process.sendcontrol("o")
+    terminal.sees("  while True: pass")
+    terminal.enter(">>> kept.upper()")
+    terminal.sees("'STILL HERE'")
+
+
+def test_typing_during_a_turn_steers_it(server, start):
+    server.script = [cell(UNTIL_GO), lambda request: f"Heard: {request.last}"]
+    terminal = start(*server.flags())
+    terminal.enter("begin")
+    terminal.sees("while not os.path")
+    terminal.enter("use tabs")
+    terminal.enter("/log")
+    terminal.sees("running")
+    Path("go").touch()
+    terminal.sees("Heard: use tabs")
+
+
+def test_cells_work_with_no_model_and_input_has_blocks_history_and_completion(start):
+    terminal = start(NO_COLOR="1")
+    terminal.enter("hello")
+    terminal.sees("no model is set")
+    terminal.enter(">>> for number_of_rows in (6, 7):\rprint(number_of_rows * 111)\r")
+    terminal.sees("666\n777")
+    terminal.process.send(">>> -number_of\t")
+    terminal.sees(">>> -number_of_rows")
+    terminal.enter("")
+    terminal.sees("\n-7")
+    terminal.enter("/fork copy")
+    terminal.sees("Now in copy")
+    assert terminal.leave() == 0
+    assert not any(
+        char.fg != "default" for row in terminal.screen.buffer.values() for char in row.values()
+    )
+    again = start("-c")
+    again.sees("copy · 1 variable")
+    again.process.send("\x1b[A")
+    again.sees("› /fork copy")
+
+
+def test_a_session_in_which_nothing_happened_is_not_kept(start):
+    assert start().leave() == 0
+    assert cli("sessions", "--json").stdout == "[]\n"
+    assert "no terminal" in cli().stderr
+
+
+@pytest.mark.parametrize(
+    "source, finished",
+    [
+        ("One.\n\nTwo", "One."),
+        ("One.\n\n", ""),
+        ("1. a\n\n2. b\n\n   more", ""),
+        ("Code:\n\n```\na\n\nb", "Code:"),
+        ("```\na\n\nb\n```\n\nAfter", "```\na\n\nb\n```"),
+    ],
+)
+def test_only_blocks_that_cannot_change_leave_the_live_part(source, finished):
+    assert layout.split_finished(source)[0] == finished
+
+
+@pytest.mark.parametrize("width", [20, 40, 60, 120])
+def test_tables_and_the_status_line_fit(width):
+    table = text.table(("NAME", "VALUE"), [("辞書" * 30, "x" * 200), ("a", "\x1b\n")], width)
+    line = layout.status("provider/a-long-name", 12_345, Usage(cost=1.5), 3, "session", width)
+    assert max(map(cell_len, [*table.splitlines(), line])) <= width
+    assert "\x1b" not in table
+
+
+def test_a_path_is_a_task_and_a_pasted_prompt_is_a_cell():
+    assert not editing.is_command("/etc/hosts is wrong")
+    assert editing.code_in(">>> if a:\n...     b\n>>> c") == "if a:\n    b\nc"
