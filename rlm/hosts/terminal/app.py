@@ -88,7 +88,7 @@ class Terminal:
 
     def _above_input(self) -> ANSI:
         live = self._screen.live(self._children, self._desk.session.name)
-        return ANSI(f"{live}\n{self._screen.render(Text('› ', 'bold cyan', end=''))}")
+        return ANSI(live + self._screen.render("", Text("› ", "bold cyan")).removesuffix("\n"))
 
     def _status(self) -> str:
         session = self._desk.session
