@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import sys
 import types
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from rlm_namespace.losses import Losses, explore
 from rlm_namespace.records import PYTHON, Binding, Blob, Group, pack
 from rlm_namespace.reducers import instances
 from rlm_namespace.reducers.protocol import Reducer
-from rlm_namespace.reducers.singletons import Singletons, is_library
+from rlm_namespace.reducers.singletons import SENTINELS, Singletons, is_library
 from rlm_namespace.summary import preview, type_name
 
 SMALL = 1 << 18
@@ -149,7 +150,8 @@ class Draft:
         if (quick := self._quick.get(id(type(value)))) and id(value) not in self._places:
             return quick(value, self)
         reducer = self._reducers.get(id(type(value))) or self._choose(type(value))
-        if id(value) in self._places and (place := self._shop.singletons.place_of(value)):
+        place = id(value) in self._places and self._shop.singletons.place_of(value)
+        if place and (is_library(place[0]) or type(value) in SENTINELS):
             reduction: Any = rebuild.imported, place
         else:
             try:
@@ -159,6 +161,8 @@ class Draft:
             except BaseException as error:
                 why = str(error) if isinstance(error, HookFailure) else describe(error)
                 return self.lose(value, f"{type_name(type(value))} ({why})")
+            if place and self.globals is vars(sys.modules["__main__"]):
+                reduction = instances.in_its_module(value, place, reduction)
         if type(reduction) is not tuple or reduction[0] in _FINDERS:
             self._borrowed.add(id(value))
         return reduction

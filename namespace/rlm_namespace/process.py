@@ -6,6 +6,7 @@ import decimal
 import os
 import random
 import sys
+import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -32,6 +33,8 @@ class ProcessState:
             "random": (random.getstate, random.setstate),
             "numpy.random": (_capture_numpy_random, _restore_numpy_random),
             "numpy.printing": (_capture_numpy_printing, _restore_numpy_printing),
+            "numpy.errors": (_capture_numpy_errors, _restore_numpy_errors),
+            "umask": (_capture_umask, os.umask),
             "pandas": (_capture_pandas_options, _restore_pandas_options),
             "warnings": (self._capture_warnings, _restore_warnings),
             "decimal": (_capture_decimal, _restore_decimal),
@@ -105,6 +108,8 @@ class ProcessState:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+        if "TZ" in changes:
+            time.tzset()
 
 
 def _restore_path(state: Any) -> None:
@@ -146,6 +151,20 @@ def _capture_numpy_printing() -> Any:
 def _restore_numpy_printing(state: Any) -> None:
     options = {name: value for name, value in state.items() if value is not None}
     after_import("numpy", lambda numpy: numpy.set_printoptions(**options))
+
+
+def _capture_numpy_errors() -> Any:
+    return getattr(sys.modules.get("numpy"), "geterr", lambda: None)()
+
+
+def _restore_numpy_errors(state: Any) -> None:
+    after_import("numpy", lambda numpy: numpy.seterr(**state))
+
+
+def _capture_umask() -> int:
+    # It can only be read by setting it. A thread that makes a file just now errs on the safe side.
+    os.umask(mask := os.umask(0o077))
+    return mask
 
 
 def _capture_pandas_options() -> Any:

@@ -234,6 +234,13 @@ def instance(cls: type, *args: Any) -> Any:
     return native_base(cls).__new__(cls, *args)
 
 
+def module_instance(module_name: str, name: str, cls: type) -> Any:
+    """The module's own object, to take on its saved state. Outside a kernel, a copy."""
+    in_kernel = destination.get().globals is vars(sys.modules["__main__"])
+    found = getattr(importlib.import_module(module_name), name, None) if in_kernel else None
+    return found if type(found) is cls else instance(cls)
+
+
 def hashable_instance(cls: type, args: tuple[Any, ...], fields: dict[str, Any]) -> Any:
     """An instance that can be hashed at once, before a cycle through a set leads back to it."""
     made = instance(cls, *args)

@@ -60,7 +60,7 @@ def read(paths: Sequence[Path], piped: bytes = b"") -> Context:
     try:
         named = [path.expanduser() for path in dict.fromkeys(paths)]
         folders = [path for path in named if path.is_dir()]
-        files = {file: False for top in folders for file, _ in walk(top) if file.is_file()}
+        files = {file: False for top in folders for file in _files_in(top)}
         files |= {path: True for path in named if path not in folders}
         if sum(file.stat().st_size for file in files) > room:
             raise UsageError("the context is over 1 GiB; let cells read it from disk in pieces")
@@ -82,6 +82,15 @@ def read(paths: Sequence[Path], piped: bytes = b"") -> Context:
     if not texts:
         raise UsageError(f"the context {listing(paths)} holds no UTF-8 text files")
     return Context(texts if folders or len(texts) > 1 else texts.popitem()[1], skipped)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """Whoever names a folder in which git ignores everything, such as logs, wants it all."""
+    return [file for file, _ in walk(folder) if file.is_file()] or sorted(
+        file
+        for file in folder.rglob("*")
+        if file.is_file() and not {".git", ".rlm"} & {*file.parts}
+    )
 
 
 def _decode(data: bytes) -> str | None:

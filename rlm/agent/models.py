@@ -16,7 +16,7 @@ from rlm.session.threads import offload
 from rlm.session.transcript import Message
 from rlm_namespace.errors import UsageError
 from rlm_subagents.budget import Limits, Need
-from rlm_subagents.errors import ModelError
+from rlm_subagents.errors import BudgetError, ModelError
 from rlm_subagents.link import Link
 from rlm_subagents.usage import Usage
 
@@ -85,6 +85,8 @@ class Models:
             try:
                 reply = await client.request(messages, tool=tool, max_tokens=max_tokens, emit=emit)
                 used = reply.usage if reply.usage.total_tokens else None
+                if reply.finish == "length" and max_tokens < self._max_output:
+                    raise BudgetError("the budget ran out in the middle of a reply")
                 return reply
             except Failure as failure:
                 used = Usage() if failure.free else None
@@ -99,7 +101,15 @@ class Models:
 
     async def afford(self, choice: Choice, prompts: Sequence[str]) -> None:
         """The estimate errs low, so that a batch is refused only when it cannot fit."""
-        if self._capped:
+        if not self._capped or not prompts:
+            return
+        largest = max(len(prompt.encode(errors="replace")) for prompt in prompts) + _PER_REQUEST
+        if largest > self._limits.tokens:
+            raise BudgetError(
+                f"a prompt may need {largest:,} tokens, at one a byte, and the whole budget is "
+                f"{self._limits.tokens:,.0f}; cut it into pieces"
+            )
+        if len(prompts) > 1:
             tokens = sum(map(len, prompts)) // 4
             each = tokens // len(prompts)
             cost = (await self.priced(choice)).price(each, 0) if self._limits.cost < math.inf else 0

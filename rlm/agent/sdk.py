@@ -88,6 +88,15 @@ class Client:
         return None
 
     def _reply(self, response: wire.ModelResponse, *, kept: bool) -> Reply:
+        for part in response.parts:
+            # Half a surrogate pair, as at a cut, can be neither stored nor sent back.
+            for name, text in vars(part).items():
+                if isinstance(text, str) and not text.isascii():
+                    setattr(
+                        part,
+                        name,
+                        text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"),
+                    )
         used = response.usage
         counts = used.input_tokens, used.output_tokens, used.cache_read_tokens
         return Reply(

@@ -65,6 +65,7 @@ async def _relay_cancellation(scope: anyio.CancelScope) -> None:
 
 
 async def _work(live: Live, job: Job) -> Ending:
+    await live.link("started")
     store = live.evaluator.store
     if (inputs := store.folder / parcels.INPUTS).exists():
         records = parcels.read(inputs, None if live.options.trust else store.signer).records

@@ -18,7 +18,6 @@ from rlm_kernel.mounts import AnyFunction, caller, waits
 from rlm_namespace.errors import RLMError, StoreError, UsageError
 from rlm_namespace.records import pack
 from rlm_subagents import frames
-from rlm_subagents.budget import Limits
 from rlm_subagents.errors import ModelError
 from rlm_subagents.fanout import Item, fan_out
 from rlm_subagents.ledger import Ledger
@@ -76,7 +75,7 @@ class Delegation:
     ) -> list[Item]:
         choice, cell = self.options.choose(model, for_child=True), caller.get().cell
         keys = [_key("query", choice, turns) for turns in conversations]
-        claimed = {} if fresh else self._ledger.claim(keys, cell)
+        claimed = self._claim(keys, cell, fresh)
         items = {position: Item(*found) for position, found in claimed.items()}
         missing = [position for position in range(len(keys)) if position not in items]
 
@@ -92,8 +91,7 @@ class Delegation:
         def progress(done: int) -> None:
             self._progress(f"{len(claimed) + done:,} of {len(keys):,} queries")
 
-        if len(missing) > 1:
-            await self._models.afford(choice, ["".join(conversations[p]) for p in missing])
+        await self._models.afford(choice, ["".join(conversations[p]) for p in missing])
         items |= await fan_out(missing, ask, self.options.settings.query_concurrency, progress)
         return [items[position] for position in range(len(keys))]
 
@@ -105,16 +103,23 @@ class Delegation:
             return None
         choice, cell = self.options.choose(model, for_child=True), caller.get().cell
         keys = [_key("child", choice, [task]) for task in tasks]
-        claimed = {} if fresh else self._ledger.claim(keys, cell)
+        claimed = self._claim(keys, cell, fresh)
         if len(tasks) - len(claimed) > 1:
             await self._models.afford(choice, [t for p, t in enumerate(tasks) if p not in claimed])
         for position, task in enumerate(tasks):
-            if position in claimed and (self._store.root.folder(claimed[position][1])).exists():
-                await self._seat.link("resume", claimed[position][1])
+            _, id = claimed.get(position, (0, ""))
+            if id.startswith(f"{self._store.name}.") and self._store.root.folder(id).exists():
+                await self._seat.link("resume", id, None)
             else:
                 id = await self._spawn(Path(), task, None, model, None, None, [])
                 claimed[position] = self._ledger.add(keys[position], id, cell), id
         return [claimed[position] for position in range(len(tasks))]
+
+    def _claim(self, keys: Sequence[bytes], cell: int, fresh: bool) -> dict[int, tuple[int, str]]:
+        claimed = self._ledger.claim(keys, cell)
+        if fresh:  # The caller has turned these down.
+            self._ledger.discard(entry for entry, _ in claimed.values())
+        return {} if fresh else claimed
 
     async def _give_back(self, usable: Sequence[int], unusable: Sequence[int]) -> None:
         """The batch failed, so its answers may serve again even if the cell goes on."""
@@ -142,7 +147,7 @@ class Delegation:
         choice, folder = options.choose(model, for_child=True), options.cwd / (cwd or "")
         if not folder.is_dir():
             raise UsageError(f"the child's working directory {folder} does not exist")
-        if min(max_cost or math.inf, seat.limits.cost) < Limits().cost:
+        if max_cost or seat.limits.cost < math.inf:
             await self._models.priced(choice)
         id = frames.new_id(store.name)
         if records:

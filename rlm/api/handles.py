@@ -98,8 +98,8 @@ class AsyncChild:
     async def cancel(self) -> None:
         await anyio.to_thread.run_sync(self._child.cancel)
 
-    async def resume(self) -> "AsyncChild":
-        await anyio.to_thread.run_sync(self._child.resume)
+    async def resume(self, *, max_cost: float | None = None) -> "AsyncChild":
+        await anyio.to_thread.run_sync(partial(self._child.resume, max_cost=max_cost))
         return self
 
     def __repr__(self) -> str:

@@ -53,7 +53,9 @@ def _proxy(link: Link, path: str, parameters: list[tuple[str, Any, bool]], doc: 
     return Mount(owner, {name: call})
 
 
-def cluster_runner(store: Writer, options: Options, resources: contextlib.AsyncExitStack) -> Runner:
+async def cluster_runner(
+    store: Writer, options: Options, resources: contextlib.AsyncExitStack
+) -> Runner:
     try:
         from rlm_subagents.cluster import Cluster
     except ModuleNotFoundError:
@@ -75,6 +77,7 @@ def cluster_runner(store: Writer, options: Options, resources: contextlib.AsyncE
     work = _Work(store.root.path, store.field("hash_seed"), portable, declarations)
     cluster = Cluster(str(options.settings.cluster), work)
     resources.push_async_callback(cluster.close)
+    await cluster.connect()
 
     async def run(job: Job, link: Link) -> Ending:
         async def with_functions(method: str, /, *args: Any) -> Any:

@@ -51,7 +51,7 @@ async def grow(store: Writer, options: Options) -> AsyncIterator[Tree]:
         if settings.cluster:
             from rlm.api.remote import cluster_runner
 
-            runner = cluster_runner(store, options, resources)
+            runner = await cluster_runner(store, options, resources)
         budget = Budget(limits, ledger.spent, ledger.record_spend)
         async with anyio.create_task_group() as tasks:
             home = Home(

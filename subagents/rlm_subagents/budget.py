@@ -87,6 +87,9 @@ class Budget:
             max(0, self._root._deadline - time.monotonic()),
         )
 
+    def cap_cost(self, dollars: float) -> None:
+        self.limits, self._ran_out = self.limits._replace(cost=dollars), ""
+
     def afford(self, tokens: int, cost: float) -> None:
         """Refuse a batch that is sure not to fit."""
         left = self.left()
@@ -139,4 +142,5 @@ class Budget:
             used = f"{spent.total_tokens:,} of {limits.tokens:,.0f} tokens are"
         else:
             used = f"${spent.cost:.4f} of ${limits.cost:g} is"
-        return f"the budget ran out: {used} spent, and the next call may need more than the rest"
+        whose = "a child's own max_cost" if self._parent else "the budget"
+        return f"{whose} ran out: {used} spent, and the next call may need more than the rest"

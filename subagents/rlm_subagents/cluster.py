@@ -8,6 +8,8 @@ import asyncio
 import contextlib
 import itertools
 import os
+import re
+import warnings
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -35,10 +37,9 @@ class Cluster:
         self._address = address
         self._work = work
         self._client: Any = None
-        self._connecting = anyio.Lock()
 
     async def __call__(self, job: Job, link: Link) -> Ending:
-        client, key = await self._connect(), f"rlm-{job.id}-{os.urandom(4).hex()}"
+        client, key = self._client, f"rlm-{job.id}-{os.urandom(4).hex()}"
         line = _ParentEnd(client, await Queue(key, client), link)
         future = client.submit(_on_worker, self._work, job, key, key=key)
         try:
@@ -52,16 +53,16 @@ class Cluster:
             raise outcome
         return Ending(*outcome)
 
-    async def _connect(self) -> Any:
-        async with self._connecting:
-            if self._client is None:
-                try:
-                    self._client = await _client_of(self._address)
-                except (OSError, ValueError) as error:
-                    raise UsageError(
-                        f"cannot reach a Dask scheduler at {self._address} ({describe(error)})"
-                    ) from None
-        return self._client
+    async def connect(self) -> None:
+        unreachable = f"cannot reach a Dask scheduler at {self._address}"
+        if not re.fullmatch(r"((tcp|tls)://)?[^/\s]+:\d+/?", self._address):
+            raise UsageError(f"{unreachable}; an address looks like tcp://10.0.0.1:8786")
+        try:
+            self._client = await _client_of(self._address)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise UsageError(f"{unreachable} ({describe(error)})") from None
+        if not await self._client.nthreads():
+            warnings.warn(f"{self._address} has no workers; children wait for one", stacklevel=1)
 
     async def close(self) -> None:
         if self._client:

@@ -95,9 +95,9 @@ class Child:
         """Stop it and its descendants. Returns when their processes are gone."""
         self._host.call("cancel", self.id)
 
-    def resume(self) -> "Child":
+    def resume(self, *, max_cost: float | None = None) -> "Child":
         """Carry on from its last cell, if it failed, was cancelled or was lost."""
-        self._host.call("resume", self.id)
+        self._host.call("resume", self.id, _dollars(max_cost))
         return self
 
     def __eq__(self, other: object) -> bool:
@@ -132,8 +132,9 @@ def _check_completed(frame: Mapping[str, Any], timeout: float | None) -> None:
     if status != "completed":
         why = f": {frame['error'].rstrip('.')}" if frame["error"] else ""
         kind = BudgetError if frame["out_of_budget"] else ChildError
+        cure = ", under a higher cap" * frame["out_of_budget"]
         ended = status if status == "failed" else f"was {status}"
-        raise kind(f"{child} {ended}{why}. Its resume() carries on.")
+        raise kind(f"{child} {ended}{why}. Its resume() carries on{cure}.")
 
 
 def text_of(value: object, what: str) -> str:
@@ -142,6 +143,12 @@ def text_of(value: object, what: str) -> str:
     if not value.strip():
         raise UsageError(f"the {what} is empty")
     return value
+
+
+def _dollars(cap: float | None) -> float | None:
+    if cap is not None and not (isinstance(cap, int | float) and cap > 0):
+        raise UsageError(f"max_cost is a positive number of dollars, not {cap!r}")
+    return cap
 
 
 def spawn(
@@ -163,11 +170,9 @@ def spawn(
         task = Shape(returns).instruct(task, has_kernel=True)
     if not isinstance(vars, Mapping | None):
         raise TypeError('`vars` maps names to values, as in vars={"df": df}')
-    if max_cost is not None and not (isinstance(max_cost, int | float) and max_cost > 0):
-        raise UsageError(f"max_cost is a positive number of dollars, not {max_cost!r}")
     name = None if name is None else text_of(name, "name")
     folder = None if cwd is None else os.fspath(cwd)
-    return str(port.hand_over(vars or {}, "spawn", task, name, model, folder, max_cost))
+    return str(port.hand_over(vars or {}, "spawn", task, name, model, folder, _dollars(max_cost)))
 
 
 def wait(port: Port, children: Child | Iterable[Child], timeout: float | None) -> list[Child]:

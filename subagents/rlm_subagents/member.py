@@ -103,8 +103,11 @@ class Member:
     def send(self, id: str, message: str) -> None:
         self._registry.send(id, message)
 
-    def resume(self, id: str) -> None:
-        self._registry.resume(id)
+    def started(self) -> None:
+        self._registry.started(self._id)
+
+    def resume(self, id: str, max_cost: float | None) -> None:
+        self._registry.resume(id, max_cost)
 
     async def cancel(self, id: str) -> None:
         await self._registry.cancel(id)

@@ -106,9 +106,18 @@ class Registry:
         frame.inbox.append(message)
         self.save(frame) if frame.active else self._start(frame)
 
-    def resume(self, id: str) -> None:
+    def resume(self, id: str, max_cost: float | None) -> None:
         if (frame := self._ours(id)).status in ("failed", "cancelled", "lost"):
+            if max_cost:
+                frame.max_cost = max_cost
+                self._budget_of(id).cap_cost(max_cost)
             self._start(frame)
+
+    def started(self, id: str) -> None:
+        """On a cluster, that may be long after it got its slot."""
+        frame = self.frame(id)
+        frame.status, frame.started = "running", frame.started or time.time()
+        self.save(frame)
 
     async def cancel(self, id: str) -> None:
         self._ours(id)
@@ -132,6 +141,8 @@ class Registry:
             frames.write(self._home.folder(frame.id), frame)
 
     def _ours(self, id: str) -> Frame:
+        if not id.startswith(self._home.name + "."):
+            raise UsageError(f"child {id} belongs to another session; here it can only be read")
         if (frame := self.frame(id)).active and id not in self._runs:
             raise UsageError(
                 f"child {id} is being run by another session, process {frame.owner[1]}"
@@ -160,8 +171,6 @@ class Registry:
 
     def _budget_of(self, id: str) -> Budget:
         if id not in self._budgets:
-            if not id.startswith(self._home.name + "."):
-                return self._home.budget  # The parent of a child that a fork has taken over.
 
             def record(usage: Usage) -> None:
                 self._frames[id].usage = usage
@@ -177,8 +186,6 @@ class Registry:
             with run.scope:
                 await self.slots.take(frame.id, 2 * frame.depth)
                 await self._lull()
-                frame.status, frame.started = "running", frame.started or time.time()
-                self.save(frame)
                 await self._work(frame)
                 frame.status = "completed"
         except WorkerLost as error:

@@ -61,6 +61,8 @@ class Shape:
     def from_value(self, value: Any) -> Any:
         try:
             if not self._schema:
+                if _is_copy_of(type(value), self._returns):
+                    object.__setattr__(value, "__class__", self._returns)
                 return self._adapter.validate_python((value,))[0]
             try:
                 return self._adapter.validate_python(value)
@@ -71,6 +73,10 @@ class Shape:
             raise _mismatch(error) from None
         except PydanticSerializationError:
             raise Mismatch(f"A {type(value).__name__} does not fit. Answer again.") from None
+
+
+def _is_copy_of(cls: type, ours: Any) -> bool:
+    return cls is not ours and isinstance(ours, type) and repr(cls) == repr(ours)
 
 
 def _mismatch(error: ValidationError) -> Mismatch:

@@ -132,6 +132,12 @@ def test_a_broken_reply_is_never_acted_on(agent, server, broken):
     assert server.requests[0].body == server.requests[1].body
 
 
+@both_wires
+def test_half_a_surrogate_pair_is_replaced(agent, server):
+    server.script = [cell("1", text="a \ud83d"), "b \ud83d"]
+    assert agent.ask("go").text == "b \ufffd"
+
+
 def test_retries_are_bounded(agent, server):
     server.respond = lambda request: Reply("busy", status=429, headers={"retry-after": 0})
     with pytest.raises(rlm.ModelError, match=r"429 \(busy\); gave up after 7 attempts"):

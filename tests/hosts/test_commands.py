@@ -1,13 +1,14 @@
 """`rlm exec`, and the commands that look at sessions and look after them."""
 
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support import cli, run
+from tests.support import RLM, cli, run
 
 
 def as_json(*arguments):
@@ -107,3 +108,27 @@ def test_looking_unpickles_nothing_and_starts_no_kernel(session):
     for arguments in (["sessions"], ["log"], ["vars"], ["diff", "0", "2"], ["verify"]):
         subprocess.run([sys.executable, "-c", watch, *arguments], check=True, capture_output=True)
     assert not Path("sprung").exists()
+
+
+def shell(line):
+    command = shlex.join(RLM).join(line.split("RLM"))
+    return subprocess.run(command, shell=True, capture_output=True, text=True, timeout=100)
+
+
+def test_a_reader_that_leaves_stops_the_cell_quietly():
+    done = shell("RLM exec 'while True: print(1)' | head -1")
+    assert (done.stdout, done.stderr) == ("1\n", "")
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.parametrize("command", ["exec 'print(1)'", "exec 1", "sessions --json"])
+def test_output_that_cannot_be_written_is_one_message_and_a_failure(command):
+    done = shell(f"RLM {command} >/dev/full")
+    assert (done.returncode, done.stderr) == (1, "rlm: [Errno 28] No space left on device\n")
+
+
+def test_sigterm_stops_a_scripts_background_job_whose_streams_are_closed():
+    code = "open('started', 'w')\nwhile True: pass"
+    wait = "until [ -e started ]; do sleep 0.05; done"
+    done = shell(f'RLM exec "{code}" <&- >&- & {wait}; kill $!; wait $!')
+    assert (done.returncode, done.stderr) == (130, "")

@@ -68,7 +68,8 @@ def test_a_call_carries_its_cell_and_is_cancelled_with_it(open_session):
 
     session = open_session(functions={"hang": hang})
     run(session, "kept = 1")
-    assert session.execute("pass\nhang()", timeout=1).status == "timeout"
+    stopped = session.execute("pass\nhang()", timeout=1)
+    assert (stopped.status, stopped.text.count("File ")) == ("timeout", 1)
     assert cancelled.wait(30)
     assert seen == [(2, 2)]
     assert session.execute("kept").text == "1"

@@ -92,6 +92,15 @@ def test_an_error_never_aborts_the_next_cell(session, code, kind):
     assert run(session, PID) == pid
 
 
+def test_a_process_that_a_cell_forks_ends_with_the_cell(session):
+    code = "import os, sys\nif os.fork() == 0: sys.exit(3)\nos.waitstatus_to_exitcode(os.wait()[1])"
+    assert session.execute(code, timeout=20).text == "3"
+
+
+def test_asyncio_run_gets_a_hint(session):
+    assert "await main()" in session.execute("import asyncio; asyncio.run(asyncio.sleep(0))").text
+
+
 def test_tracebacks_show_only_the_users_frames_in_plain_text(session):
     run(session, "import json\ndef parse(text):\n    return json.loads(text)")
     traceback = session.execute("parse('{')").error.traceback

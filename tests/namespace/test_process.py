@@ -39,3 +39,21 @@ def test_environment_changes_are_stored_and_inherited_values_are_not(
     assert run(resume(session), "env['MINE'], env['INHERITED'], 'REMOVED' in env") == (
         "('own-marker', 'new', False)"
     )
+
+
+def test_the_umask_the_time_zone_and_numpys_error_handling_survive(session, resume):
+    run(
+        session,
+        "import os, time, numpy as np\nos.umask(0o027); np.seterr(divide='raise')\n"
+        "os.environ['TZ'] = 'JST-9'; time.tzset()",
+    )
+    check = "os.umask(0), time.localtime(0).tm_hour, np.geterr()['divide']"
+    assert run(resume(session), check) == "(23, 9, 'raise')"
+
+
+def test_an_object_from_the_users_own_module_stays_that_modules(session, resume, project):
+    (project / "app.py").write_text(
+        "class Settings:\n    level = 0\nsettings = Settings()\ndef level(): return settings.level"
+    )
+    run(session, "from app import settings, level\nsettings.level = 1")
+    assert run(resume(session), "settings.level += 1; level()") == "2"

@@ -1,6 +1,9 @@
+import os
+
 import pytest
 
 from tests.model_server import cell
+from tests.support import PROVIDER_VARIABLE
 
 
 def obey(request):
@@ -26,3 +29,35 @@ def obey(request):
 def server(server):
     server.respond = obey
     return server
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    from distributed import LocalCluster
+
+    config = tmp_path_factory.mktemp("shared-config")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in filter(PROVIDER_VARIABLE.match, list(os.environ)):
+            patch.delenv(name)
+        running = LocalCluster(
+            host="127.0.0.1",
+            n_workers=2,
+            threads_per_worker=2,
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+            env={"RLM_CONFIG_DIR": str(config), "no_proxy": "127.0.0.1"},
+        )
+    with running:
+        yield running.scheduler_address, config
+
+
+@pytest.fixture(params=["local", "cluster"])
+def where(request, monkeypatch, server):
+    """Set through the environment, so that it holds for commands too."""
+    monkeypatch.setenv("RLM_MODEL", server.options()["model"])
+    monkeypatch.setenv("RLM_BASE_URL", server.options()["base_url"])
+    if request.param == "cluster":
+        address, config = request.getfixturevalue("cluster")
+        monkeypatch.setenv("RLM_CLUSTER", address)
+        monkeypatch.setenv("RLM_CONFIG_DIR", str(config))
+    return request.param

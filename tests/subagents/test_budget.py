@@ -16,7 +16,7 @@ SPEND = "for n in range(4): llm_query_batched([f'{n} {i} ' + 'word ' * 400 for i
 FAN = "hs = [rlm.run('level {}') for _ in range(2)]\n" + SPEND + "\n[h.result() for h in hs]"
 
 
-def test_the_servers_own_count_never_passes_the_cap_and_a_higher_one_resumes(server):
+def test_the_servers_own_count_never_passes_the_cap_and_a_higher_one_resumes(server, where):
     def respond(request):
         if not request.tools:
             return "word " * 300
@@ -73,6 +73,7 @@ def test_a_batch_that_cannot_fit_is_refused_before_it_spends(open_session, serve
     session = open_session(**server.options(), max_tokens=10_000)
     refused = session.execute("llm_query_batched(['word ' * 1000] * 20)")
     assert (refused.error.type, server.requests) == ("BudgetError", [])
+    assert "cut it into pieces" in session.execute("llm_query('x' * 12_000)").text
     assert run(session, "llm_query('small')") == "'SMALL'"
     assert run(session, "b = rlm.budget(); b.tokens, b.cost") == f"({10_000 - server.tokens}, None)"
 
@@ -93,6 +94,15 @@ def test_a_childs_own_cap_stops_it_alone(open_session, server):
         child.result()
     assert (child.status, 0 < child.usage.cost <= 0.03) == ("failed", True)
     assert run(session, "llm_query('p')") == "'fine'"
+    server.respond = lambda request: "done"
+    assert child.resume(max_cost=1).result() == "done"
+
+
+@pytest.mark.parametrize("code", ["rlm.wait([rlm.run('loop')]);", "llm_query('a'); llm_query('b')"])
+def test_exec_exits_4_however_the_budget_ran_out(server, code):
+    server.respond = lambda request: cell("1") if request.tools else "long " * 6000
+    done = cli("exec", *server.flags(), "--max-tokens", 10_000, code)
+    assert (done.returncode, "budget ran out" in done.stderr) == (4, True)
 
 
 def test_a_cost_cap_on_a_model_with_no_price_is_an_error_up_front(open_session, server):

@@ -14,41 +14,9 @@ import rlm
 from rlm.session.root import StateRoot
 from tests.model_server import Reply
 from tests.subagents.conftest import obey
-from tests.support import PROVIDER_VARIABLE, bytes_under, cli, is_gone, run, start_cli, wait_until
+from tests.support import bytes_under, cli, is_gone, run, start_cli, wait_until
 
 HANG = "import os, time; open(f'{os.getpid()}.pid', 'w').close(); time.sleep(999)"
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    from distributed import LocalCluster
-
-    config = tmp_path_factory.mktemp("shared-config")
-    with pytest.MonkeyPatch.context() as patch:
-        for name in filter(PROVIDER_VARIABLE.match, list(os.environ)):
-            patch.delenv(name)
-        running = LocalCluster(
-            host="127.0.0.1",
-            n_workers=2,
-            threads_per_worker=2,
-            dashboard_address=None,
-            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-            env={"RLM_CONFIG_DIR": str(config), "no_proxy": "127.0.0.1"},
-        )
-    with running:
-        yield running.scheduler_address, config
-
-
-@pytest.fixture(params=["local", "cluster"])
-def where(request, monkeypatch, server):
-    """Set through the environment, so that it holds for commands too."""
-    monkeypatch.setenv("RLM_MODEL", server.options()["model"])
-    monkeypatch.setenv("RLM_BASE_URL", server.options()["base_url"])
-    if request.param == "cluster":
-        address, config = request.getfixturevalue("cluster")
-        monkeypatch.setenv("RLM_CLUSTER", address)
-        monkeypatch.setenv("RLM_CONFIG_DIR", str(config))
-    return request.param
 
 
 @pytest.fixture
@@ -131,6 +99,8 @@ def test_returns_is_validated_with_one_corrective_retry(session, server):
     run(session, "import dataclasses\n@dataclasses.dataclass\nclass P:\n    x: int")
     code = "rlm.run('do rlm.answer(P(1))', vars={'P': P}, returns=P).result() == P(1)"
     assert run(session, code) == "True"
+    plain = "type(rlm.run('do rlm.answer(Q())', vars={'Q': Q}, returns=Q).result()) is Q"
+    assert run(session, "class Q: pass", plain) == "True"
 
 
 def test_a_failed_child_says_why_and_can_be_resumed(session, server):
@@ -294,3 +264,25 @@ def test_the_async_session_has_the_same_handles(where):
             return await child.result(), child.status
 
     assert asyncio.run(delegate()) == (2, "completed")
+
+
+def test_a_fork_can_read_the_originals_children_and_not_change_them(session):
+    run(session, "h = rlm.run('hello'); h.result()")
+    with session.fork("copy") as fork:
+        assert run(fork, "h.result()") == "'HELLO'"
+        assert "belongs to another session" in fork.execute("h.send('bye')").text
+
+
+def test_gc_keeps_what_children_hold_and_rm_takes_them_along(session, project):
+    child = session.run("do import os; rlm.answer(os.urandom(99_999))")
+    value = child.result()
+    assert cli("gc").returncode == 0
+    assert child.result() == value
+    session.close()
+    cli("rm", "test")
+    assert os.listdir(project / ".rlm/sessions") == []
+
+
+def test_a_bad_cluster_address_is_an_error_up_front():
+    done = cli("exec", "--cluster", "bogus://127.0.0.1:1", "1")
+    assert (done.returncode, done.stderr.count("\n"), done.stdout) == (2, 1, "")

@@ -54,6 +54,14 @@ def test_files_arrive_intact(project):
     assert "Left out, as not UTF-8 text: docs/logo.png" in folder.note
 
 
+def test_a_folder_in_which_git_ignores_everything_is_read_whole(project):
+    for folder in (".git", "logs"):
+        (project / folder).mkdir()
+    Path(".gitignore").write_text("*.log")
+    Path("logs/a.log").write_text("text")
+    assert context.read([Path("logs")]).plain == {"logs/a.log": "text"}
+
+
 @pytest.mark.parametrize("data", [None, b"\x89PNG\0", "é".encode("cp1252"), "hi".encode("utf-16")])
 def test_a_binary_or_missing_file_is_named(server, project, data):
     if data:

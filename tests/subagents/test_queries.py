@@ -55,16 +55,17 @@ def test_identical_prompts_get_separate_answers(session, counting):
 def test_a_failed_cells_answers_are_served_again_each_once(session, server, counting):
     session.execute("first = llm_query_batched(['p', 'p', 'q']); 1 / 0")
     session.execute("second = llm_query_batched(['p', 'p', 'q']); 1 / 0")
-    run(
-        session,
-        "fresh = llm_query('q', fresh=True)",
-        "third = llm_query_batched(['p'] * 3 + ['q'])",
-    )
-    assert len(server.requests) == 5
+    run(session, "third = llm_query_batched(['p'] * 3 + ['q'])")
+    assert len(server.requests) == 4
     assert (
         run(session, "sorted(first) == sorted(second), set(first) < set(third)") == "(True, True)"
     )
-    assert run(session, "fresh in first or llm_query('q') in first") == "False"
+    assert run(session, "llm_query('q') in first") == "False"
+
+
+def test_fresh_asks_again_and_discards_what_the_journal_held(session, counting):
+    session.execute("llm_query('p'); 1 / 0")
+    assert run(session, "llm_query('p', fresh=True), llm_query('p')") == "('p1', 'p2')"
 
 
 def test_a_failed_item_is_never_a_string_among_the_answers(session, server):

@@ -46,6 +46,7 @@ class Cells:
     ) -> None:
         self._shell = shell
         self._loop = loop
+        self._pid = os.getpid()
         self._streams = Streams(handoff)
         self.call = Bridge(settings["bridge"], settings["bridge_key"]).call
         blobs = Blobs(ChunkStore(Path(settings["chunks"])), Path(settings["outbox"]))
@@ -122,11 +123,17 @@ class Cells:
             shell.events.trigger("post_run_cell", result)
         except BaseException as error:
             shell.error = error
+        if os.getpid() != self._pid:  # The cell forked, and there must not be two kernels.
+            os._exit(_exit_code(shell.error))
 
     def _tidy(self, error: BaseException | None) -> Iterator[str]:
         handle = sys.modules["rlm"]
         if self._shell.user_ns.pop("rlm", handle) is not handle:
             yield "`rlm` is the session's handle, so the value bound to it was dropped."
+        if type(error) is RuntimeError and re.search(
+            "running event loop$|already running", str(error)
+        ):
+            yield "Cells already run in an event loop. Write `await main()` at the top level."
         if isinstance(error, NameError) and self.namespace.is_deferred(error.name or ""):
             self._context.run(self._revive, error.name or "")
             yield f"`{error.name}` was saved but not yet loaded. It is now: run the cell again."
@@ -200,6 +207,11 @@ class Cells:
 
     def close(self) -> None:
         self.namespace.shop.losses.close_files()
+
+
+def _exit_code(error: BaseException | None) -> int:
+    code = error.code if isinstance(error, SystemExit) else error
+    return code if isinstance(code, int) else int(code is not None)
 
 
 def _valid(text: str) -> str:

@@ -1,6 +1,7 @@
 """Errors as a model reads them: the user's frames only, in plain text."""
 
 import difflib
+import os
 import re
 import sysconfig
 import traceback
@@ -29,4 +30,6 @@ def render(error: BaseException, known_names: Iterable[str]) -> tuple[str, str, 
 
 
 def _is_users(filename: str) -> bool:
+    if not filename.startswith("<") and not os.path.exists(filename):
+        return False  # Compiled code, such as Cython's.
     return not filename.startswith(_STDLIB) and not _OURS.search(filename)

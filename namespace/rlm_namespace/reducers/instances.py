@@ -191,6 +191,16 @@ def _settled(value: Any, depth: int) -> bool:
     return all(_settled(field, depth - 1) for field in fields.values())
 
 
+def in_its_module(value: Any, place: tuple[str, str], reduction: Any) -> Any:
+    """After `from app import settings`, the module's functions must still see the same object."""
+    made_empty = (
+        type(reduction) is tuple and len(reduction[1]) == 1 and reduction[1][0] is type(value)
+    )
+    if not made_empty or isinstance(value, tuple(_MUTABLE)):
+        return reduction
+    return rebuild.module_instance, (*place, type(value)), *reduction[2:]
+
+
 def exception(value: BaseException, context: Context) -> Any:
     cls = type(value)
     builtin: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")

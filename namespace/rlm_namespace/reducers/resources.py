@@ -34,6 +34,6 @@ _BY_CLASS = {name: kind for kind, names in _KINDS.items() for name in names}
 
 
 def kind_of(cls: type) -> str | None:
-    if issubclass(cls, io.StringIO | io.BytesIO):
+    if issubclass(cls, io.StringIO | io.BytesIO | BaseException):
         return None
     return next(filter(None, (_BY_CLASS.get(qualified(base)) for base in cls.__mro__)), None)

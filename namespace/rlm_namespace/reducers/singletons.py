@@ -1,6 +1,7 @@
 """Objects that a library made and keeps: sentinels, `random`'s generator, `rcParams`.
 
 The library compares them by identity or reads them itself, so a copy would be a different thing.
+The same goes for those of the user's own modules, whose state is saved as well.
 """
 
 import sys
@@ -9,7 +10,7 @@ import types
 from functools import cache
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-_SENTINELS = (object, types.MappingProxyType)
+SENTINELS = (object, types.MappingProxyType)
 _NAMED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 
 
@@ -49,7 +50,7 @@ class Singletons:
             cls = type(value)
             if issubclass(cls, _NAMED):
                 continue
-            if cls in _SENTINELS or (_package(cls.__module__) == package and is_library(name)):
+            if cls in SENTINELS or _package(cls.__module__) == package:
                 self.places[id(value)] = name, attribute
 
     def place_of(self, value: object) -> tuple[str, str] | None:

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import warnings
+from types import FrameType
 
 import typer
 
@@ -37,13 +38,27 @@ def main() -> None:
     if "-p" in arguments and arguments[0].startswith("-"):
         arguments.remove("-p")
         arguments.insert(0, "run")
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # The shell closed it.
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     warnings.showwarning = lambda message, *where: print(f"[{message}]", file=sys.stderr)
-    # Whoever asks politely gets the same clean stop as Ctrl-C.
-    signal.signal(signal.SIGTERM, lambda *_: os.kill(os.getpid(), signal.SIGINT))
+    signal.signal(signal.SIGTERM, _as_ctrl_c)
     try:
-        app(arguments, prog_name="rlm")
-    except RLMError as error:
-        print(f"rlm: {error}", file=sys.stderr)
+        try:
+            app(arguments, prog_name="rlm")
+        finally:
+            sys.stdout.flush()
+    except (RLMError, OSError) as error:
+        if isinstance(error, OSError):  # Or Python would try to flush stdout again as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            print(f"rlm: {error}", file=sys.stderr)
         sys.exit(Exit.USAGE if isinstance(error, UsageError) else Exit.FAILED)
+
+
+def _as_ctrl_c(number: int, frame: FrameType | None) -> None:
+    """A script's background jobs ignore SIGINT itself, so it cannot just be sent."""
+    handler = signal.getsignal(signal.SIGINT)
+    (handler if callable(handler) else signal.default_int_handler)(number, frame)

@@ -1,6 +1,7 @@
 """`rlm run` and `rlm exec`."""
 
 import os
+import select
 import stat
 import sys
 from pathlib import Path
@@ -117,20 +118,26 @@ def exec_(
 
     source, name = _source(code, file), flags.named(session, latest)
     data = _context(context, piped=False)
-    ends_line = True
+    ends_line, unwritable = True, list[OSError]()
 
     def echo(stream: str, text: str) -> None:
         nonlocal ends_line
-        if stream == "progress":
-            display.say(f"[{text}]")
-        else:
-            ends_line = text.endswith("\n") if stream == "stdout" else ends_line
-            print(text, end="", file=getattr(sys, stream), flush=True)
+        ends_line = text.endswith("\n") if stream == "stdout" else ends_line
+        try:
+            if stream == "progress":
+                display.say(f"[{text}]")
+            elif not unwritable:
+                print(text, end="", file=getattr(sys, stream), flush=True)
+        except OSError as error:  # As in `rlm exec ... | head`.
+            unwritable.append(error)
+            live.interrupt()
 
     with Session.open("default" if name is None else name, trust=trust, **given) as live:
         if data:
             live.set("context", data.plain)
         result = live.execute(source, timeout=timeout, on_output=None if json else echo)
+        if unwritable:
+            raise unwritable[0]
         if json:
             display.print_json(cell_event(result))
         else:
@@ -140,7 +147,7 @@ def exec_(
                 display.say(result.error.traceback)
             for remark in (*map(repr, result.images), *result.notices):
                 display.say(f"[{remark}]")
-        ran_out = _wait_for_children(live) or (result.status != "ok" and live._ran_out())
+        ran_out = _wait_for_children(live)
     if ran_out:
         display.say(f"rlm: {ran_out}. Run it again with a higher cap.")
     if ran_out or (result.error and result.error.type == "BudgetError"):
@@ -149,16 +156,18 @@ def exec_(
 
 
 def _wait_for_children(live: "Session") -> str:
-    """Returns why they could not finish, if that was the budget."""
-    if not (count := live._active_children()):
-        return ""
-    display.say(f"[waiting for {count} child{'ren' * (count > 1)}]")
-    live.wait()
+    """Returns why the budget ran out, if it did."""
+    if count := live._active_children():
+        display.say(f"[waiting for {count} child{'ren' * (count > 1)}]")
+        waited = [child for child in live.children() if child.status in ("queued", "running")]
+        live.wait()
+        for child in (child for child in waited if child.status != "completed"):
+            display.say(f"[child {child.name} {child.status}: {child._frame['error']}]")
     return live._ran_out()
 
 
 def _is_piped() -> bool:
-    mode = os.fstat(sys.stdin.fileno()).st_mode if sys.stdin else 0
+    mode = os.fstat(sys.stdin.fileno()).st_mode
     return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
 
 
@@ -167,6 +176,8 @@ def _context(paths: list[Path] | None, *, piped: bool) -> "Context | None":
 
     files = [path for path in paths or () if str(path) != "-"]
     piped |= len(files) < len(paths or ())
+    if piped and not select.select([sys.stdin], [], [], 2)[0]:
+        display.say("[waiting for the context on stdin; if there is none, add </dev/null]")
     data = sys.stdin.buffer.read(context.MAX_BYTES + 1) if piped else b""
     if not files and not data:
         return None
