@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -85,8 +84,9 @@ class Live:
 
     async def bind(self, values: Mapping[str, Any]) -> None:
         store = self.evaluator.store
-        packer = Packer(store.root.chunks, store.outbox)
-        await self.evaluator.bind(partial(packer.send, values, _groups))
+        await self.evaluator.bind(
+            lambda: Packer(store.root.chunks, store.outbox).send(values, _groups)
+        )
 
     def use_model(self, name: str) -> None:
         choice = self.options.choose(name)

@@ -58,7 +58,8 @@ class Cluster:
         if not re.fullmatch(r"((tcp|tls)://)?[^/\s]+:\d+/?", self._address):
             raise UsageError(f"{unreachable}; an address looks like tcp://10.0.0.1:8786")
         try:
-            self._client = await _client_of(self._address)
+            with anyio.fail_after(2 * _CONNECT_SECONDS):
+                self._client = await _client_of(self._address)
         except (OSError, ValueError, RuntimeError) as error:
             raise UsageError(f"{unreachable} ({describe(error)})") from None
         if not await self._client.nthreads():
@@ -69,8 +70,15 @@ class Cluster:
             await self._client.close()
 
 
-def _client_of(address: str) -> Any:
-    return Client(address, asynchronous=True, set_as_default=False, timeout=_CONNECT_SECONDS)
+async def _client_of(address: str) -> Any:
+    while True:
+        client = Client(address, asynchronous=True, set_as_default=False, timeout=_CONNECT_SECONDS)
+        try:
+            return await client
+        except AssertionError:
+            # Dask's handshake fails when the scheduler sends another message along with its own.
+            await client.close()
+            await anyio.sleep(0.05)
 
 
 class _ParentEnd:
@@ -174,7 +182,7 @@ class _ChildEnd:
 
     async def run(self, work: Work, job: Job) -> tuple[str, str]:
         outcome: Ending | Exception = RLMError("it was stopped")
-        async with _client_of(self._worker.scheduler.address) as client:
+        async with await _client_of(self._worker.scheduler.address) as client:
             self._requests = await Queue(self._key, client)
             replies = await Queue(f"{self._key}-{os.urandom(4).hex()}", client)
             await self._requests.put(pack((0, "hello", [replies.name])))

@@ -74,9 +74,8 @@ def test_a_conversation_with_children_a_typed_cell_and_a_rewind(server, start, c
     server.respond = lambda request: (child if request.task == "wait" else root)[request.step]
     terminal = start("-s", "talk", *server.flags(), columns=columns)
     terminal.enter("get to work")
-    shown = terminal.sees("└─ helper-1  running")
-    assert "Let me see.\n✓ 1 x = 1; print(" in shown
-    assert "\n  hidden" not in shown
+    terminal.sees("└─ helper-1  running")
+    assert "\n  hidden" not in terminal.sees("Let me see.\n✓ 1 x = 1; print(")
     terminal.sees("2 children")
 
     Path("go").touch()

@@ -5,6 +5,8 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterator
+from contextlib import redirect_stderr, redirect_stdout
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
@@ -13,7 +15,7 @@ from prompt_toolkit.filters import Condition
 from prompt_toolkit.formatted_text import ANSI
 from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
-from prompt_toolkit.patch_stdout import patch_stdout
+from prompt_toolkit.patch_stdout import StdoutProxy
 from prompt_toolkit.styles import Style
 from rich.text import Text
 
@@ -54,7 +56,9 @@ class Terminal:
         )
 
     async def run(self) -> None:
-        with patch_stdout(raw=True):
+        # It prints above the input. Its usual pause would leave a gap where a finished line goes.
+        above: Any = StdoutProxy(sleep_between_writes=0.01, raw=True)
+        with above, redirect_stdout(above), redirect_stderr(above):
             async with anyio.create_task_group() as self._tasks:
                 await self._greet()
                 self._tasks.start_soon(self._tick)
