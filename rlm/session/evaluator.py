@@ -13,7 +13,7 @@ from rlm.session.cells import Row
 from rlm.session.threads import offload
 from rlm.session.turns import Turn, Turns
 from rlm.session.writer import Writer
-from rlm_kernel.host.capture import Capture, OnOutput
+from rlm_kernel.host.capture import Capture, OnDisplay, OnOutput
 from rlm_kernel.host.clock import DEFAULT_TIMEOUT, Clock
 from rlm_kernel.host.kernel import Blueprint, Kernel, Outcome
 from rlm_kernel.host.process import KernelDied
@@ -66,12 +66,14 @@ class Evaluator:
         timeout: float | None = None,
         on_output: OnOutput | None = None,
         call: str = "",
+        on_display: OnDisplay | None = None,
     ) -> CellResult:
         outcomes.check_cell(code, timeout)
         clock = Clock(DEFAULT_TIMEOUT if timeout is None else timeout)
         self._clocks.append(clock)
         try:
-            return await self._turns.take(partial(self._run, code, clock, on_output, call))
+            run = partial(self._run, code, clock, on_output, call, on_display)
+            return await self._turns.take(run)
         except anyio.get_cancelled_exc_class():
             clock.interrupt()
             raise
@@ -97,6 +99,7 @@ class Evaluator:
         clock: Clock,
         on_output: OnOutput | None,
         call: str,
+        on_display: OnDisplay | None,
         turn: Turn[CellResult],
     ) -> None:
         kernel = await self._living_kernel()
@@ -104,6 +107,7 @@ class Evaluator:
         row = self._last = self.store.begin(code, call)
         capture = Capture(row.number, self.store.output_file(row.number), on_output)
         capture.notices, self._notices = self._notices, []
+        capture.on_display = on_display
         started = time.perf_counter()
         self._on_output = on_output
         outcome = await kernel.execute(code, capture, clock)

@@ -59,7 +59,7 @@ class Cells:
         self._stop_requested = 0
         self._children = _child_activity()
 
-        shell.show = lambda text, images: self.call("_show", _valid(text), images)
+        shell.show = lambda text, *rest: self.call("_show", _valid(text), *rest)
         MainModule.revive = self._revive
         origins.track(loop)
         warnings.filterwarnings("ignore", "To exit: use")

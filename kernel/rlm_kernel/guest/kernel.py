@@ -38,6 +38,8 @@ class Kernel(IPythonKernel):
         return cells.restore(settings["records"])
 
     async def _execute(self, stream: Any, identity: Any, request: Message) -> None:
+        assert isinstance(self.shell, Shell)
+        self.shell.rich = request["metadata"].get("rich", False)
         run = partial(self._cells.run, request["metadata"]["cell"], request["content"]["code"])
         await self._answer(run, stream, identity, request)
 

@@ -3,6 +3,7 @@
 import ast
 import base64
 import builtins
+import json
 import subprocess
 import sys
 import types
@@ -14,6 +15,7 @@ from ipykernel.displayhook import ZMQShellDisplayHook
 from ipykernel.zmqshell import ZMQDisplayPublisher, ZMQInteractiveShell
 from IPython.core.compilerop import CachingCompiler
 from IPython.core.interactiveshell import InteractiveShell
+from jupyter_client.jsonutil import json_default
 from traitlets import Type
 
 from rlm_namespace.rebuild import AWAITABLE
@@ -57,20 +59,29 @@ class _Hook(ZMQShellDisplayHook):
         assert isinstance(shell, Shell)
         quiet = ";" in shell.source and self.semicolon_at_end_of_expression(shell.source)
         if result is not None and not quiet:
-            text, images = split(self.compute_format_data(result)[0])
-            shell.result = text
-            if images:
-                shell.show("", images)
+            data, metadata = self.compute_format_data(result)
+            shell.result, images = split(data)
+            message = shell.message("execute_result", data=data, metadata=metadata)
+            if images or message:
+                shell.show("", images, message)
 
 
 class _Publisher(ZMQDisplayPublisher):
-    def publish(self, data: Bundle, *args: Any, **kwargs: Any) -> None:
+    def publish(self, data: Bundle, metadata: Any = None, *args: Any, **options: Any) -> None:
         assert isinstance(self.shell, Shell)
         text, images = split(data)
-        self.shell.show(text + "\n" if text and not images else "", images)
+        message = self.shell.message(
+            "update_display_data" if options.get("update") else "display_data",
+            data=data,
+            metadata=metadata or {},
+            transient=options.get("transient") or {},
+        )
+        self.shell.show(text + "\n" if text and not images else "", images, message)
 
     def clear_output(self, wait: bool = False) -> None:
-        pass
+        assert isinstance(self.shell, Shell)
+        if message := self.shell.message("clear_output", wait=wait):
+            self.shell.show("", [], message)
 
 
 def split(bundle: Bundle) -> tuple[str, list[tuple[str, bytes]]]:
@@ -89,7 +100,9 @@ class Shell(ZMQInteractiveShell):
     source = ""
     result: str | None = None
     error: BaseException | None = None
-    show: Callable[[str, list[tuple[str, bytes]]], object]
+    rich = False
+    """Whether a notebook is watching the cell."""
+    show: Callable[[str, list[tuple[str, bytes]], str], object]
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -99,6 +112,10 @@ class Shell(ZMQInteractiveShell):
             self.user_ns.pop(name, None)
         vars(builtins)["get_ipython"] = self.user_ns.pop("get_ipython")
         self.builtin_trap.auto_builtins.clear()
+
+    def message(self, kind: str, **content: Any) -> str:
+        """A Jupyter display message as JSON, or nothing if no notebook would show it."""
+        return json.dumps([kind, content], default=json_default) if self.rich else ""
 
     def init_environment(self) -> None:
         """ipykernel's would force colour on every subprocess."""

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from rlm_kernel.results import Image
 
@@ -15,6 +16,9 @@ _LATE_LIMIT = 2_000
 
 OnOutput = Callable[[str, str], object]
 """Called with `"stdout"`, `"stderr"` or `"progress"`, and text."""
+
+OnDisplay = Callable[[str, dict[str, Any]], object]
+"""Called with the type and content of a Jupyter display message."""
 
 
 class Clip:
@@ -55,6 +59,7 @@ class Capture:
         self.images: list[Image] = []
         self.notices: list[str] = []
         self.finished = False
+        self.on_display: OnDisplay | None = None
         self._all = Clip(MODEL_LIMIT)
         self._late = Clip(_LATE_LIMIT)
         self._ends_line = True
@@ -63,14 +68,15 @@ class Capture:
         self._on_output = on_output
         self._where = f"; rlm.output({cell}) has the full text" if cell else ""
 
-    def write(self, stream: str, text: str) -> None:
+    def write(self, stream: str, text: str, *, shown: bool = False) -> None:
+        """`shown` text stands for a display that `on_display` already has."""
         if self.finished:
             self._spill(text)
             self._late.add(text)
             return
         self.streams[stream].add(text)
         self._add(text)
-        if self._on_output:
+        if self._on_output and not shown:
             try:
                 self._on_output(stream, text)
             except Exception as error:

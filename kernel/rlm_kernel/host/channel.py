@@ -33,9 +33,9 @@ class Channel:
             "control": self._client.connect_control(),
         }
 
-    async def send_cell(self, cell: int, code: str) -> str:
+    async def send_cell(self, cell: int, code: str, *, rich: bool = False) -> str:
         content = {"code": code, "silent": False, "allow_stdin": False, "stop_on_error": False}
-        return await self._send("shell", "execute_request", content, {"cell": cell})
+        return await self._send("shell", "execute_request", content, {"cell": cell, "rich": rich})
 
     async def request(self, action: str, *, on: str = "shell", **arguments: Any) -> Any:
         content = {"payload": base64.b64encode(pack(arguments)).decode()}

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import json
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -170,7 +171,7 @@ class Kernel:
 
     async def _run(self, code: str, capture: Capture, clock: Clock) -> Outcome:
         self._output.begin(capture)
-        request = await self._channel.send_cell(capture.cell, code)
+        request = await self._channel.send_cell(capture.cell, code, rich=bool(capture.on_display))
         reply = None
         with clock.running():
             reply = await self._channel.reply(request)
@@ -254,11 +255,13 @@ class Kernel:
             self._output.close()
             await self._resources.aclose()
 
-    async def _show(self, text: str, images: list[tuple[str, bytes]]) -> None:
+    async def _show(self, text: str, images: list[tuple[str, bytes]], message: str) -> None:
         self._output.drain()  # What the cell printed before comes first.
         capture = self._output.capture_of(caller.get().cell)
+        if message and capture.on_display and not capture.finished:
+            capture.on_display(*json.loads(message))
         if text:
-            capture.write("stdout", text)
+            capture.write("stdout", text, shown=bool(message))
         for mime_type, data in images:
             capture.show(Image(mime_type, data))
 
