@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
@@ -92,6 +93,19 @@ class Evaluator:
     def warm(self) -> None:
         """Start the kernel now. If that fails, the first cell will say why."""
         self._turns.in_background(self._living_kernel)
+
+    async def assist(self, action: str, **arguments: Any) -> Any:
+        """Ask the kernel to `complete` or `inspect`, which is no cell. `None` if it died of it."""
+
+        async def work() -> Any:
+            kernel = await self._living_kernel()
+            try:
+                return await kernel.assist(action, **arguments)
+            except KernelDied as death:
+                self._notices.append(f"The kernel died between cells ({death}).")
+                await self._retire_kernel(unexpectedly=True, gently=False)
+
+        return await self.exclusively(work)
 
     async def _run(
         self,

@@ -10,6 +10,7 @@ from typing import Any
 from ipykernel.ipkernel import IPythonKernel
 from traitlets import Type
 
+from rlm_kernel.guest.assist import Assistant
 from rlm_kernel.guest.cells import Cells
 from rlm_kernel.guest.shell import Compiler, MainModule, Shell
 from rlm_namespace.errors import describe
@@ -33,6 +34,9 @@ class Kernel(IPythonKernel):
         cells = self._cells = Cells(self.shell, settings, handoff, loop)
         for action in (cells.save, cells.bind, cells.settle, cells.close):
             self.shell_handlers[f"{action.__name__}_request"] = self._handler(action)
+        assistant = Assistant(self, cells.namespace)
+        self.shell_handlers["complete_request"] = self._handler(assistant.complete)
+        self.shell_handlers["inspect_request"] = self._handler(assistant.inspect)
         self.shell_handlers["execute_request"] = self._execute
         self.control_handlers["stop_request"] = self._handler(cells.stop)
         return cells.restore(settings["records"])

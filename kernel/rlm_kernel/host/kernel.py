@@ -217,6 +217,10 @@ class Kernel:
     async def bind(self, groups: Sequence[bytes]) -> None:
         await self._request("bind", groups=groups)
 
+    async def assist(self, action: str, **arguments: Any) -> Any:
+        """Jupyter's reply to `complete` or `inspect`."""
+        return await self._request(action, **arguments)
+
     async def _request(self, action: str, **arguments: Any) -> Any:
         """No deadline, since a save may be large. The kernel must only show signs of life."""
 
