@@ -7,7 +7,7 @@ import warnings
 
 import typer
 
-from rlm.hosts.cli import history, interactive, running, upkeep
+from rlm.hosts.cli import history, interactive, notebooks, running, upkeep
 from rlm.hosts.cli.options import Exit
 from rlm_namespace.errors import RLMError, UsageError
 
@@ -21,6 +21,7 @@ app.callback(invoke_without_command=True)(interactive.terminal)
 for _command in (
     *(running.run, running.exec_, history.stack),
     *(history.sessions, history.log, history.vars_, history.diff, history.fork, history.rewind),
+    *(notebooks.export, notebooks.notebook),
     *(upkeep.verify, upkeep.gc, upkeep.rm),
 ):
     app.command(_command.__name__.rstrip("_"))(_command)

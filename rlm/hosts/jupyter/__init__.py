@@ -1,0 +1,1 @@
+"""Sessions as notebooks, pages and scripts, and a Jupyter kernel that is a session."""

@@ -1,0 +1,82 @@
+"""A story as a notebook, with a linked notebook for each child."""
+
+import base64
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import nbformat
+from nbformat import v4
+
+from rlm.hosts import views
+from rlm.hosts.jupyter import kernelspec, markup
+from rlm.hosts.jupyter.story import Ran, Said, Story
+
+
+def files(story: Story, path: Path) -> Iterator[tuple[Path, str]]:
+    folder = path.with_name(f"{path.stem}_children")
+    places = {one.name: folder / f"{one.name}.ipynb" for one in story.family()} | {story.name: path}
+    for one in story.family():
+        yield places[one.name], _notebook(one, places)
+
+
+def _notebook(story: Story, places: dict[str, Path]) -> str:
+    def link(label: str, name: str) -> str:
+        target = os.path.relpath(places[name], places[story.name].parent)
+        return f"[{markup.literal(label)}]({quote(os.fsencode(target))})"
+
+    facts = [views.spend(story.usage)]
+    if frame := story.frame:
+        facts[:0] = [f"Child of {link(frame.parent, frame.parent)}", frame.status]
+        facts.append(f"`rlm notebook -s {story.name}` opens its variables")
+    title = markup.literal(frame.name if frame else story.name)
+    cells = [v4.new_markdown_cell(f"# {title}\n\n{' · '.join(facts)}")]
+    for entry in story.entries:
+        match entry:
+            case Said(label, text, literal):
+                body = markup.fenced(text) if literal else markup.defused(text)
+                cells.append(v4.new_markdown_cell(f"**{label}**\n\n{body}"))
+            case Ran():
+                cells.append(_code_cell(entry))
+            case Story(name, usage, _, child) if child:
+                line = f"**Child** {link(child.name, name)} · {child.status} · {views.spend(usage)}"
+                cells.append(v4.new_markdown_cell(line))
+    for index, cell in enumerate(cells):
+        cell.id = f"rlm-{index}"  # Random ones would make two exports of one session differ.
+    metadata = {
+        "kernelspec": {"name": kernelspec.NAME} | kernelspec.LABELS,
+        "language_info": kernelspec.LANGUAGE,
+        "rlm": {"session": story.name},
+    }
+    notebook = v4.new_notebook(metadata=metadata)
+    notebook.cells = cells
+    return f"{nbformat.writes(notebook)}\n"
+
+
+def _code_cell(ran: Ran) -> Any:
+    record = ran.record
+    return v4.new_code_cell(
+        record.code,
+        execution_count=record.cell,
+        outputs=list(_outputs(ran)),
+        metadata={"rlm": {"status": record.status, "duration": record.duration}},
+    )
+
+
+def _outputs(ran: Ran) -> Iterator[Any]:
+    for name, text in (("stdout", ran.stdout), ("stderr", ran.stderr)):
+        if text:
+            yield v4.new_output("stream", name=name, text=text)
+    if ran.result is not None:
+        data = {"text/plain": ran.result}
+        yield v4.new_output("execute_result", data, execution_count=ran.record.cell)
+    for image in ran.images:
+        encoded = base64.b64encode(image.data).decode()
+        yield v4.new_output("display_data", {image.mime_type: encoded, "text/plain": repr(image)})
+    if error := ran.error:
+        lines = error.traceback.split("\n")
+        yield v4.new_output("error", ename=error.type, evalue=error.message, traceback=lines)
+    if ran.notices:
+        yield v4.new_output("stream", name="stderr", text="".join(f"[{n}]\n" for n in ran.notices))

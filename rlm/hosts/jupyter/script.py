@@ -1,0 +1,101 @@
+"""A session's cells as a Python script."""
+
+import ast
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from IPython.core.inputtransformer2 import TransformerManager
+
+from rlm.api.options import BUILT_IN
+from rlm.hosts.jupyter import slicing, story
+from rlm.session import reports
+from rlm.session.cells import CellRecord
+from rlm.session.reader import Reader
+from rlm_namespace.errors import UsageError
+from rlm_namespace.records import PROCESS_PREFIX, as_text
+
+
+class _Cell(NamedTuple):
+    record: CellRecord
+    source: str
+    step: slicing.Step
+
+
+def render(store: Reader, variable: str | None) -> str:
+    cells, notes = list(_cells(store)), [f"The cells of session {store.name}."]
+    if variable is not None:
+        names = reports.bindings_in(store.state().records).keys()
+        if variable not in names:
+            raise UsageError(f"session {store.name!r} has no variable {variable!r}; see `rlm vars`")
+        kept, wanted = slicing.needed_for(variable, [cell.step for cell in cells])
+        if not kept:
+            raise UsageError(f"no cell made {variable!r}: it was set from outside the session")
+        cells = [cells[position] for position in kept]
+        notes = [f"The cells of session {store.name} that made {as_text(variable)}."]
+        made = {name for cell in cells for name in cell.record.bound}
+        if given := sorted((wanted & names) - made):
+            notes.append(f"Set from outside, and needed first: {', '.join(given)}.")
+    if any(map(_needs_a_kernel, cells)):
+        notes.append("It uses what a session provides, so run it with `rlm exec -f`.")
+    futures = {ast.unparse(node) for cell in cells for node in _futures(cell.step.tree)}
+    head = "\n".join([*(f"# {note}" for note in notes), *sorted(futures)])
+    return "\n\n".join([head, *map(_section, cells)]) + "\n"
+
+
+def _cells(store: Reader) -> Iterator[_Cell]:
+    """Those that ran, and whose effects were kept."""
+    process: dict[int, set[str]] = {}
+    select = "SELECT born, key FROM records WHERE substr(key, 1, 1) = ?"
+    for commit, key in store.database.query(select, PROCESS_PREFIX):
+        process.setdefault(commit, set()).add(key)
+    transformer = TransformerManager()  # type: ignore[no-untyped-call]
+    for record in story.line_of(store):
+        row = store.cells.get(record.cell)
+        commits = range(row.base + 1, row.commit + 1)
+        writes = frozenset([*record.bound, *record.changed, *record.removed]).union(
+            *(process.get(commit, ()) for commit in commits)
+        )
+        if not record.saved or (record.status != "ok" and not writes):
+            continue
+        with contextlib.suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
+            source = transformer.transform_cell(record.code.replace("\r\n", "\n"))
+            step = slicing.Step(ast.parse(source), writes, record.status == "ok")
+            yield _Cell(record, source, step)
+
+
+def _needs_a_kernel(cell: _Cell) -> bool:
+    ours = {path.partition(".")[0] for mount in BUILT_IN for path, _, _ in mount.signatures()}
+    ours |= {"display", "get_ipython"}
+    outside = (s for s in cell.step.tree.body if not isinstance(s, ast.AsyncFunctionDef))
+    return any(
+        isinstance(node, ast.Name) and node.id in ours for node in ast.walk(cell.step.tree)
+    ) or any(isinstance(node, ast.Await) for s in outside for node in ast.walk(s))
+
+
+def _futures(tree: ast.Module) -> list[ast.ImportFrom]:
+    return [n for n in tree.body if isinstance(n, ast.ImportFrom) and n.module == "__future__"]
+
+
+def _section(cell: _Cell) -> str:
+    record, source, tree = cell.record, cell.source, cell.step.tree
+    if futures := _futures(tree):  # They have moved to the top, the only place for them in a file.
+        source = ast.unparse(ast.Module([n for n in tree.body if n not in futures], []))
+    title = f"# %% Cell {record.cell}"
+    if record.status == "error":
+        return f"{title}, which raised an error part of the way through\n{_tolerant(source)}"
+    title += ", which was stopped part of the way through" * (record.status != "ok")
+    return f"{title}\n{source.rstrip()}"
+
+
+def _tolerant(source: str) -> str:
+    """Indenting the text itself would change its multi-line strings."""
+    import libcst
+
+    module = libcst.parse_module(source)
+    handler = libcst.ExceptHandler(
+        libcst.IndentedBlock([libcst.parse_statement("pass")]), libcst.Name("Exception")
+    )
+    guarded = libcst.Try(libcst.IndentedBlock(module.body), [handler])
+    return module.with_changes(body=[guarded]).code.rstrip()

@@ -1,0 +1,131 @@
+"""A session's line of history in reading order, which every export is drawn from."""
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from rlm.session import parcels
+from rlm.session.cells import CellRecord
+from rlm.session.reader import Reader
+from rlm.session.transcript import Message
+from rlm_kernel.results import CellError, Image
+from rlm_namespace.errors import StoreError
+from rlm_subagents import frames
+from rlm_subagents.frames import Frame
+from rlm_subagents.ledger import spent_in
+from rlm_subagents.usage import Usage
+
+
+@dataclass(frozen=True)
+class Said:
+    label: str
+    """`Prompt`, `Model` (what it said on the way), `Answer`, or a `Note` of ours."""
+    text: str
+    literal: bool = False
+    """Whether the text is a printed value rather than Markdown."""
+
+
+@dataclass(frozen=True)
+class Ran:
+    record: CellRecord
+    stdout: str = ""
+    stderr: str = ""
+    result: str | None = None
+    error: CellError | None = None
+    images: Sequence[Image] = ()
+    notices: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Story:
+    name: str
+    usage: Usage
+    entries: list["Said | Ran | Story"] = field(default_factory=list)
+    """A child comes after the cell that spawned it."""
+    frame: Frame | None = None
+
+    @property
+    def cells(self) -> list[Ran]:
+        return [entry for entry in self.entries if isinstance(entry, Ran)]
+
+    @property
+    def children(self) -> list["Story"]:
+        return [entry for entry in self.entries if isinstance(entry, Story)]
+
+    def family(self) -> Iterator["Story"]:
+        yield self
+        for child in self.children:
+            yield from child.family()
+
+
+def line_of(store: Reader, last: int | None = None) -> list[CellRecord]:
+    """The cells that led to the present, or to `last`. Those that a rewind undid are left out."""
+    with store.database.transaction():
+        records = {record.cell: record for record in store.log()}
+        line, number = [], store.field("cell") if last is None else last
+        while (row := store.cells.get(number)).number:
+            line.append(records[number])
+            number = row.parent
+    return line[::-1]
+
+
+def read(store: Reader, last: int | None = None) -> Story:
+    families: dict[str, list[Frame]] = {}
+    for frame in frames.descendants(store.folder.parent, store.name):
+        families.setdefault(frame.parent, []).append(frame)
+    return Story(store.name, spent_in(store.database), list(_entries(store, families, last)))
+
+
+def _entries(
+    store: Reader, families: Mapping[str, list[Frame]], last: int | None = None
+) -> Iterator[Said | Ran | Story]:
+    with store.database.transaction():  # A writer may be at work.
+        line = [(record, store.cells.get(record.cell)) for record in line_of(store, last)]
+        head = None if last is None else store.transcript.as_of(last, store.cells.get(last).message)
+        messages = deque(store.transcript.read(head))
+    spawned: dict[int, list[Frame]] = {}
+    for frame in families.get(store.name, ()):
+        spawned.setdefault(frame.cell, []).append(frame)
+    for record, row in line:
+        while messages and messages[0].id <= row.message:
+            yield from _said(store, messages.popleft())
+        yield _ran(store, record, row.details)
+        yield from (_child(store, frame, families) for frame in spawned.get(record.cell, ()))
+    for message in messages:
+        yield from _said(store, message)
+    yield from (_child(store, frame, families) for frame in spawned.get(0, ()))
+
+
+def _said(store: Reader, message: Message) -> Iterator[Said]:
+    if message.role == "user" and message.text.strip():
+        yield Said("Prompt", message.text)
+    elif message.role == "assistant" and message.text.strip():
+        yield Said("Model" if message.data["calls"] else "Answer", message.text)
+    elif (name := message.data.get("answer")) and (store.folder / name).exists():
+        yield Said("Answer", parcels.read(store.folder / name, None).text, literal=True)
+
+
+def _ran(store: Reader, record: CellRecord, details: bytes) -> Ran:
+    if not details:
+        running = record.status == "running"
+        why = "It is still running." if running else "The session was killed while it ran."
+        return Ran(record, notices=[why])
+    stdout, stderr, result, error, images, notices = store.database.unpacked(details)[:6]
+    figures = [Image(*image) for image in images]
+    return Ran(record, stdout, stderr, result, error and CellError(*error), figures, notices)
+
+
+def _child(parent: Reader, frame: Frame, families: Mapping[str, list[Frame]]) -> Story:
+    entries: list[Said | Ran | Story] = []
+    try:
+        if parent.root.has(frame.id):
+            with contextlib.closing(Reader.read(parent.root, frame.id)) as store:
+                entries += _entries(store, families)
+    except StoreError as error:  # One damaged child should not cost the whole export.
+        entries.append(Said("Note", str(error), literal=True))
+    if not entries and (task := parent.root.folder(frame.id) / frames.TASK).exists():
+        entries.append(Said("Prompt", task.read_bytes().decode(errors="replace")))
+    if frame.error:
+        entries.append(Said("Note", frame.error, literal=True))
+    return Story(frame.id, frame.usage, entries, frame)

@@ -1,0 +1,167 @@
+"""`rlm export`."""
+
+import base64
+import re
+import runpy
+from html.parser import HTMLParser
+from pathlib import Path
+from urllib.parse import unquote
+
+import nbformat
+import pytest
+from markdown_it import MarkdownIt
+
+from rlm.hosts.jupyter import markup
+from tests.model_server import cell
+from tests.support import cli, run
+
+SCRIPT = "<script>alert(1)</script>"
+PNG = b"\x89PNG\r\n\x1a\n"
+FIGURE = f"display({{'image/png': {base64.b64encode(PNG).decode()!r}}}, raw=True)"
+
+
+def export(*arguments):
+    done = cli("export", "-s", "test", "-o", *arguments)
+    assert done.returncode == 0, done.stderr
+    return Path(arguments[0])
+
+
+def read(path):
+    book = nbformat.read(path, as_version=4)
+    nbformat.validate(book)
+    return book.cells
+
+
+def links(path):
+    sources = "".join(c.source for c in read(path) if c.cell_type == "markdown")
+    return [(path.parent / unquote(to)).resolve() for to in re.findall(r"\]\((.*?)\)", sources)]
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.addresses, self.text = [], [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.addresses += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.fixture
+def finished_run(open_session, server):
+    session = open_session(**server.options())
+    run(session, "first = 1", "undone = 2")
+    session.rewind(1)
+    server.script += [
+        cell(f"print({SCRIPT!r}); {FIGURE}; 6 * 7", text="Let me look."),
+        cell(f"rlm.run('Count', name={SCRIPT!r}).result()"),
+        cell("rlm.answer([rlm.run('Deeper').result()])"),
+        "deep",
+        cell(f"raise ValueError({SCRIPT!r})"),
+        f"It is **42** {SCRIPT} ![x](http://127.0.0.1:1/x.png)",
+    ]
+    assert session.ask(f"Find it, naïvely {SCRIPT}").status == "completed"
+    session.flush()
+
+
+def test_a_notebook_has_the_present_line_with_outputs_and_linked_children(finished_run):
+    path = export("my runs/run (1).ipynb").resolve()
+    _, first, prompt, aside, printed, _, _, failed, answer = cells = read(path)
+    assert [c.execution_count for c in cells if c.cell_type == "code"] == [1, 3, 4, 5]
+    assert first.source == "first = 1"
+    assert "naïvely" in prompt.source and "Let me look." in aside.source
+    assert answer.source.startswith("**Answer**\n\nIt is **42**")
+    stream, result, figure = printed.outputs
+    assert (stream.text, result.data) == (SCRIPT + "\n", {"text/plain": "42"})
+    assert base64.b64decode(figure.data["image/png"]) == PNG
+    assert (failed.outputs[0].ename, failed.outputs[0].evalue) == ("ValueError", SCRIPT)
+
+    child = links(path)[0]
+    back, grandchild = links(child)
+    assert back == path
+    assert '["deep"]' in read(child)[-1].source
+    assert [c.source for c in read(grandchild)[1:]] == [
+        "**Prompt**\n\nDeeper",
+        "**Answer**\n\ndeep",
+    ]
+    for one in (*cells, *read(child)):
+        if one.cell_type == "markdown":
+            assert not {"script", "img"} & set(Page(MarkdownIt().render(one.source)).tags)
+
+
+def test_a_page_is_self_contained_and_its_text_stays_text(finished_run, server):
+    page = Page(export("run.html").read_text())
+    assert not {"script", "link", "iframe"} & set(page.tags)
+    assert (page.tags.count("img"), page.tags.count("details")) == (1, 2)
+    assert sum(address.startswith("data:image/png") for address in page.addresses) == 1
+    for words in (f"\n{SCRIPT}\n", f"└─ {SCRIPT}", f"{server.tokens:,} tokens", "Cell 5 · error"):
+        assert words in page.text
+    assert "undone" not in page.text
+
+
+@pytest.mark.parametrize(
+    "markdown", ["`a<b>` and ``<i>`x``", "```html\n<b>\n```", "    <b>", "1 < 2, and [a](b)"]
+)
+def test_code_in_markdown_is_left_as_it_is(markdown):
+    assert markup.defused(markdown) == markdown
+
+
+def test_a_script_has_only_the_cells_that_made_the_variable(session):
+    cells = {
+        "import random": True,
+        "k = 1; rows = ['stale']": False,
+        "x = 'unrelated'": False,
+        "rows = [1]; alias = rows": True,
+        "k = 2": True,
+        "def scale(x):\n    return x * k": True,
+        "k = 10": True,
+        "alias.append(2)": True,
+        "print(rows)": False,
+        "random.seed(7)": True,
+        "import xml.dom": True,
+        "import xml.sax.saxutils": True,
+        "text = '''a\n b'''\n1 / 0\ntext = ''": True,
+        "not python": False,
+        "from __future__ import annotations\ndef typed(a: T): return [scale(x) for x in a]": True,
+        "out = typed(rows), text, random.random(), xml.sax.saxutils.escape('<')": True,
+        "later = out": False,
+    }
+    for code in cells:
+        session.execute(code)
+    expected = session.get("out")
+    script = export("out.py", "--for", "out")
+    kept = list(map(int, re.findall(r"# %% Cell (\d+)", script.read_text())))
+    assert kept == [number for number, keep in enumerate(cells.values(), 1) if keep]
+    assert runpy.run_path(str(script))["out"] == expected
+    assert runpy.run_path(str(export("all.py")))["later"] == expected
+
+
+def test_a_script_says_what_it_needs_from_a_session(session):
+    session.set("given", 2)
+    run(session, "n = 3", "%time total = n * given", "said = sh(f'echo {total}').stdout")
+    session.flush()
+    head = export("said.py", "--for", "said").read_text().partition("\n\n")[0]
+    assert "needed first: given." in head and "rlm exec -f" in head
+    cli("exec", "given = 2")
+    assert cli("exec", "-f", "said.py").returncode == 0
+    assert cli("exec", "said").stdout == "'6\\n'\n"
+
+
+def test_bad_requests_name_their_cause(session):
+    session.set("given", 1)
+    Path("folder.html").mkdir()
+    for arguments, words in [
+        (["run.pdf"], "end it in .ipynb, .html or .py"),
+        (["run.html", "--for", "given"], "needs -o FILE.py"),
+        (["run.py", "--for", "absent"], "no variable 'absent'"),
+        (["run.py", "--for", "given"], "no cell made 'given'"),
+        (["folder.html"], "cannot write folder.html"),
+    ]:
+        done = cli("export", "-o", *arguments)
+        assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+        assert words in done.stderr
+    assert len(read(export("empty.ipynb"))) == 1

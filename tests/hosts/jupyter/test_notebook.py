@@ -1,0 +1,84 @@
+"""`rlm notebook`, with a real JupyterLab on loopback."""
+
+import json
+import os
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import nbformat
+import psutil
+import pytest
+from jupyter_client import BlockingKernelClient
+
+from tests.support import cli, is_gone, run, start_cli, wait_until
+
+
+@pytest.fixture
+def failed_run(session):
+    run(session, "rows = []", *(f"rows.append({n})" for n in range(2, 12)))
+    assert session.execute("rows.clear(); 1 / 0").status == "error"
+    session.close()
+
+
+def runtime_file(pattern):
+    def whole():
+        for path in Path(os.environ["JUPYTER_RUNTIME_DIR"]).glob(pattern):
+            if (text := path.read_text()).rstrip().endswith("}"):
+                return json.loads(text)
+        return None
+
+    return wait_until(whole, 90)
+
+
+def test_at_shows_the_variables_as_they_were_and_leaves_the_original(failed_run):
+    def evidence():
+        return [cli(command, "-s", "test", "--json").stdout for command in ("log", "vars")]
+
+    before, outputs = evidence(), []
+    lab = start_cli("notebook", "-s", "test", "--at", 11, "--no-browser", "--port", 0, stderr=None)
+    client = BlockingKernelClient()
+    try:
+        server = runtime_file("jpserver-*.json")
+        assert server["hostname"] == "127.0.0.1" and server["token"]
+        (path,) = Path().glob("*.ipynb")
+        book = nbformat.read(path, as_version=4)
+        body = {"path": path.name, "type": "notebook", "kernel": book.metadata.kernelspec}
+        request = urllib.request.Request(
+            f"{server['url']}api/sessions",
+            json.dumps(body).encode(),
+            {"Authorization": f"token {server['token']}"},
+        )
+        with urllib.request.urlopen(request, timeout=60) as response:
+            kernel = json.load(response)["kernel"]["id"]
+        client.load_connection_info(runtime_file(f"kernel-{kernel}.json"))
+        client.start_channels()
+        client.wait_for_ready(60)
+        code = "print(rows); rows.append('changed')"
+        client.execute_interactive(code, output_hook=outputs.append, timeout=60)
+        started = psutil.Process(lab.pid).children(recursive=True)
+    finally:
+        client.stop_channels()
+        lab.terminate()
+        lab.communicate(timeout=60)
+    assert lab.returncode == 0
+    wait_until(lambda: all(is_gone(process.pid) for process in started))
+    assert "".join(o["content"].get("text", "") for o in outputs) == f"{list(range(2, 12))}\n"
+    assert evidence() == before
+    last, note, failed = book.cells[-3:]
+    assert (last.execution_count, failed.outputs[0].ename) == (11, "ZeroDivisionError")
+    assert path.stem in note.source
+    assert cli("exec", "-s", path.stem, "rows[-1]").stdout == "'changed'\n"
+
+
+def test_a_refusal_names_its_cause_and_makes_no_fork(failed_run, tmp_path_factory):
+    hidden = "import sys; sys.modules['jupyterlab'] = None; import rlm.hosts.cli as c; c.main()"
+    done = subprocess.run(
+        [sys.executable, "-c", hidden, "notebook"], capture_output=True, text=True
+    )
+    assert "rlm-kernel[notebook]" in done.stderr
+    assert "there is no cell 13" in cli("notebook", "--at", 13).stderr
+    stranger = os.environ | {"RLM_CONFIG_DIR": str(tmp_path_factory.mktemp("stranger"))}
+    assert "--trust" in cli("notebook", env=stranger).stderr
+    assert (os.listdir(), os.listdir(".rlm/sessions")) == ([".rlm"], ["test"])
