@@ -10,7 +10,7 @@ from rlm.hosts.text import inert
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
 _PARSER.disable("image")
 _SPAN_OR_MARKUP = re.compile(
-    r"\\[\\`]|(?<!`)(`+)(?!`)[^\n]*?(?<!`)\1(?!`)|(?P<markup><(?=[A-Za-z/!?])|!(?=\[))"
+    r"\\[\\`$]|(?<!`)(`+)(?!`)[^\n]*?(?<!`)\1(?!`)|(?P<markup><(?=[A-Za-z/!?])|!(?=\[)|\$)"
 )
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -20,7 +20,7 @@ def as_html(markdown: str) -> str:
 
 
 def defused(markdown: str) -> str:
-    """The same Markdown, for a renderer that would obey HTML in it."""
+    """The same Markdown, for a renderer that would obey HTML, and take two prices for maths."""
     markdown = inert(markdown)
     blocks = (t.map for t in _PARSER.parse(markdown) if t.type in ("fence", "code_block") and t.map)
     code = {number for block in blocks for number in range(*block)}
@@ -31,7 +31,7 @@ def defused(markdown: str) -> str:
 
 
 def _entity(found: re.Match[str]) -> str:
-    return {"<": "&lt;", "!": "&#33;"}.get(found["markup"], found[0])
+    return {"<": "&lt;", "!": "&#33;", "$": "\\$"}.get(found["markup"], found[0])
 
 
 def literal(text: str) -> str:

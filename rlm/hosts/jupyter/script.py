@@ -16,6 +16,9 @@ from rlm.session.reader import Reader
 from rlm_namespace.errors import UsageError
 from rlm_namespace.records import PROCESS_PREFIX, as_text
 
+_MOUNTED = {path.partition(".")[0] for mount in BUILT_IN for path, _, _ in mount.signatures()}
+_PRELOADED = _MOUNTED | {"display", "get_ipython"}
+
 
 class _Cell(NamedTuple):
     record: CellRecord
@@ -66,11 +69,9 @@ def _cells(store: Reader) -> Iterator[_Cell]:
 
 
 def _needs_a_kernel(cell: _Cell) -> bool:
-    ours = {path.partition(".")[0] for mount in BUILT_IN for path, _, _ in mount.signatures()}
-    ours |= {"display", "get_ipython"}
     outside = (s for s in cell.step.tree.body if not isinstance(s, ast.AsyncFunctionDef))
     return any(
-        isinstance(node, ast.Name) and node.id in ours for node in ast.walk(cell.step.tree)
+        isinstance(node, ast.Name) and node.id in _PRELOADED for node in ast.walk(cell.step.tree)
     ) or any(isinstance(node, ast.Await) for s in outside for node in ast.walk(s))
 
 

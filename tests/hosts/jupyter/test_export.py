@@ -110,6 +110,20 @@ def test_code_in_markdown_is_left_as_it_is(markdown):
     assert markup.defused(markdown) == markdown
 
 
+def test_prices_are_not_taken_for_maths():
+    assert markup.defused(r"$5, \$6 or `$7`") == r"\$5, \$6 or `$7`"
+
+
+def test_a_crashed_cell_and_a_failed_child_read_as_such(open_session, server):
+    session = open_session(**server.options())
+    session.wait([session.run("Doomed")])
+    session.execute("import os; print('last words'); os._exit(1)")
+    _, crashed, link = read(path := export("run.ipynb"))
+    assert crashed.outputs[0].text == "last words\n" and "crashed" in crashed.outputs[1].text
+    assert "failed" in link.source
+    assert "the script has run out" in read(links(path)[0])[-1].source
+
+
 def test_a_script_has_only_the_cells_that_made_the_variable(session):
     cells = {
         "import random": True,

@@ -1,5 +1,6 @@
 """`rlm notebook`, with a real JupyterLab on loopback."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -12,6 +13,9 @@ import psutil
 import pytest
 from jupyter_client import BlockingKernelClient
 
+from rlm.hosts.jupyter import lab
+from rlm.session.reader import Reader
+from rlm.session.root import StateRoot
 from tests.support import cli, is_gone, run, start_cli, wait_until
 
 
@@ -37,7 +41,9 @@ def test_at_shows_the_variables_as_they_were_and_leaves_the_original(failed_run)
         return [cli(command, "-s", "test", "--json").stdout for command in ("log", "vars")]
 
     before, outputs = evidence(), []
-    lab = start_cli("notebook", "-s", "test", "--at", 11, "--no-browser", "--port", 0, stderr=None)
+    command = start_cli(
+        "notebook", "-s", "test", "--at", 11, "--no-browser", "--port", 0, stderr=None
+    )
     client = BlockingKernelClient()
     try:
         server = runtime_file("jpserver-*.json")
@@ -57,12 +63,12 @@ def test_at_shows_the_variables_as_they_were_and_leaves_the_original(failed_run)
         client.wait_for_ready(60)
         code = "print(rows); rows.append('changed')"
         client.execute_interactive(code, output_hook=outputs.append, timeout=60)
-        started = psutil.Process(lab.pid).children(recursive=True)
+        started = psutil.Process(command.pid).children(recursive=True)
     finally:
         client.stop_channels()
-        lab.terminate()
-        lab.communicate(timeout=60)
-    assert lab.returncode == 0
+        command.terminate()
+        command.communicate(timeout=60)
+    assert command.returncode == 0
     wait_until(lambda: all(is_gone(process.pid) for process in started))
     assert "".join(o["content"].get("text", "") for o in outputs) == f"{list(range(2, 12))}\n"
     assert evidence() == before
@@ -70,6 +76,17 @@ def test_at_shows_the_variables_as_they_were_and_leaves_the_original(failed_run)
     assert (last.execution_count, failed.outputs[0].ename) == (11, "ZeroDivisionError")
     assert path.stem in note.source
     assert cli("exec", "-s", path.stem, "rows[-1]").stdout == "'changed'\n"
+
+
+def test_a_cell_that_a_rewind_undid_opens_with_its_own_line(session, open_session, project):
+    run(session, "x = 1", "x = 2")
+    session.rewind(1)
+    run(session, "x = 3")
+    with contextlib.closing(Reader.read(StateRoot(project / ".rlm"), "test")) as store:
+        path = lab.prepare(store, 2, project, trust=False)
+    cells = nbformat.read(path, as_version=4).cells
+    assert [cell.source for cell in cells if cell.cell_type == "code"] == ["x = 1", "x = 2"]
+    assert open_session(path.stem).get("x") == 2
 
 
 def test_a_refusal_names_its_cause_and_makes_no_fork(failed_run, tmp_path_factory):
