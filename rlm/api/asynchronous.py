@@ -16,7 +16,7 @@ from rlm.api.assembly import Live
 from rlm.api.handles import AsyncChild, ScriptPort
 from rlm.api.options import Options, user_mounts
 from rlm.api.tree import Tree, grow
-from rlm.session import reports, values
+from rlm.session import display, reports, values
 from rlm.session.cells import CellRecord
 from rlm.session.reader import Reader
 from rlm.session.root import SessionClosedError, StateRoot
@@ -245,6 +245,9 @@ class AsyncSession:
 
     def __repr__(self) -> str:
         return f"<rlm.AsyncSession {self.name!r}{', closed' * self._closed}>"
+
+    def _repr_html_(self) -> str | None:
+        return None if self._closed else display.session_html(self._store)
 
     @property
     def _reader(self) -> Reader:

@@ -170,6 +170,11 @@ class Session:
     def __repr__(self) -> str:
         return f"<rlm.Session {self.name!r}{', closed' * self._closed}>"
 
+    def _repr_html_(self) -> str | None:
+        if not self._closed:
+            self.variables()  # It waits for the last cell's commit.
+        return self._session._repr_html_()
+
     def _active_children(self) -> int:
         return self._session._tree.registry.active
 

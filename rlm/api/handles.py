@@ -104,3 +104,6 @@ class AsyncChild:
 
     def __repr__(self) -> str:
         return repr(self._child)
+
+    def _repr_html_(self) -> str | None:
+        return self._child._repr_html_()

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rlm.session.cells import Changes
-from rlm_kernel.toolbox.records import Variable
+from rlm_kernel.toolbox.records import Variables
 from rlm_kernel.toolbox.session import variable
 from rlm_namespace.history import State
 from rlm_namespace.records import PYTHON, Binding, groups_in
@@ -53,12 +53,12 @@ def restore_report(state: State, missing_cells: list[int]) -> RestoreReport:
     )
 
 
-def variables_in(state: State, failures: Mapping[str, str]) -> list[Variable]:
+def variables_in(state: State, failures: Mapping[str, str]) -> Variables:
     found = {}
     for name, binding in bindings_in(state.records).items():
         failure = failures.get(name, "")
         found[name] = variable(binding, "lost" if binding.whole or failure else "saved", failure)
-    return [found[name] for name in sorted(found)]
+    return Variables(found[name] for name in sorted(found))
 
 
 def compare(old: Mapping[str, Binding], new: Mapping[str, Binding]) -> Changes:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Protocol
 
 from rlm_namespace.errors import UsageError
 from rlm_subagents import frames
+from rlm_subagents.display import tree_html
 from rlm_subagents.errors import BudgetError, ChildError
 from rlm_subagents.usage import Usage
 
@@ -112,6 +113,14 @@ class Child:
         except Exception:
             return f"<child {self.id}>"
         return f"<child {frame['name']}: {frame['status']}>"
+
+    def _repr_html_(self) -> str | None:
+        try:
+            folder = self.session_dir
+            own = filter(None, [frames.read(folder)])
+            return tree_html([*own, *frames.descendants(folder.parent, self.id)])
+        except Exception:
+            return None  # The plain form is shown instead.
 
     @property
     def _host(self) -> Port:

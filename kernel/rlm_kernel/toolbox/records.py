@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from rlm_namespace.tables import html_table
+
 
 class Record:
     """Fields read as attributes or as keys, since models try both."""
@@ -60,3 +62,17 @@ class Variable(Record):
     """`loaded`, `deferred` (not yet loaded), `saved` (seen from outside a kernel) or `lost`."""
     lost: str = ""
     """What of it does not survive a restart, and why."""
+
+    def _repr_html_(self) -> str:
+        return Variables([self])._repr_html_()
+
+
+class Variables(list[Variable]):
+    """A list, which a notebook shows as a table."""
+
+    def _repr_html_(self) -> str:
+        header = "Name", "Type", "Bytes", "Cell", "State", "Value", "Lost"
+        rows = (
+            (v.name, v.type, f"{v.size:,}", v.cell or "", v.state, v.preview, v.lost) for v in self
+        )
+        return html_table(header, rows)

@@ -3,7 +3,7 @@
 import os
 
 from rlm_kernel.mounts import Runtime
-from rlm_kernel.toolbox.records import Variable
+from rlm_kernel.toolbox.records import Variable, Variables
 from rlm_namespace.rebuild import Lost
 from rlm_namespace.records import Binding
 from rlm_namespace.summary import preview, type_name
@@ -32,7 +32,7 @@ class SessionTools:
             if name in live:  # Bound by this very cell, so it has no size yet.
                 kind = type_name(type(live[name]))
                 found[name] = Variable(name, kind, 0, preview(live[name]), 0, "loaded")
-        return [found[name] for name in sorted(found)]
+        return Variables(found[name] for name in sorted(found))
 
     def forget(self, *names: str) -> None:
         """Delete variables by name, without loading them."""

@@ -1,0 +1,19 @@
+"""A session, as a notebook shows it."""
+
+from rlm.session import reports
+from rlm.session.reader import Reader
+from rlm_namespace.tables import html_table
+from rlm_subagents import frames
+from rlm_subagents.display import tree_html
+from rlm_subagents.ledger import spent_in
+
+
+def session_html(store: Reader) -> str:
+    spent = spent_in(store.database)
+    row = store.name, store.cells.highest, f"{spent.total_tokens:,}", f"${spent.cost:.4f}"
+    parts = [html_table(("Session", "Cells", "Tokens", "Cost"), [row])]
+    if variables := reports.variables_in(store.state(), {}):
+        parts.append(variables._repr_html_())
+    if children := frames.descendants(store.folder.parent, store.name):
+        parts.append(tree_html(children))
+    return "".join(parts)
