@@ -10,8 +10,10 @@ from rlm.hosts.text import inert
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
 _PARSER.disable("image")
 _SPAN_OR_MARKUP = re.compile(
-    r"\\[\\`$]|(?<!`)(`+)(?!`)[^\n]*?(?<!`)\1(?!`)|(?P<markup><(?=[A-Za-z/!?])|!(?=\[)|\$)"
+    r"\\[\\`]|(?<!`)(`+)(?!`)[^\n]*?(?<!`)\1(?!`)|(?P<markup><(?=[A-Za-z/!?])|!(?=\[)|\\?\$)"
 )
+# MathJax looks for dollar signs again after Markdown is rendered, but not across elements.
+_ENTITIES = {"<": "&lt;", "!": "&#33;"} | dict.fromkeys(("$", "\\$"), "<span>&#36;</span>")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -31,7 +33,7 @@ def defused(markdown: str) -> str:
 
 
 def _entity(found: re.Match[str]) -> str:
-    return {"<": "&lt;", "!": "&#33;", "$": "\\$"}.get(found["markup"], found[0])
+    return _ENTITIES.get(found["markup"], found[0])
 
 
 def literal(text: str) -> str:

@@ -111,7 +111,8 @@ def test_code_in_markdown_is_left_as_it_is(markdown):
 
 
 def test_prices_are_not_taken_for_maths():
-    assert markup.defused(r"$5, \$6 or `$7`") == r"\$5, \$6 or `$7`"
+    dollar = "<span>&#36;</span>"
+    assert markup.defused(r"$5, \$6 or `$7`") == f"{dollar}5, {dollar}6 or `$7`"
 
 
 def test_a_crashed_cell_and_a_failed_child_read_as_such(open_session, server):
