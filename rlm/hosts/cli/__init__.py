@@ -8,7 +8,7 @@ from types import FrameType
 
 import typer
 
-from rlm.hosts.cli import history, interactive, replay, running, upkeep
+from rlm.hosts.cli import history, interactive, notebooks, replay, running, upkeep
 from rlm.hosts.cli.options import Exit
 from rlm_namespace.errors import RLMError, UsageError
 
@@ -23,6 +23,7 @@ for _command in (
     *(running.run, running.exec_, history.stack),
     *(history.sessions, history.log, history.vars_, history.diff, history.fork, history.rewind),
     replay.replay,
+    *(notebooks.export, notebooks.notebook),
     *(upkeep.verify, upkeep.gc, upkeep.rm),
 ):
     app.command(_command.__name__.rstrip("_"))(_command)
