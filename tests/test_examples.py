@@ -2,6 +2,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
 
 from tests.model_server import cell
@@ -45,3 +47,15 @@ def test_the_code_review(model):
     )
     model.respond = lambda request: cell(review)
     assert output_of("code_review.py", "a.py", "b.py") == "a.py:2: high: 1 / 0\n"
+
+
+def test_the_post_mortem_notebook(project, monkeypatch):
+    for name in ("IPYTHONDIR", "JUPYTER_DATA_DIR"):
+        monkeypatch.setenv(name, str(project))
+    notebook = nbformat.read(EXAMPLES / "post_mortem.ipynb", 4)
+    nbclient.execute(notebook, timeout=100)
+    failed, forked, replayed = (c.outputs for c in notebook.cells if c.cell_type == "code")
+    assert failed[0].data["text/plain"].startswith("(12,")
+    shown = "".join(output.text for output in forked)
+    assert shown == "at cell 11: (['n/a'], 63)\noriginal:   ([], 63)\n"
+    assert "".join(output.text for output in replayed).startswith("Cell 6 differs.")

@@ -15,6 +15,7 @@ from rlm.api.children import run_child, store_opener
 from rlm.api.delegation import ledger_of
 from rlm.api.options import BUILT_IN, Options, Seat
 from rlm.session import upkeep
+from rlm.session.visits import answer_knocks
 from rlm.session.writer import Writer
 from rlm_kernel.host.process import kernel_environment
 from rlm_kernel.host.template import Template
@@ -68,6 +69,7 @@ async def grow(store: Writer, options: Options) -> AsyncIterator[Tree]:
             seat = Seat(member, limits, _inherited_depth(), clients)
             async with assemble(store, options, seat) as live:
                 tasks.start_soon(_stop_on_time, limits.seconds, live, registry)
+                tasks.start_soon(answer_knocks, live.evaluator, tasks)
                 yield Tree(live, member, registry, budget)
             tasks.cancel_scope.cancel()
 

@@ -9,6 +9,7 @@ from typer import Option
 from rlm.hosts.cli import display
 from rlm.hosts.cli.history import At
 from rlm.hosts.cli.options import Continue, Exit, Name, Trust, looked_at, reading
+from rlm_namespace.errors import UsageError
 
 
 def export(
@@ -34,6 +35,7 @@ def notebook(
     session: Name = None,
     latest: Continue = False,
     at: At = None,
+    attach: Annotated[bool, Option("--attach", help="Join the running session itself.")] = False,
     port: Annotated[
         int | None, Option(metavar="N", min=0, max=65535, help="JupyterLab's port on 127.0.0.1.")
     ] = None,
@@ -43,9 +45,16 @@ def notebook(
     """Open a session in JupyterLab, on a fork of its variables."""
     from rlm.hosts.jupyter import lab
 
+    if attach and at is not None:
+        raise UsageError("--attach joins the session as it is now, so it takes no --at")
     with reading(looked_at(session)) as store:
         lab.check_installed()
-        path = lab.prepare(store, at, Path.cwd(), trust=trust)
-    display.say(f"Forked {store.name} into {path.stem}, and wrote {path.name}. Ctrl-C stops.")
-    if lab.serve(store.root, path, port=port, browser=not no_browser, trust=trust):
+        if attach:
+            path, did = lab.prepare_to_attach(store, Path.cwd()), f"Attaching to {store.name}"
+        else:
+            path = lab.prepare(store, at, Path.cwd(), trust=trust)
+            did = f"Forked {store.name} into {path.stem}"
+    display.say(f"{did}, and wrote {path.name}. Ctrl-C stops.")
+    live = store.name if attach else ""
+    if lab.serve(store.root, path, attach=live, port=port, browser=not no_browser, trust=trust):
         raise typer.Exit(Exit.FAILED)

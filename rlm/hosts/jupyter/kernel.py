@@ -19,8 +19,9 @@ from traitlets import Bool
 from rlm.api.asynchronous import AsyncSession
 from rlm.hosts.jupyter import kernelspec
 from rlm.hosts.jupyter.outputs import Outputs
-from rlm_kernel.results import CellError, CellResult
-from rlm_namespace.errors import RLMError, StoreError
+from rlm.hosts.jupyter.seats import Ended, Owner, Visitor
+from rlm_kernel.results import CellError
+from rlm_namespace.errors import RLMError
 
 Reply = dict[str, Any]
 _HISTORY_SESSION = 1
@@ -32,12 +33,13 @@ class SessionKernel(Kernel):
     implementation_version = version("rlm-kernel")
     language_info = kernelspec.LANGUAGE | {"version": platform.python_version()}
     trust = Bool(False).tag(config=True)
+    attach = Bool(False).tag(config=True)
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._name = os.environ.get("RLM_SESSION") or "default"
         self.banner = f"rlm session {self._name!r}. Its variables survive a restart."
-        self._open: AsyncSession | None = None
+        self._open: Owner | Visitor | None = None
         self._interrupted = False
 
     @property
@@ -59,16 +61,18 @@ class SessionKernel(Kernel):
         if self._open:
             self._open.interrupt()
 
-    async def _session(self) -> AsyncSession:
+    async def _session(self) -> Owner | Visitor:
         """Opened at first use, so that a refusal reaches a cell, and the next cell tries again."""
-        if self._open is None:
-            self._open = await AsyncSession.open(self._name, trust=self.trust)
+        if self._open is None and self.attach:
+            self._open = Visitor.of(self._name)
+        elif self._open is None:
+            self._open = Owner(await AsyncSession.open(self._name, trust=self.trust))
         return self._open
 
     async def execute_request(self, stream: Any, ident: Any, parent: Any) -> None:
         self._interrupted = False
         with contextlib.suppress(RLMError):  # `do_execute` meets it again, and reports it.
-            self.execution_count = (await self._session())._reader.cells.highest
+            self.execution_count = (await self._session()).store.cells.highest
         await super().execute_request(stream, ident, parent)
 
     async def do_execute(self, code: str, silent: bool, *args: Any, **options: Any) -> Reply:
@@ -92,15 +96,9 @@ class SessionKernel(Kernel):
         session = await self._session()
         if self._interrupted:
             return CellError("KeyboardInterrupt", "", "KeyboardInterrupt")
-        result = await session._writable.evaluator.execute(
-            code, math.inf, outputs.write, on_display=outputs.display
-        )
-        notices = list(result.notices)
-        try:
-            await session.flush()  # Once a cell reads as finished, a restart cannot lose it.
-        except StoreError as error:
-            notices.append(str(error))
-        for notice in notices:
+        result = await session.run(code, outputs)
+        self.execution_count = result.cell
+        for notice in result.notices:
             outputs.write("stderr", f"[{notice}]\n")
         return _failure(result)
 
@@ -127,8 +125,7 @@ class SessionKernel(Kernel):
     async def _assist(self, action: str, **arguments: Any) -> Reply:
         """Jupyter has nowhere to show why this failed. The next cell will."""
         with contextlib.suppress(RLMError):
-            evaluator = (await self._session())._writable.evaluator
-            return await evaluator.assist(action, **arguments) or {}
+            return await (await self._session()).assist(action, **arguments) or {}
         return {}
 
     async def do_is_complete(self, code: str) -> Reply:
@@ -163,7 +160,7 @@ class SessionKernel(Kernel):
         return {"status": "ok", "restart": restart}
 
 
-def _failure(result: CellResult) -> CellError | None:
+def _failure(result: Ended) -> CellError | None:
     if result.error or result.status == "ok":
         return result.error
     kind = "KeyboardInterrupt" if result.status == "cancelled" else "KernelDied"

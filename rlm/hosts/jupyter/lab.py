@@ -13,6 +13,7 @@ from rlm.hosts.views import FILES_STAY
 from rlm.session import upkeep
 from rlm.session.reader import Reader
 from rlm.session.root import StateRoot
+from rlm.session.visits import check_running
 from rlm_namespace.errors import RLMError, UsageError
 
 
@@ -45,7 +46,17 @@ def prepare(store: Reader, at: int | None, folder: Path, *, trust: bool) -> Path
         raise
 
 
-def serve(root: StateRoot, notebook: Path, *, port: int | None, browser: bool, trust: bool) -> int:
+def prepare_to_attach(store: Reader, folder: Path) -> Path:
+    check_running(store)
+    path = folder / f"{store.name[:40]}-live-{os.urandom(3).hex()}.ipynb"
+    told = story.read(store, None)
+    told.entries.append(story.Said("Note", "Cells from here on run in the session itself."))
+    return export.write(ipynb.files(told, path))[0]
+
+
+def serve(
+    root: StateRoot, notebook: Path, *, attach: str, port: int | None, browser: bool, trust: bool
+) -> int:
     """Run JupyterLab until it ends, and return its exit code."""
     command = [sys.executable, "-P", "-m", "jupyterlab", str(notebook), "--ip=127.0.0.1"]
     command += [f"--ServerApp.root_dir={notebook.parent}"]
@@ -55,11 +66,13 @@ def serve(root: StateRoot, notebook: Path, *, port: int | None, browser: bool, t
     command += ["--allow-root"]
     with tempfile.TemporaryDirectory(prefix="rlm-jupyter-") as data:
         # A kernelspec of its own needs no set-up, and no `env` in the user's can redirect it.
-        spec = kernelspec.spec(*["--SessionKernel.trust=True"] * trust)
+        spec = kernelspec.spec(
+            f"--SessionKernel.trust={trust}", f"--SessionKernel.attach={bool(attach)}"
+        )
         export.write([(kernelspec.file_in(Path(data)), spec)])
         environment = os.environ | {
             "JUPYTER_PATH": os.pathsep.join(filter(None, (data, os.environ.get("JUPYTER_PATH")))),
-            "RLM_SESSION": notebook.stem,
+            "RLM_SESSION": attach or notebook.stem,
             "RLM_STATE_DIR": str(root.path),
         }
         with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) as server:

@@ -1,0 +1,83 @@
+"""Where a notebook's cells run: in a session of its own, or in another process's."""
+
+import math
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from rlm.api.asynchronous import AsyncSession
+from rlm.hosts.jupyter.outputs import Outputs
+from rlm.session.cells import CellRecord
+from rlm.session.reader import Reader
+from rlm.session.root import StateRoot
+from rlm.session.visits import Visit
+from rlm_kernel.results import CellError
+from rlm_namespace.errors import StoreError
+
+
+class Ended(NamedTuple):
+    cell: int
+    status: str
+    error: CellError | None
+    notices: list[str]
+
+
+class Owner:
+    def __init__(self, session: AsyncSession) -> None:
+        self._session = session
+        self.store = session._reader
+        self.interrupt = session.interrupt
+        self.assist = session._writable.evaluator.assist
+        self.log = session.log
+        self.close = session.close
+
+    async def run(self, code: str, outputs: Outputs) -> Ended:
+        evaluator = self._session._writable.evaluator
+        result = await evaluator.execute(code, math.inf, outputs.write, on_display=outputs.display)
+        notices = list(result.notices)
+        try:
+            await evaluator.flush()  # Once a cell reads as finished, a restart cannot lose it.
+        except StoreError as error:
+            notices.append(str(error))
+        return Ended(result.cell, result.status, result.error, notices)
+
+
+class Visitor:
+    def __init__(self, store: Reader) -> None:
+        self.store = store
+        self._visit: Visit | None = None
+
+    @classmethod
+    def of(cls, name: str) -> Self:
+        return cls(Reader.read(StateRoot.locate(None, Path.cwd()), name))
+
+    async def _connected(self) -> Visit:
+        """A session that ended may have been opened again."""
+        if self._visit is None or self._visit.over:
+            self._visit = await Visit.knock(self.store)
+        return self._visit
+
+    async def run(self, code: str, outputs: Outputs) -> Ended:
+        def on_event(kind: str, *arguments: Any) -> None:
+            (outputs.write if kind == "output" else outputs.display)(*arguments)
+
+        if (
+            ended := await (await self._connected()).request("execute", on_event, code=code)
+        ) is None:
+            return Ended(self.store.cells.highest, "cancelled", None, [])
+        cell, status, error, notices = ended
+        return Ended(cell, status, error and CellError(**error), list(notices))
+
+    async def assist(self, action: str, **arguments: Any) -> Any:
+        return await (await self._connected()).request(action, **arguments)
+
+    async def log(self) -> list[CellRecord]:
+        return self.store.log()
+
+    def interrupt(self) -> None:
+        if self._visit:
+            self._visit.interrupt()
+
+    async def close(self) -> None:
+        if self._visit:
+            self._visit.close()
+        self.store.close()

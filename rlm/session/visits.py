@@ -1,0 +1,150 @@
+"""Lets another process of the same user run cells in a session that is open.
+
+The session listens on nothing. A visitor listens in a private folder, and leaves that address in
+the session's `knock` file; the session looks for the file now and then, and calls back.
+"""
+
+import asyncio
+import contextlib
+import math
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+import anyio
+from anyio.abc import TaskGroup
+
+from rlm.session.evaluator import Evaluator
+from rlm.session.reader import Reader
+from rlm_namespace.errors import RLMError, UsageError, describe
+from rlm_namespace.records import pack, unpack
+
+_KNOCK = "knock"
+_LOOK_SECONDS = 0.5
+_PATIENCE_SECONDS = 10
+_MAX_BACKLOG = 16 << 20
+
+
+def _send(writer: asyncio.StreamWriter, *message: Any) -> None:
+    if not writer.is_closing():
+        body = pack(message)
+        writer.write(len(body).to_bytes(8) + body)
+
+
+async def _receive(reader: asyncio.StreamReader) -> Any:
+    return unpack(await reader.readexactly(int.from_bytes(await reader.readexactly(8))))
+
+
+async def answer_knocks(evaluator: Evaluator, tasks: TaskGroup) -> None:
+    knock = evaluator.store.folder / _KNOCK
+    while True:
+        await anyio.sleep(_LOOK_SECONDS)
+        with contextlib.suppress(OSError, ValueError):
+            address = knock.read_text()
+            knock.unlink()
+            if os.stat(address).st_uid == os.getuid():  # The file can arrive in a clone.
+                tasks.start_soon(
+                    _receive_visitor, evaluator, *await asyncio.open_unix_connection(address)
+                )
+
+
+async def _receive_visitor(
+    evaluator: Evaluator, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+) -> None:
+    def forward(kind: str) -> Callable[..., None]:
+        # A visitor that cannot keep up must not fill the session's memory.
+        backlog = writer.transport.get_write_buffer_size
+        return lambda *args: _send(writer, kind, *args) if backlog() < _MAX_BACKLOG else None
+
+    async def serve(scope: anyio.CancelScope, action: str, arguments: dict[str, Any]) -> None:
+        value = failure = None
+        try:
+            with scope:
+                if action == "execute":
+                    result = await evaluator.execute(
+                        arguments["code"],
+                        math.inf,
+                        forward("output"),
+                        on_display=forward("display"),
+                    )
+                    value = (
+                        result.cell,
+                        result.status,
+                        result.error and vars(result.error),
+                        result.notices,
+                    )
+                else:
+                    value = await evaluator.assist(action, **arguments)
+        except Exception as error:
+            failure = describe(error)
+        _send(writer, "done", value, failure)
+
+    with contextlib.closing(writer):
+        async with anyio.create_task_group() as work:
+            scope = anyio.CancelScope()
+            with contextlib.suppress(OSError, EOFError):
+                while message := await _receive(reader):
+                    if message[0] == "interrupt":
+                        scope.cancel()
+                    else:
+                        work.start_soon(serve, scope := anyio.CancelScope(), *message)
+            work.cancel_scope.cancel()
+
+
+class Visit:
+    """The visitor's end. It makes one request at a time."""
+
+    def __init__(
+        self, name: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        self._name = name
+        self._reader = reader
+        self._writer = writer
+
+    @classmethod
+    async def knock(cls, store: Reader) -> Self:
+        check_running(store)
+        called = asyncio.get_running_loop().create_future()
+        with tempfile.TemporaryDirectory(prefix="rlm-", dir="/tmp") as folder:
+            address, draft = Path(folder, "visit"), store.folder / f".{_KNOCK}"
+            server = await asyncio.start_unix_server(lambda *ends: called.set_result(ends), address)
+            with contextlib.closing(server), anyio.move_on_after(_PATIENCE_SECONDS):
+                with store.root.explaining():
+                    draft.write_text(str(address))
+                    draft.replace(store.folder / _KNOCK)
+                return cls(store.name, *await called)
+        raise RLMError(f"session {store.name!r} does not answer; a child cannot be attached to")
+
+    async def request(
+        self, action: str, on_event: Callable[..., object] = lambda *event: None, **arguments: Any
+    ) -> Any:
+        """`None` if it was interrupted."""
+        _send(self._writer, action, arguments)
+        try:
+            while (message := await _receive(self._reader))[0] != "done":
+                on_event(*message)
+        except (OSError, EOFError):
+            self.close()
+            raise RLMError(f"session {self._name!r} has ended") from None
+        _, value, failure = message
+        if failure:
+            raise RLMError(failure)
+        return value
+
+    @property
+    def over(self) -> bool:
+        return self._writer.is_closing() or self._reader.at_eof()
+
+    def interrupt(self) -> None:
+        """Stop the visitor's own cell, and never another's."""
+        _send(self._writer, "interrupt")
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+def check_running(store: Reader) -> None:
+    if not store.root.in_use(store.name):
+        raise UsageError(f"session {store.name!r} is not running, so there is nothing to attach to")
