@@ -5,7 +5,7 @@ import itertools
 import math
 import random
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import anyio
 
@@ -21,7 +21,7 @@ from rlm_subagents.link import Link
 from rlm_subagents.usage import Usage
 
 if TYPE_CHECKING:
-    from rlm.agent.sdk import Client
+    from rlm.agent import sdk
 
 _ATTEMPTS = 7
 _ATTEMPTS_IF_UNREACHABLE = 3
@@ -31,15 +31,36 @@ _REPLY_UNDER_A_CAP = 8192
 _PER_REQUEST, _PER_MESSAGE, _PER_TOOL, _PER_IMAGE = 100, 20, 1000, 50_000
 
 
+class Client(Protocol):
+    async def request(
+        self, messages: Sequence[Message], *, tool: bool, max_tokens: int, emit: OnEvent
+    ) -> Reply: ...
+
+    def price(
+        self, input_tokens: int, output_tokens: int, cache_reads: int = 0, cache_writes: int = 0
+    ) -> float | None: ...
+
+
+class Lender(Protocol):
+    """A host whose own models and sign-in stand in for ours."""
+
+    def choose(self, model: str | None) -> Choice: ...
+
+    def client(self, choice: Choice) -> Client: ...
+
+
 class Clients:
     """Connections, which a whole tree of sessions shares."""
 
-    def __init__(self) -> None:
+    def __init__(self, lender: Lender | None = None) -> None:
+        self._lender = lender
         self._clients: dict[Choice, Client] = {}
         self._connecting = anyio.Lock()
         self._connections = contextlib.AsyncExitStack()
 
-    async def get(self, choice: Choice) -> "Client":
+    async def get(self, choice: Choice) -> Client:
+        if self._lender:
+            return self._lender.client(choice)
         if choice not in self._clients:
             async with self._connecting:
                 if choice not in self._clients:
@@ -52,7 +73,7 @@ class Clients:
         await self._connections.aclose()
 
 
-def _make_client(choice: Choice) -> "Client":
+def _make_client(choice: Choice) -> "sdk.Client":
     from rlm.agent.sdk import Client
 
     return Client(choice)
@@ -115,7 +136,7 @@ class Models:
             cost = (await self.priced(choice)).price(each, 0) if self._limits.cost < math.inf else 0
             await self._link("afford", tokens, (cost or 0) * len(prompts))
 
-    async def priced(self, choice: Choice) -> "Client":
+    async def priced(self, choice: Choice) -> Client:
         client = await self._clients.get(choice)
         if client.price(1, 1) is None:
             raise UsageError(

@@ -7,6 +7,15 @@ from typing import Any, NamedTuple
 from rlm_subagents.errors import ModelError
 from rlm_subagents.usage import Usage
 
+DESCRIPTION = "Run Python in the persistent IPython kernel, and return its output."
+PARAMETERS: dict[str, Any] = {
+    "type": "object",
+    "properties": {
+        "code": {"type": "string"},
+        "timeout": {"type": "number", "description": "Seconds; 300 unless given."},
+    },
+    "required": ["code"],
+}
 _SHAPE = 'Call execute with {"code": "<Python source>"} and, if needed, "timeout" in seconds.'
 
 

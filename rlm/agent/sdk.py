@@ -14,22 +14,12 @@ from pydantic_ai.usage import RequestUsage
 
 from rlm.agent.events import OnEvent
 from rlm.agent.providers import Choice, connect
-from rlm.agent.replies import Call, Failure, Reply
+from rlm.agent.replies import DESCRIPTION, PARAMETERS, Call, Failure, Reply
 from rlm.session.transcript import Message
 from rlm_subagents.usage import Usage
 
 _EXECUTE = ToolDefinition(
-    name="execute",
-    description="Run Python in the persistent IPython kernel, and return its output.",
-    parameters_json_schema={
-        "type": "object",
-        "properties": {
-            "code": {"type": "string"},
-            "timeout": {"type": "number", "description": "Seconds; 300 unless given."},
-        },
-        "required": ["code"],
-    },
-    strict=False,
+    name="execute", description=DESCRIPTION, parameters_json_schema=PARAMETERS, strict=False
 )
 # Sending the same request again would get the same refusal.
 _LASTING = (errors.ModelRequestRejectedError, errors.ModelQuotaExceededError, errors.UserError)

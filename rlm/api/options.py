@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlm.agent.models import Clients
+from rlm.agent.models import Clients, Lender
 from rlm.agent.providers import Choice, choose
 from rlm.session.calls import Playback
 from rlm.settings import Settings
@@ -31,12 +31,15 @@ class Options:
     mounts: tuple[Mount, ...]
     trust: bool
     playback: Playback | None = None
+    lender: Lender | None = None
 
     def choose(self, model: str | None = None, *, for_child: bool = False) -> Choice:
         settings = self.settings
         if not isinstance(model, str | None):
             raise UsageError(f"a model is named with text, as provider/model, not {model!r}")
         model = model or (settings.subagent_model if for_child else None) or settings.model
+        if self.lender:
+            return self.lender.choose(model)
         return choose(model, settings.base_url, served=settings.model)
 
 

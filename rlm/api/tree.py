@@ -45,7 +45,7 @@ async def grow(store: Writer, options: Options) -> AsyncIterator[Tree]:
     limits = Limits(*(math.inf if cap is None else cap for cap in caps))
     async with contextlib.AsyncExitStack() as resources:
         resources.callback(store.close)
-        ledger, clients = ledger_of(store), Clients()
+        ledger, clients = ledger_of(store), Clients(options.lender)
         resources.push_async_callback(clients.aclose)
         runner: Runner = _Local(store, options, clients, resources)
         if settings.cluster:
