@@ -9,6 +9,7 @@ from types import FrameType
 import typer
 
 from rlm.hosts.cli import history, interactive, replay, running, upkeep
+from rlm.hosts.cli.hosting import mcp, setup
 from rlm.hosts.cli.options import Exit
 from rlm_namespace.errors import RLMError, UsageError
 
@@ -24,6 +25,7 @@ for _command in (
     *(history.sessions, history.log, history.vars_, history.diff, history.fork, history.rewind),
     replay.replay,
     *(upkeep.verify, upkeep.gc, upkeep.rm),
+    *(mcp, setup),
 ):
     app.command(_command.__name__.rstrip("_"))(_command)
 

@@ -1,0 +1,43 @@
+"""`rlm mcp` and `rlm setup`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from rlm.hosts.cli import options as flags
+from rlm.hosts.text import inert
+
+
+def mcp(
+    session: flags.Name = None,
+    model: flags.Model = None,
+    base_url: flags.BaseUrl = None,
+    max_cost: flags.MaxCost = None,
+    max_tokens: flags.MaxTokens = None,
+    concurrency: flags.Concurrency = None,
+    cluster: flags.Cluster = None,
+    pass_env: flags.PassEnv = None,
+    trust: flags.Trust = False,
+) -> None:
+    """Serve `execute` to an MCP client on stdio. The session is `mcp` unless one is named."""
+    settings, name = flags.settings(locals()), "mcp" if session is None else session
+    flags.state_root().folder(name)  # A bad name is refused now, not at the first call.
+    import anyio
+
+    from rlm.hosts.mcp import serve
+
+    anyio.run(serve, name, settings | {"trust": trust})
+
+
+def setup(
+    host: Annotated[str, Argument(help="claude, codex, opencode or pi.")],
+    everywhere: Annotated[
+        bool, Option("--global", help="For all your projects, not only this folder.")
+    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show the change; make none.")] = False,
+    remove: Annotated[bool, Option("--remove", help="Take rlm out again.")] = False,
+) -> None:
+    """Add rlm to another program."""
+    from rlm.hosts.setup import set_up
+
+    print(inert(set_up(host, everywhere=everywhere, dry_run=dry_run, remove=remove)))

@@ -1,0 +1,1 @@
+"""`pi --rlm`: a TypeScript extension, and the Python process that does its work."""

@@ -1,0 +1,5 @@
+import anyio
+
+from rlm.hosts.pi.server import serve
+
+anyio.run(serve)

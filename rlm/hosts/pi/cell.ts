@@ -1,0 +1,51 @@
+/** Draws a cell as one line with its children beneath, from the details that Python gave. */
+
+import { truncateToWidth, visibleWidth, wrapTextWithAnsi } from "@earendil-works/pi-tui";
+
+const MARKS: Record<string, [string, string]> = {
+  ok: ["success", "✓"],
+  timeout: ["warning", "■"],
+  cancelled: ["warning", "■"],
+};
+const LIVE_LINES = 4;
+
+/** What came from a cell or a model is shown, never obeyed. */
+function inert(text: string): string[] {
+  const shown = (c: string) => `\\x${c.charCodeAt(0).toString(16).padStart(2, "0")}`;
+  const lines = text.trimEnd().replaceAll("\t", "    ").split(/\r?\n/);
+  return text.trim() ? lines.map((line) => line.replace(/[\x00-\x1f\x7f-\x9f]/g, shown)) : [];
+}
+
+function component(lines: (width: number) => string[]) {
+  const render = (width: number) => lines(width).map((line) => truncateToWidth(line, width, "…"));
+  return { render, invalidate() {} };
+}
+
+export function renderCall(args: any, theme: any, context: any) {
+  const last = inert(String(args?.code ?? "")).at(-1) ?? "";
+  // The result's line takes over as soon as there is one.
+  return component(() => (context.state.drawn ? [] : [theme.fg("dim", `… ${last}`)]));
+}
+
+export function renderResult(result: any, { expanded, isPartial }: any, theme: any, context: any) {
+  context.state.drawn = true;
+  const output = inert(result.content.map((block: any) => block.text ?? "").join(""));
+  // A call that never became a cell has only its error.
+  const cell = result.details?.children ? result.details : { line: "execute", why: output[0] };
+  const [colour, symbol] = isPartial ? ["accent", "…"] : (MARKS[cell.status] ?? ["error", "✗"]);
+  const mark = `${theme.fg(colour, symbol)} ${cell.mark ? theme.fg("dim", `${cell.mark.cell} `) : ""}`;
+  const dim = (line: string) => theme.fg("dim", line);
+  return component((width) => {
+    const facts = cell.facts ?? "";
+    const room = Math.max(width - visibleWidth(mark + facts) - 2, 8);
+    const opened = [...inert(String(context.args?.code ?? "")), ...output.map(dim)];
+    const beneath = [
+      ...(cell.why ? [theme.fg(colour, cell.why)] : []),
+      ...(cell.children ?? []).map(dim),
+      ...(expanded ? opened.flatMap((line) => wrapTextWithAnsi(line, Math.max(width - 2, 1))) : []),
+      ...(isPartial && !expanded ? output.slice(-LIVE_LINES).map(dim) : []),
+    ];
+    const head = `${mark}${truncateToWidth(cell.line, room, "…", true)}  ${dim(facts)}`;
+    return [head, ...beneath.map((line) => `  ${line}`)];
+  });
+}

@@ -1,0 +1,184 @@
+/** Binds pi's events to the Python process in `server.py`. Without `--rlm`, it does nothing. */
+
+import { isRetryableAssistantError } from "@earendil-works/pi-ai";
+import { type ExtensionAPI, type ExtensionContext, parseArgs } from "@earendil-works/pi-coding-agent";
+import { renderCall, renderResult } from "./cell.ts";
+import { Peer } from "./peer.ts";
+
+// As in `rlm.agent.replies`. pi needs them before Python starts, to draw a resumed session.
+const EXECUTE = {
+  name: "execute",
+  description: "Run Python in the persistent IPython kernel, and return its output.",
+  parameters: {
+    type: "object",
+    properties: {
+      code: { type: "string" },
+      timeout: { type: "number", description: "Seconds; 300 unless given." },
+    },
+    required: ["code"],
+  },
+};
+
+/** The last session and cell that this branch of the conversation has seen. */
+function lastMark(ctx: ExtensionContext) {
+  const marks = ctx.sessionManager.getBranch().map((entry: any) => {
+    if (entry.customType === "rlm") return entry.details?.mark;
+    return entry.message?.toolName === "execute" ? entry.message.details?.mark : undefined;
+  });
+  return marks.findLast(Boolean) ?? null;
+}
+
+function say(ctx: ExtensionContext, text: string, level: "info" | "warning" | "error") {
+  if (ctx.hasUI) ctx.ui.notify(text, level);
+  else console.error(text);
+}
+
+function fail(ctx: ExtensionContext, error: unknown) {
+  say(ctx, `rlm: ${error instanceof Error ? error.message : error}`, "error");
+  if (!ctx.hasUI) process.exitCode = 1;
+}
+
+export function install(pi: ExtensionAPI, python: string) {
+  let peer: Peer | undefined;
+  let prompt = "";
+  /** Why rlm cannot serve. Prompts are then refused, not handed to stock pi. */
+  let failure: unknown;
+  let onUpdate: ((result: any) => void) | undefined;
+  let onSettled: (() => void) | undefined;
+
+  pi.registerFlag("rlm", { type: "boolean", description: "One tool: a Python kernel that lasts" });
+
+  pi.registerTool({
+    ...EXECUTE,
+    label: "execute",
+    defaultActive: false,
+    executionMode: "sequential",
+    // MCP tools that are exposed directly get past `setActiveTools`.
+    prepareLoadout: ({ declared }) => ({
+      hiddenDeclarations: declared.map((tool) => tool.name).filter((n) => peer && n !== "execute"),
+    }),
+    renderCall,
+    renderResult,
+    async execute(_id, params, signal, update, ctx) {
+      if (!peer) throw new Error("execute needs pi to be started with --rlm");
+      signal?.throwIfAborted();
+      const named = (model: any) => `${model.provider}/${model.id}`;
+      const models = [...ctx.modelRegistry.getAvailable(), ...(ctx.model ? [ctx.model] : [])];
+      const interrupt = () => void peer?.call("interrupt").catch(() => {});
+      signal?.addEventListener("abort", interrupt);
+      onUpdate = update;
+      try {
+        return await peer.call("execute", {
+          arguments: JSON.stringify(params),
+          model: ctx.model ? named(ctx.model) : null,
+          rates: Object.fromEntries(models.map((model) => [named(model), model.cost ?? {}])),
+        });
+      } finally {
+        onUpdate = undefined;
+        signal?.removeEventListener("abort", interrupt);
+      }
+    },
+  });
+
+  async function start(ctx: ExtensionContext) {
+    peer = new Peer(python, ctx.cwd, {
+      update: (result) => onUpdate?.(result),
+      async complete({ provider, model, context, maxTokens }, signal) {
+        const chosen = ctx.modelRegistry.find(provider, model) ?? ctx.model!;
+        const options = { signal, maxTokens: maxTokens || undefined, maxRetries: 0 };
+        const message = await ctx.modelRegistry.streamSimple(chosen, context, options).result();
+        return { message, retryable: isRetryableAssistantError(message) };
+      },
+    });
+    const tools = pi.getActiveTools();
+    if (!tools.includes("execute")) pi.appendEntry("rlm-displaced-tools", tools);
+    pi.setActiveTools(["execute"]);
+    const id = ctx.sessionManager.getSessionId();
+    const started = await peer.call("start", { id, mark: lastMark(ctx) });
+    prompt = started.prompt;
+    if (started.warning) {
+      say(ctx, started.warning, "warning");
+      pi.sendMessage({ customType: "rlm", content: `[${started.warning}]`, display: false });
+    }
+    for (const [name, description] of Object.entries<string>(started.commands)) {
+      const handler = (words: string, ctx: ExtensionContext) =>
+        command(`/${name} ${words}`, ctx).catch((error) => fail(ctx, error));
+      pi.registerCommand(name, { description, handler });
+    }
+  }
+
+  /** pi restores a conversation's tools with it, also when it is resumed without the flag. */
+  function giveToolsBack(ctx: ExtensionContext) {
+    const entries: any[] = ctx.sessionManager.getEntries();
+    const displaced = entries.findLast((entry) => entry.customType === "rlm-displaced-tools");
+    if (displaced && pi.getActiveTools().includes("execute")) pi.setActiveTools(displaced.data);
+  }
+
+  async function command(line: string, ctx: ExtensionContext) {
+    const width = ctx.mode === "tui" && process.stdout.columns ? process.stdout.columns - 2 : null;
+    const { text, mark } = await peer!.call("command", { line, width, idle: ctx.isIdle() });
+    say(ctx, text, "info");
+    if (!mark) return;
+    const content = `[The user ran ${line.trim()}. ${text}]`;
+    pi.sendMessage({ customType: "rlm", content, display: false, details: { mark } });
+  }
+
+  /** In `pi --rlm "task"`, pi takes the task for the flag's value, and drops it. */
+  async function runDroppedTask(ctx: ExtensionContext) {
+    const args = parseArgs(process.argv.slice(2));
+    const task = args.unknownFlags.get("rlm");
+    if (typeof task !== "string" || !process.argv.includes("--rlm")) return;
+    const piped = ctx.mode !== "rpc" && !process.stdin.isTTY && process.stdin.bytesRead > 0;
+    if (args.messages.length || args.fileArgs.length || piped) {
+      const error = new Error('pi took the task for the value of --rlm; write pi --rlm -p "TASK"');
+      if (!ctx.hasUI) throw error;
+      return fail(ctx, error);
+    }
+    if (!ctx.model || !ctx.modelRegistry.hasConfiguredAuth(ctx.model)) {
+      return fail(ctx, "pi has no model that it can sign in to; use /login in pi");
+    }
+    const settled = new Promise<void>((resolve) => (onSettled = resolve));
+    pi.sendUserMessage(task);
+    // With no prompt of its own, `pi -p` prints the last reply and exits once this returns.
+    if (!ctx.hasUI) await settled;
+  }
+
+  pi.on("session_start", async (event, ctx) => {
+    if (!pi.getFlag("rlm") && process.env.PI_RLM_FORCE !== "1") return giveToolsBack(ctx);
+    try {
+      await start(ctx);
+      if (event.reason === "startup") await runDroppedTask(ctx);
+    } catch (error) {
+      fail(ctx, (failure = error));
+    }
+  });
+
+  pi.on("input", (_event, ctx) => {
+    if (!failure) return;
+    if (ctx.hasUI) fail(ctx, failure);
+    return { action: "handled" };
+  });
+
+  pi.on("before_agent_start", () => {
+    if (!peer) return;
+    pi.setActiveTools(["execute"]);
+    return { systemPrompt: prompt };
+  });
+
+  pi.on("tool_call", ({ toolName }) => {
+    if (peer && toolName !== "execute") return { block: true, reason: "execute is the only tool" };
+  });
+
+  pi.on("agent_settled", () => onSettled?.());
+
+  pi.on("session_tree", async (_event, ctx) => {
+    if (!peer) return giveToolsBack(ctx);
+    await peer.call("follow", { mark: lastMark(ctx) }).catch((error) => fail(ctx, error));
+  });
+
+  pi.on("session_shutdown", async (_event, ctx) => {
+    const said = await peer?.close();
+    peer = failure = undefined;
+    if (said) say(ctx, said, "error");
+  });
+}

@@ -1,0 +1,68 @@
+"""Calls in both directions between us and the extension, as one JSON object a line."""
+
+import contextlib
+import itertools
+import json
+import os
+import traceback
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from rlm_namespace.errors import RLMError
+from rlm_subagents.errors import ModelError
+
+Handler = Callable[..., Awaitable[Any]]
+
+
+class Peer:
+    def __init__(self) -> None:
+        self._input = anyio.wrap_file(os.fdopen(os.dup(0), "rb", closefd=False))
+        self._output = os.dup(1)
+        os.dup2(2, 1)  # A stray `print` must not reach the wire.
+        self._ids = itertools.count(1)
+        self._waiting: dict[int, Callable[[dict[str, Any]], None]] = {}
+
+    def send(self, **message: Any) -> None:
+        unsent = memoryview(json.dumps(message).encode() + b"\n")
+        with contextlib.suppress(BrokenPipeError):  # `listen` finds that pi has gone.
+            while unsent:
+                unsent = unsent[os.write(self._output, unsent) :]
+
+    async def call(self, method: str, **params: Any) -> Any:
+        id, answered, reply = next(self._ids), anyio.Event(), dict[str, Any]()
+
+        def receive(message: dict[str, Any]) -> None:
+            reply.update(message)
+            answered.set()
+
+        self._waiting[id] = receive
+        self.send(id=id, method=method, params=params)
+        try:
+            await answered.wait()
+        finally:
+            del self._waiting[id]
+            if not answered.is_set():
+                self.send(method="abort", params={"id": id})
+        if "error" in reply:
+            raise ModelError(reply["error"])
+        return reply["result"]
+
+    async def listen(self, handlers: Mapping[str, Handler], tasks: TaskGroup) -> None:
+        """Returns when pi closes its end."""
+        async for line in self._input:
+            message = json.loads(line)
+            if "method" in message:
+                tasks.start_soon(self._answer, handlers[message["method"]], message)
+            elif receive := self._waiting.get(message["id"]):
+                receive(message)
+
+    async def _answer(self, handler: Handler, message: dict[str, Any]) -> None:
+        try:
+            self.send(id=message["id"], result=await handler(**message["params"]))
+        except RLMError as error:
+            self.send(id=message["id"], error=str(error))
+        except Exception:  # A fault in one call must not cost the kernel.
+            self.send(id=message["id"], error=traceback.format_exc())

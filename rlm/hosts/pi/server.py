@@ -1,0 +1,170 @@
+"""Keeps an rlm session in step with one pi session, and answers the extension's calls."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+import anyio
+
+from rlm.agent.prompt import system_prompt
+from rlm.agent.replies import BadCall, Call
+from rlm.api.asynchronous import AsyncSession
+from rlm.api.options import Options
+from rlm.hosts import commands, text, tool, views
+from rlm.hosts.pi.models import Json, PiModels, content
+from rlm.hosts.pi.peer import Handler, Peer
+from rlm.session import upkeep
+from rlm.session.root import StateRoot
+from rlm.session.threads import offload
+from rlm.settings import Settings, load_settings
+from rlm_kernel.results import CellResult
+from rlm_namespace.errors import UsageError
+from rlm_subagents import frames
+
+# pi has these commands itself, and the session follows them.
+_PIS_OWN = ("fork", "model")
+_MAX_FRAMES = 12
+_WIDEST = 200
+
+
+class _Host:
+    def __init__(self, peer: Peer) -> None:
+        self._peer = peer
+        self._models = PiModels(peer)
+        self._desk: commands.Desk | None = None
+
+    @property
+    def _session(self) -> AsyncSession:
+        assert self._desk, "the extension calls `start` first"
+        return self._desk.session
+
+    async def start(self, id: str, mark: Json | None) -> Json:
+        """`mark` is the last session and cell that pi's conversation has seen."""
+        cwd, name = Path.cwd(), f"pi-{id}"
+        root = StateRoot.locate(None, cwd)
+        options = Options(cwd, _settings(root), (), False, self._models)
+        warning = ""
+        if mark and not root.has(name):
+            try:
+                async with AsyncSession.open(mark["session"], read_only=True) as origin:
+                    await origin._copy(name, mark["cell"])
+            except UsageError as error:
+                warning = f"The kernel starts with no variables: {error}"
+        session = await AsyncSession._start(root, name, options, create=True, trust=False)
+        self._desk = commands.Desk(session)
+        return {
+            "prompt": system_prompt(session._writable.mounts, cwd),
+            "commands": {n: c.summary for n, c in commands.COMMANDS.items() if n not in _PIS_OWN},
+            "warning": warning,
+        }
+
+    async def execute(self, arguments: str, model: str | None, rates: dict[str, Json]) -> Json:
+        self._models.update(model, rates)
+        try:
+            code, timeout = Call("", "execute", arguments).parse()
+        except BadCall as error:
+            raise UsageError(str(error)) from None
+        session, tail = self._session, ""
+        earlier = {frame["id"] for frame in session._tree.member.children()}
+
+        async def report(output: str, progress: str) -> None:
+            nonlocal tail
+            tail = (tail + output)[-4000:]
+            details = await self._looks(code, [progress], earlier)
+            self._peer.send(method="update", params={"content": content(tail), "details": details})
+
+        result = await tool.execute(session, code, timeout, report)
+        details = await self._looks(code, _facts(code, result), earlier) | {
+            "status": result.status,
+            "why": text.one_line(_why(result), _WIDEST),
+            "mark": {"session": session.name, "cell": result.cell},
+        }
+        images = [(image.mime_type, image.data) for image in result.images]
+        failed = result.status != "ok"
+        return {"content": content(result.text, images), "details": details, "isError": failed}
+
+    async def _looks(self, code: str, facts: list[str], earlier: set[str]) -> Json:
+        """How the cell is drawn. pi stores it with the result, so that it shows after a resume."""
+        store, rows = self._session._store, []
+        if any(frame["id"] not in earlier for frame in self._session._tree.member.children()):
+            found = await offload(frames.descendants, store.folder.parent, store.name)
+            rows = list(views.tree([f for f in found if f.id not in earlier], store.name))
+        children = [
+            f"{branch}{text.one_line(f.name, 30)}  {f.status} · {views.spend(f.usage)}"
+            for branch, f in rows[:_MAX_FRAMES]
+        ]
+        more = len(rows) - len(children)
+        return {
+            "line": text.telling_line(code, _WIDEST),
+            "facts": " · ".join(filter(None, facts)),
+            "children": children + [f"and {more} more; see /stack"] * bool(more),
+        }
+
+    async def interrupt(self) -> None:
+        self._session.interrupt()
+
+    async def command(self, line: str, width: int | None, idle: bool) -> Json:
+        command, arguments = commands.find(line)
+        if command.changes_session and not idle:
+            raise UsageError(f"/{command.name} must wait for the turn to end; Esc ends it")
+        assert self._desk
+        self._desk.width = width
+        said = await command(self._desk, arguments)
+        mark = {"session": self._session.name, "cell": self._session._store.field("cell")}
+        return {"text": said, "mark": mark if command.changes_session else None}
+
+    async def follow(self, mark: Json | None) -> None:
+        """pi has moved to another point in its conversation."""
+        cell = mark["cell"] if mark else 0
+        if cell != await self._session._look(lambda store: store.field("cell")):
+            await self._session.rewind(cell)
+
+    async def close(self) -> None:
+        if self._desk and not self._session._closed:
+            store = self._session._store
+            used = store.cells.highest or store.transcript.head or store.history.names()
+            await self._session.close()
+            if not used:
+                upkeep.remove(store.root, store.name)
+
+
+def _settings(root: StateRoot) -> Settings:
+    depth = os.environ.get("PI_RLM_MAX_DEPTH", "").strip()
+    if depth and not depth.isdecimal():
+        raise UsageError(f"PI_RLM_MAX_DEPTH should be a whole number, not {depth!r}")
+    model = os.environ.get("PI_RLM_SUBAGENT_MODEL", "").strip()
+    given = {"max_depth": depth or None, "subagent_model": model or None}
+    # The model is pi's, which a cluster's workers could not reach.
+    return dataclasses.replace(
+        load_settings(root.path, given, trust=False), model=None, cluster=None
+    )
+
+
+def _facts(code: str, result: CellResult) -> list[str]:
+    printed = len((result.stdout + result.stderr + (result.result or "")).splitlines())
+    return [f"{len(code.splitlines())}↑ {printed:,}↓", text.duration(result.duration)]
+
+
+def _why(result: CellResult) -> str:
+    if result.status == "error" and result.error:
+        return f"{result.error.type}: {result.error.message}"
+    return "" if result.status == "ok" else result.status
+
+
+async def serve() -> None:
+    peer = Peer()
+    host = _Host(peer)
+    handlers: dict[str, Handler] = {
+        "start": host.start,
+        "execute": host.execute,
+        "interrupt": host.interrupt,
+        "command": host.command,
+        "follow": host.follow,
+    }
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(tool.close_on_signal, host.close)
+        try:
+            await peer.listen(handlers, tasks)
+        finally:
+            await tool.close_or_say_why(host.close)
+        tasks.cancel_scope.cancel()

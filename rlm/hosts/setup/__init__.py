@@ -1,0 +1,30 @@
+"""`rlm setup HOST`: one table of hosts, each of which says what files it would change."""
+
+from collections.abc import Callable
+
+from rlm.hosts.setup import mcp_clients, pi
+from rlm.hosts.setup.edits import Edit, Request
+from rlm_namespace.errors import UsageError
+
+HOSTS: dict[str, Callable[[Request], list[Edit]]] = {
+    "claude": mcp_clients.claude,
+    "codex": mcp_clients.codex,
+    "opencode": mcp_clients.opencode,
+    "pi": pi.extension,
+}
+
+
+def set_up(host: str, *, everywhere: bool, dry_run: bool, remove: bool) -> str:
+    """Returns what to tell the user."""
+    if host not in HOSTS:
+        raise UsageError(f"there is no host {host!r}; choose one of {', '.join(HOSTS)}")
+    edits = HOSTS[host](Request(everywhere, remove))
+    changes = [edit for edit in edits if edit.new != edit.old]
+    where = ", ".join(str(edit.path) for edit in changes or edits)
+    if not changes:
+        return f"rlm is {'not' if remove else 'already'} in {where}; nothing changed."
+    if dry_run:
+        return "\n".join(edit.diff() for edit in changes)
+    for edit in changes:
+        edit.apply()
+    return f"{'Removed rlm from' if remove else 'Added rlm to'} {where}."

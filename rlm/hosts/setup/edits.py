@@ -1,0 +1,73 @@
+"""Changes to another program's files, which are worked out in full before any is made."""
+
+import contextlib
+import difflib
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlm_namespace.errors import RLMError, UsageError
+
+
+@dataclass(frozen=True)
+class Request:
+    everywhere: bool
+    remove: bool
+
+
+@dataclass(frozen=True)
+class Edit:
+    """`None` stands for no file."""
+
+    path: Path
+    old: str | None
+    new: str | None
+
+    def diff(self) -> str:
+        old, new = ((side or "").splitlines() for side in (self.old, self.new))
+        # No context: the lines around ours may hold another server's key.
+        lines = difflib.unified_diff(old, new, str(self.path), str(self.path), n=0, lineterm="")
+        return "\n".join(lines)
+
+    def apply(self) -> None:
+        try:
+            if self.new is None:
+                self.path.unlink()
+            else:
+                _replace(self.path.resolve(), self.new.encode())  # Dotfiles are often links.
+        except OSError as error:
+            raise RLMError(f"cannot write {self.path}: {error.strerror}") from None
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """A full disk or a kill must not leave half a config."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open("xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                path.open("r+b").close()  # A rename would get round a read-only file.
+                shutil.copymode(path, draft)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(path: Path) -> str | None:
+    """With its line ends and byte-order mark as they are."""
+    try:
+        return path.read_bytes().decode()
+    except FileNotFoundError:
+        return None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
+def folder(variable: str, default: str) -> Path:
+    return Path(os.environ.get(variable) or default).expanduser()

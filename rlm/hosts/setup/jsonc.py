@@ -1,0 +1,90 @@
+"""Adds and removes a server in JSON with comments, leaving every other byte alone."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+_STRING = r'"(?:[^"\\]|\\.)*+"'
+_COMMENT = r"//[^\r\n]*|/\*[\s\S]*?\*/"
+_GAP = re.compile(r"[\s,:]*")
+_DECODER = json.JSONDecoder()
+
+
+class _Member(NamedTuple):
+    name: str
+    start: int
+    value: int
+    end: int
+
+
+def _blank(pattern: str, text: str) -> str:
+    """Spaces take the place of what goes, so that every offset and line number still holds."""
+
+    def spaces(found: re.Match[str]) -> str:
+        return found[1] or re.sub(r"[^\r\n]", " ", found[0])
+
+    return re.sub(f"({_STRING})|{pattern}", spaces, text)
+
+
+def parse(text: str) -> Any:
+    plain = _blank(r",(?=\s*[]}])", _blank(_COMMENT, text))
+    return json.loads(plain) if plain.strip() else {}
+
+
+def _members(plain: str, brace: int) -> Iterator[_Member]:
+    def skip(position: int) -> int:
+        gap = _GAP.match(plain, position)
+        return gap.end() if gap else position
+
+    plain, end = _blank(r",(?=\s*[]}])", plain), brace + 1
+    while plain[start := skip(end)] != "}":
+        name, end = _DECODER.raw_decode(plain, start)
+        _, end = _DECODER.raw_decode(plain, value := skip(end))
+        yield _Member(name, start, value, end)
+
+
+def _find(plain: str, brace: int, name: str) -> _Member | None:
+    return {member.name: member for member in _members(plain, brace)}.get(name)
+
+
+def add(text: str, section: str, name: str, entry: dict[str, Any], newline: str) -> str:
+    """The new member goes first, where no existing line needs a comma."""
+    if not _blank(_COMMENT, text).strip():
+        text += newline * (text[-1:] not in ("", "\n")) + "{}" + newline
+    plain = _blank(_COMMENT, text)
+    brace, depth = plain.index("{"), 1
+    if found := _find(plain, brace, section):
+        brace, depth = found.value, 2
+    else:
+        name, entry = section, {name: entry}
+    indented = re.search(r'^[ \t]+(?=")', plain, re.MULTILINE)
+    unit = indented[0] if indented else "  "
+    member = f"\n{json.dumps(name)}: {json.dumps(entry, indent=unit, ensure_ascii=False)}"
+    member = member.replace("\n", newline + unit * depth)
+    inside = plain[brace + 1 :]
+    if not inside.lstrip().startswith("}"):
+        member += ","
+    elif inside.startswith("}"):
+        member += newline + unit * (depth - 1)
+    # A comment beside the brace stays beside it.
+    beside = re.compile(r"[ \t]*(//[^\r\n]*)?(?=\r?\n)").match(text, brace + 1)
+    at = beside.end() if beside else brace + 1
+    return text[:at] + member + text[at:]
+
+
+def remove(text: str, section: str, name: str) -> str:
+    plain = _blank(_COMMENT, text)
+    servers = _find(plain, plain.index("{"), section)
+    if not servers or not (member := _find(plain, servers.value, name)):
+        return text
+    start, end = member.start, member.end
+    before = text[:start].rstrip(" \t")
+    if before.endswith("\n") and not re.match(r",?[ \t]*[^\s,]", text[end:]):
+        start = len(before.removesuffix("\n").removesuffix("\r"))
+    if plain[end:].lstrip().startswith(","):
+        comma = plain.index(",", end)
+        return text[:start] + text[end:comma] + text[comma + 1 :]
+    if (head := plain[:start].rstrip()).endswith(","):
+        return text[: len(head) - 1] + text[len(head) : start] + text[end:]
+    return text[:start] + text[end:]

@@ -1,0 +1,74 @@
+"""`execute`, for hosts whose own agent calls it."""
+
+import dataclasses
+import os
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+
+import anyio
+
+from rlm.api.asynchronous import AsyncSession
+from rlm_kernel.results import CellResult
+from rlm_namespace.errors import RLMError
+
+_TICK = 0.1
+_QUIET_TICKS = 10
+_MAX_PIECE = 4000
+
+Report = Callable[[str, str], Awaitable[None]]
+"""Takes the output since the last report, and the latest line of progress."""
+
+
+async def execute(
+    session: AsyncSession, code: str, timeout: float | None, report: Report
+) -> CellResult:
+    """Reports come at a bounded rate, and also from a silent cell, lest a client give it up."""
+    output = progress = ""
+
+    def collect(stream: str, text: str) -> None:
+        nonlocal output, progress
+        if stream == "progress":
+            progress = text
+        else:
+            output = (output + text)[-_MAX_PIECE:]
+
+    async def keep_reporting() -> None:
+        nonlocal output
+        while True:
+            for _ in range(_QUIET_TICKS):
+                await anyio.sleep(_TICK)
+                if output:
+                    break
+            piece, output = output, ""
+            await report(piece, progress)
+
+    result: CellResult | RLMError
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(keep_reporting)
+        try:
+            result = await session.execute(code, timeout=timeout, on_output=collect)
+        except RLMError as error:  # Raised inside a task group, it would come out wrapped.
+            result = error
+        tasks.cancel_scope.cancel()
+    if isinstance(result, RLMError):
+        raise result
+    notes = [f"[{note}]" for note in await session._writable.link("news")]
+    return dataclasses.replace(result, text="\n\n".join([result.text, *notes]))
+
+
+async def close_on_signal(close: Callable[[], Awaitable[None]]) -> None:
+    """Save and exit. Unwinding would wait for ever on the thread that reads stdin."""
+    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
+        await anext(signals)
+        await close_or_say_why(close)
+        os._exit(130)
+
+
+async def close_or_say_why(close: Callable[[], Awaitable[None]]) -> None:
+    """The client has gone by now, so only stderr is left to tell of a failed save."""
+    with anyio.CancelScope(shield=True):
+        try:
+            await close()
+        except RLMError as error:
+            print(f"rlm: {error}", file=sys.stderr, flush=True)
