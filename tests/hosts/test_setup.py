@@ -22,6 +22,7 @@ CONFIGS = {
 }
 SAVED_AS = {
     "plain": lambda text: text,
+    "no final newline": str.rstrip,
     "windows": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
 }
 
@@ -81,6 +82,14 @@ def test_strict_json_stays_strict(project, text):
     assert json.loads(path.read_text())["mcpServers"]["rlm"]["command"] == sys.executable
     setup("claude", remove=True)
     assert json.loads(path.read_text()) == {"mcpServers": {}} | json.loads(text or "{}")
+
+
+def test_minified_json_comes_back_as_it_was(project):
+    path = write(project, "claude", text := '{"mcpServers":{"a":{}}}')
+    setup("claude")
+    assert "\n" not in path.read_text()
+    setup("claude", remove=True)
+    assert path.read_text() == text
 
 
 def test_an_entry_that_the_user_wrote_is_kept_and_can_be_removed(project):

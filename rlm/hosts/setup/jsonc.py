@@ -58,11 +58,14 @@ def add(text: str, section: str, name: str, entry: dict[str, Any], newline: str)
         brace, depth = found.value, 2
     else:
         name, entry = section, {name: entry}
+    inside = plain[brace + 1 :]
+    if re.match(r'[ \t]*"', inside):  # An object on one line stays on one line.
+        member = json.dumps({name: entry}, ensure_ascii=False)[1:-1]
+        return f"{text[: brace + 1]}{member},{text[brace + 1 :]}"
     indented = re.search(r'^[ \t]+(?=")', plain, re.MULTILINE)
     unit = indented[0] if indented else "  "
     member = f"\n{json.dumps(name)}: {json.dumps(entry, indent=unit, ensure_ascii=False)}"
     member = member.replace("\n", newline + unit * depth)
-    inside = plain[brace + 1 :]
     if not inside.lstrip().startswith("}"):
         member += ","
     elif inside.startswith("}"):

@@ -10,7 +10,10 @@ parse = tomllib.loads
 
 def add(text: str, section: str, name: str, entry: dict[str, Any], newline: str) -> str:
     pairs = (f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in entry.items())
-    return text + newline * bool(text) + newline.join([f"[{section}.{name}]", *pairs, ""])
+    table = newline.join([f"[{section}.{name}]", *pairs])
+    if text and not text.endswith("\n"):
+        return text + 2 * newline + table
+    return text + newline * bool(text) + table + newline
 
 
 def remove(text: str, section: str, name: str) -> str:
@@ -24,4 +27,5 @@ def remove(text: str, section: str, name: str) -> str:
                 kept.pop()
         if not inside or line.lstrip()[:1] in ("", "#"):
             kept.append(line)
-    return "".join(kept)
+    rest = "".join(kept)
+    return rest if text.endswith("\n") else rest.removesuffix("\n").removesuffix("\r")
