@@ -42,7 +42,7 @@ class _Host:
         """`mark` is the last session and cell that pi's conversation has seen."""
         cwd, name = Path.cwd(), f"pi-{id}"
         root = StateRoot.locate(None, cwd)
-        options = Options(cwd, _settings(root), (), False, self._models)
+        options = Options(cwd, _settings(root), (), trust=False, lender=self._models)
         warning = ""
         if mark and not root.has(name):
             try:
