@@ -40,16 +40,12 @@ class Live:
             store, options, seat, self.models, lambda text: self.evaluator.progress(text)
         )
 
-        def output(cell: int) -> str:
-            """The full output of an earlier cell, of which you may have seen only a part."""
-            return store.output(cell)
-
         tape = options.playback or Recorder(store.database)
         hidden = {
             f"_{name}": function if name == "answer" else tape.wrap(name, function)
             for name, function in self.delegation.functions(store.folder / OUTBOX).items()
         }
-        ours = Mount("rlm", {"output": output} | hidden)
+        ours = Mount("rlm", {"_output": store.output} | hidden)
         mounts = self.mounts = (*BUILT_IN, ours, *options.mounts)
         blueprint = Blueprint(
             cwd=options.cwd,

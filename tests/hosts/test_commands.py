@@ -132,3 +132,10 @@ def test_sigterm_stops_a_scripts_background_job_whose_streams_are_closed():
     wait = "until [ -e started ]; do sleep 0.05; done"
     done = shell(f'RLM exec "{code}" <&- >&- & {wait}; kill $!; wait $!')
     assert (done.returncode, done.stderr) == (130, "")
+
+
+def test_setup_jupyter_installs_and_removes_the_kernelspec(project, monkeypatch):
+    monkeypatch.setenv("JUPYTER_DATA_DIR", str(project))
+    for flags, installed in ((["--dry-run"], False), ([], True), (["--remove"], False)):
+        assert cli("setup", "jupyter", *flags).returncode == 0
+        assert (project / "kernels/rlm/kernel.json").exists() == installed

@@ -17,6 +17,11 @@ def variable(binding: Binding, state: str, failure: str = "") -> Variable:
 class SessionTools:
     def __init__(self, runtime: Runtime) -> None:
         self._namespace = runtime.namespace
+        self._call = runtime.call
+
+    def output(self, cell: int) -> str:
+        """The full output of an earlier cell, of which you may have seen only a part."""
+        return str(self._call("rlm._output", cell))
 
     def vars(self) -> list[Variable]:
         """Every variable's .name, .type, .size, .preview and .state, without loading any."""

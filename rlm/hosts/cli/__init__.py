@@ -9,6 +9,7 @@ from types import FrameType
 import typer
 
 from rlm.hosts.cli import history, interactive, notebooks, replay, running, upkeep
+from rlm.hosts.cli.hosting import mcp, setup
 from rlm.hosts.cli.options import Exit
 from rlm_namespace.errors import RLMError, UsageError
 
@@ -25,6 +26,7 @@ for _command in (
     replay.replay,
     *(notebooks.export, notebooks.notebook),
     *(upkeep.verify, upkeep.gc, upkeep.rm),
+    *(mcp, setup),
 ):
     app.command(_command.__name__.rstrip("_"))(_command)
 
