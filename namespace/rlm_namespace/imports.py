@@ -13,6 +13,8 @@ from typing import Any
 
 from rlm_namespace.reducers.singletons import is_library
 
+_callbacks: dict[str, list[Callable[[ModuleType], object]]] = {}
+
 
 class Imports:
     """Also the last finder on `sys.meta_path`, for modules that `sys.path` no longer leads to."""
@@ -66,6 +68,10 @@ def after_import(name: str, callback: Callable[[ModuleType], object]) -> None:
     if name in sys.modules:
         callback(sys.modules[name])
         return
+    if waiting := _callbacks.get(name):  # A second finder would hide the first.
+        waiting.append(callback)
+        return
+    _callbacks[name] = [callback]
 
     class Finder:
         def find_spec(self, wanted: str, path: Any = None, target: object = None) -> Any:
@@ -77,7 +83,8 @@ def after_import(name: str, callback: Callable[[ModuleType], object]) -> None:
             def execute_and_call_back(module: ModuleType) -> None:
                 execute(module)
                 sys.meta_path.remove(self)
-                callback(module)
+                for waiting in _callbacks.pop(name):
+                    waiting(module)
 
             spec.loader.exec_module = execute_and_call_back
             return spec

@@ -56,7 +56,7 @@ class Agent:
         """With no task, carry on from wherever the conversation stopped."""
         await self._begin(task, notes)
         steps = faults = 0
-        while not (stop := await self._answer()):
+        while not (stop := await self._answer(emit)):
             if steps == max_steps:
                 return Stop("halted", f"it reached the limit of {max_steps} steps")
             try:
@@ -101,9 +101,10 @@ class Agent:
         if task or notes or last.role == "assistant":
             await conversation.add("user", task or "", notes=notes or [_CUT_OFF] * (not task))
 
-    async def _answer(self) -> Stop | None:
+    async def _answer(self, emit: OnEvent) -> Stop | None:
         """The answer that ends the turn, unless a parent has more to say."""
         if sent := await self._link("messages"):
+            emit({"type": "steered"})
             await self._conversation.close_open_calls()
             await self._conversation.add("user", "\n\n".join(sent), notes=[])
         return self._last_answer()

@@ -53,6 +53,11 @@ async def replay(
         for row in rows:
             on_cell(row)
             if differences := await _again(original, row, fork._writable.evaluator):
+                # The user never chose this fork, so `-c` must not take it for the last used.
+                await fork.flush()
+                fork._store.database.query(
+                    "UPDATE session SET used = ?", original.field("used") - 1
+                )
                 return Divergence(row.number, differences, name)
     upkeep.remove(original.root, name)
     return None
@@ -95,7 +100,11 @@ def _text_differences(what: str, old: object, new: object) -> Iterator[str]:
 
 def _variable_differences(old: Records, new: Records) -> Iterator[str]:
     was, now = _summaries(old), _summaries(new)
-    for name in sorted(was.keys() | now.keys()):
+    # What a restart cost the original, the replay still has.
+    lost = {
+        name for records in (old, new) for name, b in reports.bindings_in(records).items() if b.lost
+    }
+    for name in sorted((was.keys() ^ now.keys()) | (was.keys() - lost)):
         if was.get(name) != now.get(name):
             yield f"{name}: {was.get(name, 'unbound')} → {now.get(name, 'unbound')}"
 

@@ -2,7 +2,7 @@
 
 import difflib
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 
 from rlm.api.asynchronous import AsyncSession
@@ -18,6 +18,8 @@ class Desk:
     session: AsyncSession
     """A command may close it, and put another here."""
     width: int | None = None
+    without: Collection[str] = ()
+    """Commands that this host does not offer."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ def find(line: str) -> tuple[Command, str]:
 @command("help")
 async def _help(desk: Desk) -> str:
     """List the commands."""
-    rows = [(one.usage, one.summary) for one in COMMANDS.values()]
+    rows = [(one.usage, one.summary) for one in COMMANDS.values() if one.name not in desk.without]
     return text.table(("COMMAND", "JOB"), rows, desk.width)
 
 
@@ -121,6 +123,8 @@ async def _rewind(desk: Desk, cell: int) -> str:
 async def _fork(desk: Desk, name: str = "", cell: int | None = None) -> str:
     """Go on in a copy of this session."""
     old = desk.session
+    if name.isdecimal() and cell is None:
+        name, cell = "", int(name)
     if any(child.status in ("queued", "running") for child in await old.children()):
         raise UsageError("children are still at work here; wait for them, or cancel them")
     desk.session = await old.fork(name or fresh_name(), at=cell)

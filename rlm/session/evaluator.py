@@ -41,7 +41,8 @@ class Evaluator:
         self._turns = Turns(store.name, tasks)
         self.exclusively = self._turns.exclusively
         self._kernel: Kernel | None = None
-        self._clocks: list[Clock] = []
+        self._clocks: dict[Clock, bool] = {}
+        """Of running and waiting cells, with whether each is a visitor's."""
         self._on_output: OnOutput | None = None
         self._last: Row | None = None
         """The cell that a further save amends."""
@@ -68,10 +69,11 @@ class Evaluator:
         on_output: OnOutput | None = None,
         call: str = "",
         on_display: OnDisplay | None = None,
+        visiting: bool = False,
     ) -> CellResult:
         outcomes.check_cell(code, timeout)
         clock = Clock(DEFAULT_TIMEOUT if timeout is None else timeout)
-        self._clocks.append(clock)
+        self._clocks[clock] = visiting
         try:
             run = partial(self._run, code, clock, on_output, call, on_display)
             return await self._turns.take(run)
@@ -79,10 +81,10 @@ class Evaluator:
             clock.interrupt()
             raise
         finally:
-            self._clocks.remove(clock)
+            del self._clocks[clock]
 
     def interrupt(self) -> None:
-        for clock in self._clocks[:1]:
+        for clock in [clock for clock, visiting in self._clocks.items() if not visiting][:1]:
             clock.interrupt()
 
     def progress(self, text: str) -> None:
@@ -124,7 +126,9 @@ class Evaluator:
         capture.on_display = on_display
         started = time.perf_counter()
         self._on_output = on_output
-        outcome = await kernel.execute(code, capture, clock)
+        outcome = Outcome("cancelled", failures=self.failures)  # If so while it waited its turn.
+        if not clock.interrupted:
+            outcome = await kernel.execute(code, capture, clock)
         self._on_output = None
         capture.notices += self._new_failures(outcome) + outcomes.explain(outcome, clock)
         result = outcomes.result_of(outcome, capture, time.perf_counter() - started)
@@ -299,7 +303,8 @@ class Evaluator:
     async def close(self) -> None:
         """Stop the running cell, refuse the waiting ones, save, and end the kernel."""
         self._turns.closed = True
-        self.interrupt()
+        for clock in self._clocks:
+            clock.interrupt()
         async with self._turns.lock:
             try:
                 await self.settle(sweep=True)

@@ -68,6 +68,7 @@ async def _receive_visitor(
                         math.inf,
                         forward("output"),
                         on_display=forward("display"),
+                        visiting=True,
                     )
                     value = (
                         result.cell,

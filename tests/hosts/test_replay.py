@@ -45,6 +45,7 @@ def test_it_names_the_first_cell_that_differs_once_an_input_has_changed(recorded
     found = json.loads(done.stdout)["divergence"]
     assert (done.returncode, found["cell"]) == (1, 7)
     assert found["differences"] == ["prices: ['3', '4'] (list) → ['3', '5'] (list)"]
+    assert json.loads(cli("sessions", "--json").stdout)[0]["name"] == "test"
     assert cli("exec", "-s", found["fork"], "prices").stdout == "['3', '5']\n"
     assert [replay(*flags).returncode for flags in (["--to", 4], ["--from", 8])] == [0, 0]
 
@@ -66,3 +67,9 @@ def test_it_asks_before_repeating_side_effects(session):
     done = cli("replay", "-s", "test")
     assert (done.returncode, "--yes" in done.stderr) == (2, True)
     assert Path("marks").read_text() == "x"
+
+
+def test_a_value_that_a_restart_lost_is_no_difference(session, resume):
+    run(session, "stream = (n for n in [1])")
+    run(resume(session), "stream;", "1")
+    assert replay().returncode == 0

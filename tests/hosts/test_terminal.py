@@ -11,6 +11,7 @@ from rich.cells import cell_len
 
 from rlm.hosts import text
 from rlm.hosts.terminal import editing, layout
+from rlm.hosts.terminal.screen import Screen
 from rlm_subagents.usage import Usage
 from tests.model_server import cell
 from tests.support import RLM, cli, wait_until
@@ -168,3 +169,9 @@ def test_tables_and_the_status_line_fit(width):
 def test_a_path_is_a_task_and_a_pasted_prompt_is_a_cell():
     assert not editing.is_command("/etc/hosts is wrong")
     assert editing.code_in(">>> if a:\n...     b\n>>> c") == "if a:\n    b\nc"
+
+
+def test_angle_brackets_in_an_answer_stay_text():
+    shown = Screen(print, lambda: 60).render(layout.markdown("List<int>\n\n<div>\nblock\n</div>"))
+    assert "List<int>" in shown
+    assert "block" in shown

@@ -35,7 +35,7 @@ class Tools:
             if (size := file.stat().st_size) > _MAX_IMAGE:
                 raise ValueError(f"{file} has {size:,} bytes, and models take images up to 5 MiB")
             image = f"image/{kind.lastgroup}", file.read_bytes()
-            self._runtime.call("_show", "", [image])
+            self._runtime.call("_show", "", [image], "")
             return f"[image {file}, {size:,} bytes]"
         if offset < 0 or (limit is not None and limit < 1):
             raise ValueError("`offset` is a line number from 1, and `limit` is at least 1")

@@ -51,7 +51,7 @@ class _Host:
             except UsageError as error:
                 warning = f"The kernel starts with no variables: {error}"
         session = await AsyncSession._start(root, name, options, create=True, trust=False)
-        self._desk = commands.Desk(session)
+        self._desk = commands.Desk(session, without=_PIS_OWN)
         return {
             "prompt": system_prompt(session._writable.mounts, cwd),
             "commands": {n: c.summary for n, c in commands.COMMANDS.items() if n not in _PIS_OWN},

@@ -133,6 +133,8 @@ class Terminal:
 
     def _stop(self, event: KeyPressEvent) -> None:
         if self._working:
+            for line in (*self._desk.session._tree.member.inbox, *self._waiting):
+                self._screen.remark(f"Not sent: {line}", "yellow")
             self._waiting.clear()
             self._desk.session._tree.member.inbox.clear()
             self._desk.session.interrupt()
@@ -159,6 +161,8 @@ class Terminal:
             self._desk.session._tree.member.inbox.append(line)
         else:
             self._waiting.append(line)
+            if self._screen.busy:
+                self._screen.remark(f"Waiting: {line}")
             if not self._working:
                 self._working = True
                 self._tasks.start_soon(self._work)

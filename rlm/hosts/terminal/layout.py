@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from markdown_it import MarkdownIt
 from rich.cells import cell_len
 from rich.console import Group, RenderableType
 from rich.markdown import Markdown
@@ -27,10 +28,14 @@ _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _FENCE = re.compile(r"^ {0,3}(```|~~~)", re.MULTILINE)
 _THEME = "ansi_dark"
 _MAX_FRAMES = 8
+# rich's own would take `List<int>` for HTML, and drop it.
+_PARSER = MarkdownIt(options_update={"html": False}).enable(["strikethrough", "table"])
 
 
 def markdown(source: str) -> Markdown:
-    return Markdown(text.inert(source), code_theme=_THEME, hyperlinks=False)
+    shown = Markdown("", code_theme=_THEME, hyperlinks=False)
+    shown.parsed = _PARSER.parse(text.inert(source))
+    return shown
 
 
 def split_finished(source: str) -> tuple[str, str]:

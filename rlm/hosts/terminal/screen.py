@@ -57,6 +57,8 @@ class Screen:
             case "text":
                 finished, self._reply = layout.split_finished(self._reply + event["text"])
                 self._show_markdown(finished)
+            case "steered":
+                self.end_reply()
             case "execute":
                 self.begin_cell(event["code"])
             case "output":

@@ -59,3 +59,18 @@ def test_an_interrupt_stops_its_cell_and_the_end_of_the_session_is_a_message(ses
     session.close()
     wait_until(lambda: "not running" in execute("1")[0].get("evalue", ""))
     assert "not running" in cli("notebook", "-s", "test", "--attach").stderr
+
+
+def test_the_sessions_own_interrupt_spares_the_visitors_cell(session, attached):
+    execute, _ = attached
+    slow = "import os, time; open('started', 'w')\nwhile not os.path.exists('go'): time.sleep(0.01)"
+    with ThreadPoolExecutor(2) as pool:
+        visiting = pool.submit(execute, slow)
+        wait_until(Path("started").exists, 60)
+        own = pool.submit(session.execute, "open('ran', 'w')")
+        wait_until(lambda: len(session._session._live.evaluator._clocks) == 2)
+        session.interrupt()
+        session.log()  # By its answer, the session has heard of the interrupt.
+        Path("go").touch()
+    assert (visiting.result()[0]["status"], own.result().status) == ("ok", "cancelled")
+    assert not Path("ran").exists()
