@@ -175,3 +175,8 @@ def test_angle_brackets_in_an_answer_stay_text():
     shown = Screen(print, lambda: 60).render(layout.markdown("List<int>\n\n<div>\nblock\n</div>"))
     assert "List<int>" in shown
     assert "block" in shown
+
+
+def test_a_long_word_in_a_table_wraps():
+    table = f"|path|size|\n|-|-|\n|{'z' * 90}|1|"
+    assert Screen(print, lambda: 40).render(layout.markdown(table)).count("z") == 91

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from markdown_it import MarkdownIt
 from rich.cells import cell_len
-from rich.console import Group, RenderableType
-from rich.markdown import Markdown
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.markdown import Markdown, TableElement
 from rich.padding import Padding
 from rich.syntax import Syntax
 from rich.text import Text
@@ -32,8 +32,19 @@ _MAX_FRAMES = 8
 _PARSER = MarkdownIt(options_update={"html": False}).enable(["strikethrough", "table"])
 
 
+class _Table(TableElement):
+    """A long path in a narrow column wraps, where rich would cut it."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for table in super().__rich_console__(console, options):
+            for column in getattr(table, "columns", ()):
+                column.overflow = "fold"
+            yield table
+
+
 def markdown(source: str) -> Markdown:
     shown = Markdown("", code_theme=_THEME, hyperlinks=False)
+    vars(shown)["elements"] = Markdown.elements | {"table_open": _Table}
     shown.parsed = _PARSER.parse(text.inert(source))
     return shown
 
