@@ -1,7 +1,10 @@
+from dataclasses import dataclass, field
+
 import pytest
 
 import rlm
-from rlm.settings import Settings, config_dir, load_settings
+from rlm.config import config_dir, option
+from rlm.settings import Settings, load_settings
 
 
 @pytest.fixture
@@ -44,3 +47,42 @@ def test_a_projects_config_needs_trust_to_send_keys_anywhere(load, project, line
     with pytest.raises(rlm.UntrustedError, match="--trust"):
         load()
     assert load(trust=True) != Settings()
+
+
+@dataclass(frozen=True)
+class Inner:
+    size: int = option(1, gt=0, alias="theSize")
+    command: str | None = option(None, trust=True)
+
+
+@dataclass(frozen=True)
+class Outer:
+    inner: Inner = field(default_factory=Inner)
+    paths: dict[str, str] = field(default_factory=dict)
+
+
+def test_nested_tables_merge_field_by_field(load, project, monkeypatch):
+    user, ours = config_dir() / "config.toml", project / "config.toml"
+    user.write_text('[goal]\npaths = {a = "1", b = "2"}\ninner = {command = "make", size = 2}')
+    ours.write_text('[goal]\npaths = {b = "3"}\ninner.theSize = 4')
+    table = load().goal
+    assert table.read(Outer) == Outer(Inner(4, "make"), {"a": "1", "b": "3"})
+    assert table.sources(Outer)["inner.size"] == str(ours)
+    monkeypatch.setenv("RLM_GOAL_INNER_SIZE", "5")
+    assert table.read(Outer).inner.size == 5
+    assert load(goal={"inner": {"size": 6}}).goal.read(Outer).inner == Inner(6, "make")
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("goal = 3", "goal cannot be 3 in .*should be a table"),
+        ("goal.inner.sise = 3", "no setting 'goal.inner.sise'. Did you mean size"),
+        ("goal.inner.size = true", "goal.inner.size cannot be True"),
+        ("goal.inner.command = 'x'", "sets goal.inner.command.*--trust"),
+    ],
+)
+def test_a_bad_nested_value_is_named(load, project, text, message):
+    (project / "config.toml").write_text(text)
+    with pytest.raises(rlm.RLMError, match=message):
+        load().goal.read(Outer)

@@ -5,7 +5,7 @@ from that declaration.
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -41,7 +41,12 @@ class Mount:
     host: Mapping[str, AnyFunction] = field(default_factory=dict)
     """Run in the host. Those that begin with an underscore serve the guest half alone."""
     guest: Callable[[Runtime], object] | None = None
-    """A class that the kernel imports and instantiates. Its public methods run there."""
+    """A class that the kernel imports and instantiates. Its public methods run there, and
+    the classes that it holds, such as its errors, are offered beside them."""
+    featured: Collection[str] | None = None
+    """The functions that the prompt gives in full. It only names the others."""
+    lesson: str = ""
+    """What the prompt says of when to use it."""
 
     def path(self, function_name: str) -> str:
         return f"{self.name}.{function_name}" if self.name else function_name

@@ -25,8 +25,6 @@ class Conversation:
             self.messages = self._store.transcript.read()
 
     async def add(self, role: Role, text: str, cell: int = 0, **data: Any) -> Message:
-        # A lone surrogate, as from a file name that is not UTF-8, could be neither stored nor sent.
-        text = text.encode(errors="replace").decode()
         message = await offload(self._store.transcript.append, role, text, data, cell)
         self.messages.append(message)
         return message

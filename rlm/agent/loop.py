@@ -1,13 +1,11 @@
 """The agent: ask the model, run its cells, and go on until it answers."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import anyio
 
-from rlm.agent import prompt
 from rlm.agent.answer import Status
 from rlm.agent.conversation import Conversation, call_key
 from rlm.agent.events import OnEvent, cell_event
@@ -18,7 +16,6 @@ from rlm.agent.replies import BadCall, Call, Reply
 from rlm.session import parcels
 from rlm.session.evaluator import Evaluator
 from rlm.session.transcript import Message
-from rlm_kernel.mounts import Mount
 from rlm_namespace.errors import UsageError
 from rlm_subagents.errors import BudgetError, ModelError
 from rlm_subagents.link import Link
@@ -39,14 +36,19 @@ class Stop(NamedTuple):
 
 class Agent:
     def __init__(
-        self, evaluator: Evaluator, models: Models, link: Link, mounts: Sequence[Mount], cwd: Path
+        self,
+        evaluator: Evaluator,
+        models: Models,
+        link: Link,
+        news: News,
+        system_prompt: Callable[[], str],
     ) -> None:
         self._evaluator = evaluator
         self._models = models
         self._link = link
-        self._system_prompt = partial(prompt.system_prompt, mounts, cwd)
+        self._system_prompt = system_prompt
         self._conversation = Conversation(evaluator.store)
-        self._news = News(evaluator, link, mounts)
+        self._news = news
         self._scope = anyio.CancelScope()
         self.interrupted = False
 

@@ -1,6 +1,6 @@
 """What changed behind the model's back. It arrives in messages, so that the prompt stays put."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from rlm.agent import prompt
 from rlm.session import reports
@@ -11,10 +11,14 @@ from rlm_subagents.link import Link
 from rlm_subagents.usage import Usage
 
 _LOW = 0.25
+Briefing = Callable[[Sequence[str]], Awaitable[list[str]]]
 
 
 class News:
-    def __init__(self, evaluator: Evaluator, link: Link, mounts: Sequence[Mount]) -> None:
+    def __init__(
+        self, evaluator: Evaluator, link: Link, mounts: Sequence[Mount], briefing: Briefing
+    ) -> None:
+        self._briefing = briefing
         self._evaluator = evaluator
         self._link = link
         self._mounts = mounts
@@ -31,7 +35,8 @@ class News:
             found = reports.variables_in(evaluator.store.current, evaluator.failures)
             if named := [f"{v.name} ({v.type})" for v in found if v.state != "lost"]:
                 notes.append(f"Variables in the kernel: {reports.listing(named)}.")
-        return notes + await self.after_a_cell()
+        told = [note for message in messages for note in message.data.get("notes", ())]
+        return notes + await self._briefing(told) + await self.after_a_cell()
 
     async def after_a_cell(self) -> list[str]:
         notes: list[str] = await self._link("news")

@@ -11,12 +11,18 @@ from rlm_namespace.errors import UsageError
 _MAX_INSTRUCTIONS = 256 << 10
 
 
-def function_lines(mounts: Iterable[Mount]) -> list[str]:
-    return [
-        f"{path}{brief(signature)}  # {doc}".partition("\n")[0].removesuffix("  # ")
-        for mount in mounts
-        for path, signature, doc in mount.signatures()
-    ]
+def function_lines(mounts: Iterable[Mount]) -> Iterator[str]:
+    for mount in mounts:
+        others = []
+        for path, signature, doc in mount.signatures():
+            if mount.featured is None or path.rpartition(".")[2] in mount.featured:
+                yield f"{path}{brief(signature)}  # {doc}".partition("\n")[0].removesuffix("  # ")
+            else:
+                others.append(path.rpartition(".")[2])
+        if others:
+            yield f"{mount.name}.{{{', '.join(others)}}}"
+        if mount.lesson:
+            yield mount.lesson
 
 
 def system_prompt(mounts: Iterable[Mount], cwd: Path) -> str:

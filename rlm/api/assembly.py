@@ -1,8 +1,9 @@
 """Builds one live session from its parts, and takes it down again."""
 
 import contextlib
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,17 @@ from rlm._exports import EXPORTS
 from rlm.agent.events import OnEvent
 from rlm.agent.loop import Agent, Stop
 from rlm.agent.models import Models
+from rlm.agent.news import News
+from rlm.agent.prompt import system_prompt
 from rlm.agent.providers import Choice
 from rlm.api.delegation import Delegation
-from rlm.api.options import BUILT_IN, Options, Seat
+from rlm.api.mounts import BUILT_IN
+from rlm.api.options import Options, Seat
+from rlm.api.systems.base import System
+from rlm.api.systems.esr import EsrSystem
+from rlm.api.systems.goal import GoalSystem
+from rlm.api.systems.memory import MemorySystem
+from rlm.api.systems.plan import PlanSystem
 from rlm.session.calls import Recorder
 from rlm.session.evaluator import Evaluator
 from rlm.session.writer import Writer
@@ -30,23 +39,18 @@ class Live:
     """A session that is open for writing."""
 
     def __init__(self, store: Writer, options: Options, seat: Seat, tasks: TaskGroup) -> None:
-        self.options = options
+        self.store, self.options, self.seat, self.tasks = store, options, seat, tasks
         self.link = seat.link
         self.talking = anyio.Lock()
         self.models = Models(
             seat.clients, seat.link, seat.limits, options.settings.max_output_tokens
         )
-        self.delegation = Delegation(
-            store, options, seat, self.models, lambda text: self.evaluator.progress(text)
-        )
+        self.delegation = Delegation(self)
+        self.esr, self.memory = EsrSystem(self), MemorySystem(self)
+        self.plan, self.goal = PlanSystem(self), GoalSystem(self)
+        self.systems: Sequence[System] = self.esr, self.memory, self.plan, self.goal
 
-        tape = options.playback or Recorder(store.database)
-        hidden = {
-            f"_{name}": function if name == "answer" else tape.wrap(name, function)
-            for name, function in self.delegation.functions(store.folder / OUTBOX).items()
-        }
-        ours = Mount("rlm", {"_output": store.output} | hidden)
-        mounts = self.mounts = (*BUILT_IN, ours, *options.mounts)
+        mounts = self.mounts = (*BUILT_IN, *self._host_halves(), *options.mounts)
         blueprint = Blueprint(
             cwd=options.cwd,
             chunks=store.root.chunks.folder,
@@ -60,7 +64,29 @@ class Live:
             launch=seat.launch,
         )
         self.evaluator: Evaluator = Evaluator(store, blueprint, tasks)
-        self.agent = Agent(self.evaluator, self.models, seat.link, mounts, options.cwd)
+        news = News(self.evaluator, seat.link, mounts, self.briefing)
+        self.agent = Agent(
+            self.evaluator,
+            self.models,
+            seat.link,
+            news,
+            partial(system_prompt, mounts, options.cwd),
+        )
+
+    def _host_halves(self) -> Iterator[Mount]:
+        store = self.store
+        tape = self.options.playback or Recorder(store.database)
+        hidden = {
+            f"_{name}": function if name == "answer" else tape.wrap(name, function)
+            for name, function in self.delegation.functions(store.folder / OUTBOX).items()
+        }
+        yield Mount("rlm", {"_output": store.output} | hidden)
+        for system in self.systems:
+            owner, functions = system.name, system.functions().items()
+            yield Mount(owner, {f"_{n}": tape.wrap(f"{owner}.{n}", f) for n, f in functions})
+
+    async def briefing(self, told: Sequence[str]) -> list[str]:
+        return [note for system in self.systems for note in await system.briefing(told)]
 
     async def ask(
         self,
@@ -79,7 +105,7 @@ class Live:
         return stop
 
     async def bind(self, values: Mapping[str, Any]) -> None:
-        store = self.evaluator.store
+        store = self.store
         await self.evaluator.bind(
             lambda: Packer(store.root.chunks, store.outbox).send(values, _groups)
         )
@@ -87,7 +113,7 @@ class Live:
     def use_model(self, name: str) -> None:
         choice = self.options.choose(name)
         settings = replace(self.options.settings, model=str(choice), base_url=choice.base_url)
-        self.options = self.delegation.options = replace(self.options, settings=settings)
+        self.options = replace(self.options, settings=settings)
 
     def interrupt(self) -> None:
         self.agent.interrupt()
@@ -117,3 +143,5 @@ async def assemble(store: Writer, options: Options, seat: Seat) -> AsyncIterator
             tasks.cancel_scope.cancel()
             with anyio.CancelScope(shield=True):
                 await live.evaluator.abort()
+                for system in live.systems:
+                    await system.close()

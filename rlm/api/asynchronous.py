@@ -14,7 +14,8 @@ from rlm.agent.events import OnEvent, ignore
 from rlm.api import asking
 from rlm.api.assembly import Live
 from rlm.api.handles import AsyncChild, ScriptPort
-from rlm.api.options import Options, user_mounts
+from rlm.api.mounts import user_mounts
+from rlm.api.options import Options
 from rlm.api.tree import Tree, grow
 from rlm.session import display, reports, values
 from rlm.session.cells import CellRecord
@@ -29,6 +30,7 @@ from rlm_kernel.results import CellResult
 from rlm_kernel.toolbox.records import Variable
 from rlm_namespace.errors import UsageError
 from rlm_subagents import handle
+from rlm_subagents.frames import ACTIVE
 from rlm_subagents.handle import Child
 
 _T = TypeVar("_T")
@@ -168,7 +170,7 @@ class AsyncSession:
             await self._children.wait([child.id for child in given], None)
             if handles is None:
                 await self._tree.registry.wait_for_all()
-        return [child for child in given if child.status not in ("queued", "running")]
+        return [child for child in given if child.status not in ACTIVE]
 
     def interrupt(self) -> None:
         if self._live:
@@ -204,17 +206,17 @@ class AsyncSession:
 
         return Opening(make)
 
-    async def _copy(self, name: str, at: int | None) -> None:
+    async def _copy(self, name: str, at: int | None, message: int | None = None) -> None:
         if self._live is None:
             if not self._trust:
                 self._reader.state(at, signed=True)
-            await offload(self._reader.fork, name, at)
+            await offload(self._reader.fork, name, at, message)
             return
         evaluator = self._writable.evaluator
 
         async def copy() -> None:
             await evaluator.settle(sweep=True)
-            await offload(evaluator.store.fork, name, at)
+            await offload(evaluator.store.fork, name, at, message)
 
         await evaluator.exclusively(copy)
 

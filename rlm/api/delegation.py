@@ -2,14 +2,12 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rlm.agent.models import Models
 from rlm.agent.providers import Choice
-from rlm.api.options import Options, Seat
 from rlm.session import parcels
 from rlm.session.threads import offload
 from rlm.session.transcript import Message
@@ -21,6 +19,9 @@ from rlm_subagents import frames
 from rlm_subagents.errors import ModelError
 from rlm_subagents.fanout import Item, fan_out
 from rlm_subagents.ledger import Ledger
+
+if TYPE_CHECKING:
+    from rlm.api.assembly import Live
 
 _RELAYED = ("frame", "children", "send", "cancel", "resume", "delete", "budget")
 
@@ -34,20 +35,10 @@ def ledger_of(store: Writer) -> Ledger:
 
 
 class Delegation:
-    def __init__(
-        self,
-        store: Writer,
-        options: Options,
-        seat: Seat,
-        models: Models,
-        progress: Callable[[str], object],
-    ) -> None:
-        self._store = store
-        self.options = options
-        self._seat = seat
-        self._models = models
-        self._progress = progress
-        self._ledger = ledger_of(store)
+    def __init__(self, live: "Live") -> None:
+        self._live = live
+        self._store, self._seat, self._models = live.store, live.seat, live.models
+        self._ledger = ledger_of(live.store)
 
     def functions(self, outbox: Path) -> dict[str, AnyFunction]:
         """For a caller whose pickled values wait in `outbox`."""
@@ -73,7 +64,7 @@ class Delegation:
     async def _query(
         self, conversations: Sequence[Sequence[str]], model: str | None, fresh: bool
     ) -> list[Item]:
-        choice, cell = self.options.choose(model, for_child=True), caller.get().cell
+        choice, cell = self._live.options.choose(model, for_child=True), caller.get().cell
         keys = [_key("query", choice, turns) for turns in conversations]
         claimed = self._claim(keys, cell, fresh)
         items = {position: Item(*found) for position, found in claimed.items()}
@@ -89,19 +80,21 @@ class Delegation:
             return Item(self._ledger.add(keys[position], reply.text, cell), reply.text)
 
         def progress(done: int) -> None:
-            self._progress(f"{len(claimed) + done:,} of {len(keys):,} queries")
+            self._live.evaluator.progress(f"{len(claimed) + done:,} of {len(keys):,} queries")
 
         await self._models.afford(choice, ["".join(conversations[p]) for p in missing])
-        items |= await fan_out(missing, ask, self.options.settings.query_concurrency, progress)
+        items |= await fan_out(
+            missing, ask, self._live.options.settings.query_concurrency, progress
+        )
         return [items[position] for position in range(len(keys))]
 
     async def _delegate(
         self, tasks: Sequence[str], model: str | None, fresh: bool
     ) -> list[tuple[int, str]] | None:
         """The journal holds each child's id, so that asking again finds the same child."""
-        if self._seat.depth >= self.options.settings.max_depth:
+        if self._seat.depth >= self._live.options.settings.max_depth:
             return None
-        choice, cell = self.options.choose(model, for_child=True), caller.get().cell
+        choice, cell = self._live.options.choose(model, for_child=True), caller.get().cell
         keys = [_key("child", choice, [task]) for task in tasks]
         claimed = self._claim(keys, cell, fresh)
         if len(tasks) - len(claimed) > 1:
@@ -138,7 +131,7 @@ class Delegation:
         max_cost: float | None,
         records: Sequence[bytes],
     ) -> str:
-        options, seat, store = self.options, self._seat, self._store
+        options, seat, store = self._live.options, self._seat, self._store
         if seat.depth >= options.settings.max_depth:
             raise RLMError(
                 f"children go no deeper than {options.settings.max_depth} (RLM_MAX_DEPTH). Do "
@@ -184,7 +177,7 @@ class Delegation:
 
     async def _value(self, id: str) -> Sequence[bytes]:
         name = (await self._seat.link("frame", id))["value"]
-        signer = None if self.options.trust else self._store.signer
+        signer = None if self._live.options.trust else self._store.signer
         return (await offload(parcels.read, self._store.root.folder(id) / name, signer)).records
 
 

@@ -13,7 +13,8 @@ from rlm.agent.models import Clients
 from rlm.api.assembly import Live, assemble
 from rlm.api.children import run_child, store_opener
 from rlm.api.delegation import ledger_of
-from rlm.api.options import BUILT_IN, Options, Seat
+from rlm.api.mounts import BUILT_IN
+from rlm.api.options import Options, Seat
 from rlm.session import upkeep
 from rlm.session.visits import answer_knocks
 from rlm.session.writer import Writer

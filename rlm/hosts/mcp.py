@@ -16,7 +16,7 @@ from mcp.server.stdio import stdio_server
 from rlm.agent.prompt import function_lines
 from rlm.agent.replies import DESCRIPTION, PARAMETERS, BadCall, Call
 from rlm.api.asynchronous import AsyncSession
-from rlm.api.options import BUILT_IN
+from rlm.api.mounts import BUILT_IN
 from rlm.hosts import text, tool
 from rlm_namespace.errors import RLMError
 

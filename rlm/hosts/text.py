@@ -20,6 +20,14 @@ def one_line(text: str, width: int) -> str:
     return text if cell_len(text) <= width else set_cell_size(text, max(width - 1, 0)) + "…"
 
 
+def wrapped(text: str, width: int) -> list[str]:
+    """Its lines, each folded at spaces to fit."""
+    from rich.console import Console
+    from rich.text import Text
+
+    return [line.plain.rstrip() for line in Text(inert(text)).wrap(Console(), width)]
+
+
 def telling_line(code: str, width: int) -> str:
     """The line that acts on the world, or else the first that is no import or comment."""
     lines = [line for line in code.splitlines() if line.strip()]

@@ -8,11 +8,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from rlm.config import config_dir
 from rlm.session import reports
 from rlm.session.cells import CellLog, CellRecord, Row
 from rlm.session.root import DATABASE, StateRoot
 from rlm.session.transcript import Transcript
-from rlm.settings import config_dir
 from rlm_namespace.chunks import sync
 from rlm_namespace.database import Database
 from rlm_namespace.errors import UsageError
@@ -32,7 +32,8 @@ _MIGRATIONS = [
         saved INT, changes BLOB
     );
     CREATE TABLE messages (
-        id INTEGER PRIMARY KEY, parent INT, time REAL, role TEXT, cell INT, text TEXT, data BLOB
+        id INTEGER PRIMARY KEY AUTOINCREMENT, parent INT, time REAL, role TEXT, cell INT,
+        text TEXT, data BLOB
     );
     CREATE TABLE calls (key BLOB, cell INT, reply BLOB)
     """
@@ -102,8 +103,11 @@ class Reader:
         except FileNotFoundError:
             return row.output
 
-    def fork(self, name: str, at: int | None = None) -> None:
-        """Copy the records up to a cell into a new session. The values stay where they are."""
+    def fork(self, name: str, at: int | None = None, message: int | None = None) -> None:
+        """Copy the records up to a cell into a new session. The values stay where they are.
+
+        Its conversation ends as of that cell, or else at `message`, which is no earlier.
+        """
         root, target = self.root, self.root.folder(name)
         if at is not None:
             self._kept(at)
@@ -111,7 +115,7 @@ class Reader:
         with root.lock(name), root.explaining(), root.chunks.lock():
             self._refuse_existing(name)
             with drafting(root, name, source=self.database) as copy:
-                copy._become_fork(self.name, at)
+                copy._become_fork(self.name, at, message)
                 self._share_output(target / "output", copy.cells.highest)
 
     def _share_output(self, folder: Path, highest: int) -> None:
@@ -128,8 +132,9 @@ class Reader:
         if self.root.has(name):
             raise UsageError(f"there is already a session {name!r}; choose another name")
 
-    def _become_fork(self, origin: str, at: int | None) -> None:
+    def _become_fork(self, origin: str, at: int | None, message: int | None) -> None:
         database, now = self.database, time.time()
+        database.query("PRAGMA foreign_keys = ON")  # What was made of a message goes with it.
         with database.transaction():
             database.query(
                 "UPDATE session SET created = ?, used = ?, forked_from = ?", now, now, origin
@@ -137,10 +142,11 @@ class Reader:
             if at is None:
                 return
             row = self._kept(at)
-            message = self.transcript.as_of(at, row.message)
+            message = self.transcript.as_of(at, row.message) if message is None else message
             self.history.truncate(row.commit)
             database.query("DELETE FROM cells WHERE number > ?", at)
             database.query("DELETE FROM calls WHERE cell > ?", at)
+            database.query("DELETE FROM messages WHERE id > ?", message)
             database.query("UPDATE messages SET cell = 0 WHERE cell > ?", at)
             database.query(
                 "UPDATE session SET cell = ?, message = ?, told = NULL, oldest = min(oldest, ?)",

@@ -1,7 +1,7 @@
 """The conversation. Messages form a tree, so that a rewind destroys none."""
 
-import time
 from dataclasses import dataclass, field
+from time import time as now
 from typing import Any, Literal
 
 from rlm_namespace.database import Database
@@ -17,6 +17,7 @@ class Message:
     text: str
     data: dict[str, Any]
     """What only the agent reads: tool calls, thinking, images, usage, the runtime's notes."""
+    time: float = field(default=0.0, compare=False)
     rendered: Any = field(default=None, compare=False, repr=False)
     """The SDK's form of it, kept so that a turn costs the same however long the history is."""
 
@@ -35,16 +36,23 @@ class Transcript:
     def head(self) -> int:
         return self._database.value("SELECT message FROM session") or 0
 
-    def append(self, role: Role, text: str, data: dict[str, Any], cell: int = 0) -> Message:
+    def append(
+        self, role: Role, text: str, data: dict[str, Any], cell: int = 0, time: float = 0.0
+    ) -> Message:
         """Returns once it is on disk. `cell` is the one whose result this is."""
-        database = self._database
+        # A lone surrogate, as from a file name that is not UTF-8, could be neither stored nor sent.
+        database, text, time = self._database, text.encode(errors="replace").decode(), time or now()
         with database.transaction():
             number = database.value(
                 "INSERT INTO messages VALUES (NULL, ?, ?, ?, ?, ?, ?) RETURNING id",
-                *(self.head, time.time(), role, cell, text, pack(data)),
+                *(self.head, time, role, cell, text, pack(data)),
             )
-            database.query("UPDATE session SET message = ?, used = ?", number, time.time())
-        return Message(number, role, text, data)
+            database.query("UPDATE session SET message = ?, used = ?", number, now())
+        return Message(number, role, text, data, time)
+
+    def move_to(self, message: int) -> None:
+        """Go on from another message. Those that leave the branch stay in the tree."""
+        self._database.query("UPDATE session SET message = ?", message)
 
     def as_of(self, cell: int, began_at: int) -> int:
         """The last message as of a cell: its result if a model ran it, else the one before it."""
@@ -55,14 +63,25 @@ class Transcript:
         return self._database.value("SELECT text FROM messages WHERE role = 'user' LIMIT 1") or ""
 
     def read(self, head: int | None = None) -> list[Message]:
-        rows = self._database.query(
+        """The branch that ends at `head`, or else the present one."""
+        return self._select(
             """
-            WITH RECURSIVE line(id) AS (
-                SELECT ? UNION SELECT parent FROM messages JOIN line USING (id)
+            WHERE id IN (
+                WITH RECURSIVE line(id) AS (
+                    SELECT ? UNION SELECT parent FROM messages JOIN line USING (id)
+                )
+                SELECT id FROM line
             )
-            SELECT id, role, text, data FROM messages JOIN line USING (id) ORDER BY id
             """,
             self.head if head is None else head,
         )
-        unpack = self._database.unpacked
-        return [Message(number, role, text, unpack(data)) for number, role, text, data in rows]
+
+    def everything(self) -> list[Message]:
+        return self._select("")
+
+    def _select(self, condition: str, *parameters: Any) -> list[Message]:
+        select = f"SELECT id, role, text, data, time FROM messages {condition} ORDER BY id"
+        return [
+            Message(number, role, text, self._database.unpacked(data), time)
+            for number, role, text, data, time in self._database.query(select, *parameters)
+        ]

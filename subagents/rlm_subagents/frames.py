@@ -18,6 +18,7 @@ OUTPUT = "output.md"
 _FORMAT = 1
 
 Status = Literal["queued", "running", "completed", "failed", "cancelled", "lost"]
+ACTIVE = ("queued", "running")
 
 
 @dataclass
@@ -51,7 +52,7 @@ class Frame:
 
     @property
     def active(self) -> bool:
-        return self.status in ("queued", "running")
+        return self.status in ACTIVE
 
     def data(self) -> dict[str, Any]:
         return vars(self) | {"usage": vars(self.usage)}

@@ -136,7 +136,7 @@ class Child:
 
 def _check_completed(frame: Mapping[str, Any], timeout: float | None) -> None:
     status, child = frame["status"], f"child {frame['name']}"
-    if status in ("queued", "running"):
+    if status in frames.ACTIVE:
         raise TimeoutError(f"{child} is still {status} after {timeout:g} s")
     if status != "completed":
         why = f": {frame['error'].rstrip('.')}" if frame["error"] else ""
@@ -189,7 +189,7 @@ def wait(port: Port, children: Child | Iterable[Child], timeout: float | None) -
     if not all(isinstance(handle, Child) for handle in handles):
         raise TypeError("give the handles that `run` returned")
     found = port.call("wait", [handle.id for handle in handles], timeout)
-    ended = (frame["status"] not in ("queued", "running") for frame in found)
+    ended = (frame["status"] not in frames.ACTIVE for frame in found)
     return [handle for handle, has_ended in zip(handles, ended, strict=True) if has_ended]
 
 

@@ -161,7 +161,9 @@ def test_only_blocks_that_cannot_change_leave_the_live_part(source, finished):
 @pytest.mark.parametrize("width", [20, 40, 60, 120])
 def test_tables_and_the_status_line_fit(width):
     table = text.table(("NAME", "VALUE"), [("辞書" * 30, "x" * 200), ("a", "\x1b\n")], width)
-    line = layout.status("provider/a-long-name", 12_345, Usage(cost=1.5), 3, "session", width)
+    line = layout.status(
+        "provider/a-long-name", 12_345, Usage(cost=1.5), 3, ["2 open tasks"], "session", width
+    )
     assert max(map(cell_len, [*table.splitlines(), line])) <= width
     assert "\x1b" not in table
 

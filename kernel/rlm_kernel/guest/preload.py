@@ -113,6 +113,9 @@ def preload(settings: dict[str, Any], runtime: Runtime) -> list[str]:
         for name, _ in public_methods(type(half)):
             method = getattr(half, name)
             install(prefix + name, method, inspect.signature(method), inspect.getdoc(method))
+        for name, member in vars(type(half)).items():
+            if isinstance(member, type) and not name.startswith("_"):
+                vars(preloaded[prefix.rstrip(".")])[name] = member
     for path, parameters, doc in settings["host_functions"]:
         install(path, functools.partial(runtime.call, path), _signature(parameters), doc)
 

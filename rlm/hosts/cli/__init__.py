@@ -8,7 +8,18 @@ from types import FrameType
 
 import typer
 
-from rlm.hosts.cli import history, interactive, notebooks, replay, running, upkeep
+from rlm.hosts.cli import (
+    esr,
+    goal,
+    history,
+    interactive,
+    memory,
+    notebooks,
+    plan,
+    replay,
+    running,
+    upkeep,
+)
 from rlm.hosts.cli.hosting import mcp, setup
 from rlm.hosts.cli.options import Exit
 from rlm_namespace.errors import RLMError, UsageError
@@ -29,6 +40,8 @@ for _command in (
     *(mcp, setup),
 ):
     app.command(_command.__name__.rstrip("_"))(_command)
+for _system in (esr, memory, plan, goal):
+    _system.register(app)
 
 
 def main() -> None:

@@ -42,19 +42,18 @@ def terminal(
 
 async def _converse(name: str | None, trust: bool, settings: dict[str, Any]) -> None:
     from rlm.api.asynchronous import AsyncSession
-    from rlm.hosts.commands import Desk
     from rlm.hosts.terminal.app import Terminal
     from rlm.session import catalog, upkeep
 
     chosen = catalog.fresh_name() if name is None else name
-    desk = Desk(await AsyncSession.open(chosen, trust=trust, **settings))
+    terminal = Terminal(await AsyncSession.open(chosen, trust=trust, **settings))
     try:
-        await Terminal(desk).run()
-        store = desk.session._store
-        used = store.cells.highest or store.transcript.head or desk.session.name != chosen
+        await terminal.run()
+        store = terminal.session._store
+        used = store.cells.highest or store.transcript.head or terminal.session.name != chosen
     finally:
-        await desk.session.close()
+        await terminal.session.close()
     if name is None and not used:
         upkeep.remove(store.root, chosen)
     else:
-        display.say(f"Come back with: rlm -s {desk.session.name}")
+        display.say(f"Come back with: rlm -s {terminal.session.name}")

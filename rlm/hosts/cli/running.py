@@ -157,9 +157,11 @@ def exec_(
 
 def _wait_for_children(live: "Session") -> str:
     """Returns why the budget ran out, if it did."""
+    from rlm_subagents.frames import ACTIVE
+
     if count := live._active_children():
         display.say(f"[waiting for {count} child{'ren' * (count > 1)}]")
-        waited = [child for child in live.children() if child.status in ("queued", "running")]
+        waited = [child for child in live.children() if child.status in ACTIVE]
         live.wait()
         for child in (child for child in waited if child.status != "completed"):
             display.say(f"[child {child.name} {child.status}: {child._frame['error']}]")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from IPython.core.inputtransformer2 import TransformerManager
 
-from rlm.api.options import BUILT_IN
+from rlm.api.mounts import BUILT_IN
 from rlm.hosts.jupyter import slicing, story
 from rlm.session import reports
 from rlm.session.cells import CellRecord

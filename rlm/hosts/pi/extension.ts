@@ -28,6 +28,11 @@ function lastMark(ctx: ExtensionContext) {
   return marks.findLast(Boolean) ?? null;
 }
 
+function notesInView(ctx: ExtensionContext): string[] {
+  const entries: any[] = ctx.sessionManager.buildContextEntries();
+  return entries.flatMap((entry) => entry.details?.notes ?? []);
+}
+
 function say(ctx: ExtensionContext, text: string, level: "info" | "warning" | "error") {
   if (ctx.hasUI) ctx.ui.notify(text, level);
   else console.error(text);
@@ -41,6 +46,7 @@ function fail(ctx: ExtensionContext, error: unknown) {
 export function install(pi: ExtensionAPI, python: string) {
   let peer: Peer | undefined;
   let prompt = "";
+  let synced: string[] = [];
   /** Why rlm cannot serve. Prompts are then refused, not handed to stock pi. */
   let failure: unknown;
   let onUpdate: ((result: any) => void) | undefined;
@@ -62,17 +68,13 @@ export function install(pi: ExtensionAPI, python: string) {
     async execute(_id, params, signal, update, ctx) {
       if (!peer) throw new Error("execute needs pi to be started with --rlm");
       signal?.throwIfAborted();
-      const named = (model: any) => `${model.provider}/${model.id}`;
-      const models = [...ctx.modelRegistry.getAvailable(), ...(ctx.model ? [ctx.model] : [])];
       const interrupt = () => void peer?.call("interrupt").catch(() => {});
       signal?.addEventListener("abort", interrupt);
       onUpdate = update;
       try {
-        return await peer.call("execute", {
-          arguments: JSON.stringify(params),
-          model: ctx.model ? named(ctx.model) : null,
-          rates: Object.fromEntries(models.map((model) => [named(model), model.cost ?? {}])),
-        });
+        await sync(ctx);
+        signal?.throwIfAborted();
+        return await peer.call("execute", { arguments: JSON.stringify(params) });
       } finally {
         onUpdate = undefined;
         signal?.removeEventListener("abort", interrupt);
@@ -80,9 +82,25 @@ export function install(pi: ExtensionAPI, python: string) {
     },
   });
 
+  /** Tell Python of pi's models, and of the entries of this branch that it has not seen. */
+  function sync(ctx: ExtensionContext) {
+    const named = (model: any) => `${model.provider}/${model.id}`;
+    const models = [...ctx.modelRegistry.getAvailable(), ...(ctx.model ? [ctx.model] : [])];
+    const branch = ctx.sessionManager.getBranch();
+    const shared = branch.findLastIndex((entry, index) => entry.id === synced[index]) + 1;
+    synced = branch.map((entry) => entry.id);
+    return peer!.call("sync", {
+      model: ctx.model ? named(ctx.model) : null,
+      rates: Object.fromEntries(models.map((model) => [named(model), model.cost ?? {}])),
+      after: synced[shared - 1] ?? null,
+      entries: branch.slice(shared),
+    });
+  }
+
   async function start(ctx: ExtensionContext) {
     peer = new Peer(python, ctx.cwd, {
       update: (result) => onUpdate?.(result),
+      confirm: ({ question }) => ctx.hasUI && ctx.ui.confirm("rlm", question),
       async complete({ provider, model, context, maxTokens }, signal) {
         const chosen = ctx.modelRegistry.find(provider, model) ?? ctx.model!;
         const options = { signal, maxTokens: maxTokens || undefined, maxRetries: 0 };
@@ -95,7 +113,7 @@ export function install(pi: ExtensionAPI, python: string) {
     pi.setActiveTools(["execute"]);
     const id = ctx.sessionManager.getSessionId();
     const started = await peer.call("start", { id, mark: lastMark(ctx) });
-    prompt = started.prompt;
+    [prompt, synced] = [started.prompt, []];
     if (started.warning) {
       say(ctx, started.warning, "warning");
       pi.sendMessage({ customType: "rlm", content: `[${started.warning}]`, display: false });
@@ -116,6 +134,7 @@ export function install(pi: ExtensionAPI, python: string) {
 
   async function command(line: string, ctx: ExtensionContext) {
     const width = ctx.mode === "tui" && process.stdout.columns ? process.stdout.columns - 2 : null;
+    await sync(ctx);
     const { text, mark } = await peer!.call("command", { line, width, idle: ctx.isIdle() });
     say(ctx, text, "info");
     if (!mark) return;
@@ -159,10 +178,17 @@ export function install(pi: ExtensionAPI, python: string) {
     return { action: "handled" };
   });
 
-  pi.on("before_agent_start", () => {
+  pi.on("before_agent_start", async (_event, ctx) => {
     if (!peer) return;
     pi.setActiveTools(["execute"]);
-    return { systemPrompt: prompt };
+    const notes: string[] = await peer.call("briefing", { told: notesInView(ctx) });
+    const content = notes.map((note) => `[${note}]`).join("\n\n");
+    const message = { customType: "rlm", content, display: false, details: { notes } };
+    return { systemPrompt: prompt, message: notes.length ? message : undefined };
+  });
+
+  pi.on("turn_end", async (_event, ctx) => {
+    if (peer && !failure) await sync(ctx).catch((error) => fail(ctx, error));
   });
 
   pi.on("tool_call", ({ toolName }) => {

@@ -76,7 +76,7 @@ class _Client:
                 free=not (message["content"] or message["usage"]["totalTokens"]),
                 retry_after=None,
             )
-        return _reply(message, str(self.choice))
+        return reply_in(message, str(self.choice))
 
     def price(
         self, input_tokens: int, output_tokens: int, cache_reads: int = 0, cache_writes: int = 0
@@ -87,7 +87,7 @@ class _Client:
         return sum(n * r for n, r in zip(counts, rates, strict=True)) / 1e6 if any(rates) else None
 
 
-def _reply(message: Json, model: str) -> Reply:
+def reply_in(message: Json, model: str) -> Reply:
     blocks, used = message["content"], message["usage"]
     text = "".join(block["text"] for block in blocks if block["type"] == "text")
     calls = [

@@ -11,6 +11,8 @@ from rlm.agent.replies import BadCall, Call
 from rlm.api.asynchronous import AsyncSession
 from rlm.api.options import Options
 from rlm.hosts import commands, text, tool, views
+from rlm.hosts.commands.table import Tabs
+from rlm.hosts.pi.mirror import Mirror
 from rlm.hosts.pi.models import Json, PiModels, content
 from rlm.hosts.pi.peer import Handler, Peer
 from rlm.session import upkeep
@@ -32,6 +34,8 @@ class _Host:
         self._peer = peer
         self._models = PiModels(peer)
         self._desk: commands.Desk | None = None
+        self._mirror: Mirror
+        self._syncing = anyio.Lock()
 
     @property
     def _session(self) -> AsyncSession:
@@ -51,15 +55,33 @@ class _Host:
             except UsageError as error:
                 warning = f"The kernel starts with no variables: {error}"
         session = await AsyncSession._start(root, name, options, create=True, trust=False)
-        self._desk = commands.Desk(session, without=_PIS_OWN)
+        self._desk = commands.Desk(session, self, without=_PIS_OWN)
+        prompt = system_prompt(session._writable.mounts, cwd)
+        self._mirror = await offload(Mirror, session._writable.store, prompt)
         return {
-            "prompt": system_prompt(session._writable.mounts, cwd),
+            "prompt": prompt,
             "commands": {n: c.summary for n, c in commands.COMMANDS.items() if n not in _PIS_OWN},
             "warning": warning,
         }
 
-    async def execute(self, arguments: str, model: str | None, rates: dict[str, Json]) -> Json:
+    async def sync(
+        self, model: str | None, rates: dict[str, Json], after: str | None, entries: list[Json]
+    ) -> None:
+        """What pi has now. The extension says it before each other call, and after each turn."""
         self._models.update(model, rates)
+        async with self._syncing:
+            await offload(self._mirror.follow, after, entries)
+
+    async def briefing(self, told: list[str]) -> list[str]:
+        return await self._session._writable.briefing(told)
+
+    async def confirm(self, question: str) -> bool:
+        return bool(await self._peer.call("confirm", question=question))
+
+    async def browse(self, tabs: Tabs) -> bool:
+        return False
+
+    async def execute(self, arguments: str) -> Json:
         try:
             code, timeout = Call("", "execute", arguments).parse()
         except BadCall as error:
@@ -156,6 +178,8 @@ async def serve() -> None:
     host = _Host(peer)
     handlers: dict[str, Handler] = {
         "start": host.start,
+        "sync": host.sync,
+        "briefing": host.briefing,
         "execute": host.execute,
         "interrupt": host.interrupt,
         "command": host.command,

@@ -4,13 +4,14 @@ import shutil
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import redirect_stderr, redirect_stdout
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 from prompt_toolkit import PromptSession
+from prompt_toolkit.application import in_terminal
 from prompt_toolkit.filters import Condition
 from prompt_toolkit.formatted_text import ANSI
 from prompt_toolkit.history import FileHistory
@@ -19,9 +20,11 @@ from prompt_toolkit.patch_stdout import StdoutProxy
 from prompt_toolkit.styles import Style
 from rich.text import Text
 
+from rlm.api.asynchronous import AsyncSession
 from rlm.hosts import commands, text
 from rlm.hosts.commands import Desk
-from rlm.hosts.terminal import editing, layout
+from rlm.hosts.commands.table import Tabs
+from rlm.hosts.terminal import editing, layout, panel
 from rlm.hosts.terminal.screen import Screen
 from rlm_namespace.errors import RLMError
 from rlm_subagents.frames import Frame
@@ -34,8 +37,9 @@ _STYLE = Style.from_dict({"bottom-toolbar": "noreverse dim"})
 
 
 class Terminal:
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    def __init__(self, session: AsyncSession) -> None:
+        self._desk = Desk(session, self)
+        self._reply: Callable[[str], None] | None = None
         self._screen = Screen(lambda words: sys.stdout.write(words), _width)
         self._waiting: deque[str] = deque()
         self._working = self._asking = self._warned = False
@@ -46,14 +50,38 @@ class Terminal:
             multiline=True,
             prompt_continuation="  ",
             bottom_toolbar=self._status,
-            history=FileHistory(desk.session._store.root.path / "history"),
+            history=FileHistory(session._store.root.path / "history"),
             completer=editing.Completions(self._names),
             # The menu needs room below the input, which is kept only while it may open.
             complete_while_typing=Condition(lambda: self._prompt.default_buffer.text[:1] == "/"),
             key_bindings=self._bindings(),
             erase_when_done=True,
             style=_STYLE,
+            refresh_interval=1,  # Other processes change what the status line tells.
         )
+
+    @property
+    def session(self) -> AsyncSession:
+        """A command may have replaced the first."""
+        return self._desk.session
+
+    async def confirm(self, question: str) -> bool:
+        answered, answer = anyio.Event(), list[str]()
+
+        def reply(line: str) -> None:
+            self._reply = None
+            answer.append(line.lower())
+            answered.set()
+
+        self._screen.remark(f"{question} [y/N]", "yellow")
+        self._reply = reply
+        await answered.wait()
+        return answer[0] in ("y", "yes")
+
+    async def browse(self, tabs: Tabs) -> bool:
+        async with in_terminal():
+            await panel.browse(tabs)
+        return True
 
     async def run(self) -> None:
         # It prints above the input. Its usual pause would leave a gap where a finished line goes.
@@ -102,7 +130,8 @@ class Terminal:
         except RLMError:
             model = "no model"
         about = tree.live.agent.context_tokens, tree.budget.spent, tree.registry.active
-        return layout.status(model, *about, session.name, _width())
+        work = [system.status() for system in tree.live.systems]
+        return layout.status(model, *about, work, session.name, _width())
 
     def _names(self) -> Iterator[str]:
         live = self._desk.session._tree.live
@@ -124,7 +153,11 @@ class Terminal:
 
     def _enter(self, event: KeyPressEvent) -> None:
         buffer = event.current_buffer
-        if more := editing.continuation(buffer.text):
+        if self._reply:
+            self._screen.said(buffer.text)
+            self._reply(buffer.text.strip())
+            buffer.reset()
+        elif more := editing.continuation(buffer.text):
             buffer.cursor_position = len(buffer.text)
             buffer.insert_text(more)
         elif line := buffer.text.strip():
@@ -132,7 +165,9 @@ class Terminal:
             self._submit(line)
 
     def _stop(self, event: KeyPressEvent) -> None:
-        if self._working:
+        if self._reply:
+            self._reply("")
+        elif self._working:
             for line in (*self._desk.session._tree.member.inbox, *self._waiting):
                 self._screen.remark(f"Not sent: {line}", "yellow")
             self._waiting.clear()
@@ -220,7 +255,7 @@ class Terminal:
 
 
 def _only_looks(line: str) -> bool:
-    found = editing.is_command(line) and commands.COMMANDS.get(line[1:].partition(" ")[0])
+    found = editing.is_command(line) and commands.COMMANDS.get(line[1:].split()[0])
     return bool(found and not found.changes_session)
 
 

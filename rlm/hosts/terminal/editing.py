@@ -21,7 +21,7 @@ def code_in(line: str) -> str:
 
 def is_command(line: str) -> bool:
     """`/etc/hosts is wrong` is a task."""
-    return bool(re.match(r"/[\w-]+( |$)", line))
+    return bool(re.match(r"/[\w-]+(\s|$)", line))
 
 
 def continuation(line: str) -> str | None:

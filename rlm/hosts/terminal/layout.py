@@ -114,16 +114,26 @@ def tally(found: Sequence[Frame], cell: int = 0) -> Text:
     return Text(f"  └─ {whose}children: {summary}", "dim")
 
 
-def status(model: str, context: int, spent: Usage, children: int, session: str, width: int) -> str:
+def status(
+    model: str,
+    context: int,
+    spent: Usage,
+    children: int,
+    work: Sequence[str],
+    session: str,
+    width: int,
+) -> str:
     """The least useful parts go first when it does not fit."""
     parts = [
         model,
         f"{_count(context)} context" * bool(context),
         f"${spent.cost:.2f}" if spent.cost else f"{_count(spent.total_tokens)} tokens",
         f"{children} child{'ren' * (children > 1)}" * bool(children),
+        *work,
         session,
     ]
-    for attempt in (parts, parts[:-1], [model.partition("/")[2] or model, *parts[1:-1]]):
+    short = [model.partition("/")[2] or model, *parts[1:-1]]
+    for attempt in (parts, parts[:-1], short, short[1:], short[2:]):
         if cell_len(line := " · ".join(filter(None, attempt))) <= width:
             break
     return text.one_line(line, width)

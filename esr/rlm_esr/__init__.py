@@ -1,0 +1,1 @@
+"""The state graph, and the notes that are anchored to it."""

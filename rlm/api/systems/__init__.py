@@ -1,0 +1,1 @@
+"""Joins ESR, memory, plans and goals to a live session."""

@@ -1,0 +1,5 @@
+from rlm.api.systems.base import System
+
+
+class PlanSystem(System):
+    name = "plan"

@@ -1,0 +1,183 @@
+"""Reads a dataclass from layers of configuration, merged field by field.
+
+A field's metadata may hold `trust` (a project's file may not set it unasked), `alias` (another
+spelling), and pydantic's bounds, such as `gt`.
+"""
+
+import dataclasses
+import difflib
+import os
+import tomllib
+import typing
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import platformdirs
+
+from rlm_namespace.errors import UntrustedError, UsageError
+
+_T = TypeVar("_T")
+Key = tuple[str, ...]
+_BOUNDS = ("gt", "ge", "lt", "le")
+
+
+def config_dir() -> Path:
+    return Path(os.environ.get("RLM_CONFIG_DIR") or platformdirs.user_config_dir("rlm"))
+
+
+def option(default: Any, **metadata: Any) -> Any:
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+class Layer(NamedTuple):
+    source: str
+    values: Any
+    trusted: bool = True
+
+    @classmethod
+    def from_file(cls, path: Path, *, trusted: bool = True) -> "Layer":
+        try:
+            values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        except (FileNotFoundError, NotADirectoryError):
+            values = {}
+        except UnicodeDecodeError:
+            raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+        except (OSError, tomllib.TOMLDecodeError) as error:
+            raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+        return cls(str(path), values, trusted)
+
+
+class _Found(NamedTuple):
+    value: Any
+    field: dataclasses.Field[Any]
+    layer: Layer
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """What the files and the caller said under one heading, before anyone has checked it."""
+
+    name: Key = ()
+    files: tuple[Layer, ...] = ()
+    given: Any = dataclasses.field(default_factory=dict)
+
+    def below(self, name: str) -> "Table":
+        files = (layer._replace(values=layer.values.get(name, {})) for layer in self.files)
+        return Table((*self.name, name), tuple(files), self.given.get(name) or {})
+
+    def read(self, kind: type[_T], overrides: Mapping[str, Any] | None = None) -> _T:
+        found = self._merged(kind, overrides)
+        return self._build(
+            kind, self.name, {key: _checked(key, *one) for key, one in found.items()}
+        )
+
+    def sources(self, kind: type, overrides: Mapping[str, Any] | None = None) -> dict[str, str]:
+        """Where each value that is not a default came from, by its dotted name."""
+        return {
+            ".".join(key[len(self.name) :]): found.layer.source or "argument"
+            for key, found in self._merged(kind, overrides).items()
+        }
+
+    def _merged(self, kind: type, overrides: Mapping[str, Any] | None) -> dict[Key, _Found]:
+        found: dict[Key, _Found] = {}
+        for layer in self.files:
+            found.update(_flattened(kind, self.name, layer.values, layer))
+        found.update(_from_environment(kind, self.name))
+        for values in (self.given, overrides or {}):
+            found.update(_flattened(kind, self.name, values, Layer("", values)))
+        for key, (value, field, layer) in found.items():
+            if field.metadata.get("trust") and not layer.trusted and value != field.default:
+                raise UntrustedError(
+                    f"{layer.source} sets {'.'.join(key)}, and such a file can arrive in a clone. "
+                    "If you trust it, pass --trust (trust=True), or move the setting to "
+                    f"{config_dir()}/config.toml."
+                )
+        return found
+
+    def _build(self, kind: type[_T], prefix: Key, values: Mapping[Key, Any]) -> _T:
+        arguments: dict[str, Any] = {}
+        for name, field in _fields(kind).items():
+            key = (*prefix, name)
+            if field.type is Table:
+                arguments[name] = self.below(name)
+            elif _is_section(field):
+                arguments[name] = self._build(typing.cast(Any, field.type), key, values)
+            elif _is_map(field):
+                arguments[name] = {k[-1]: value for k, value in values.items() if k[:-1] == key}
+            elif key in values:
+                arguments[name] = values[key]
+        return kind(**arguments)
+
+
+def _fields(kind: Any) -> dict[str, dataclasses.Field[Any]]:
+    return {field.name: field for field in dataclasses.fields(kind)}
+
+
+def _is_section(field: dataclasses.Field[Any]) -> bool:
+    return dataclasses.is_dataclass(field.type)
+
+
+def _is_map(field: dataclasses.Field[Any]) -> bool:
+    return typing.get_origin(field.type) is dict
+
+
+def _flattened(kind: Any, prefix: Key, values: Any, layer: Layer) -> Iterator[tuple[Key, _Found]]:
+    fields = _fields(kind)
+    aliases = {field.metadata.get("alias"): field for field in fields.values()}
+    for name, value in _as_table(prefix, values, layer).items():
+        if not (field := fields.get(name) or aliases.get(name)):
+            close = difflib.get_close_matches(str(name), fields, 1)
+            hint = f"Did you mean {close[0]}?" if close else f"There are: {', '.join(fields)}."
+            problem = f"there is no setting {'.'.join([*prefix, str(name)])!r}. {hint}"
+            if not layer.source and not prefix:
+                raise TypeError(problem)  # As for any other keyword that a function lacks.
+            raise UsageError(f"{layer.source}: {problem}".removeprefix(": "))
+        key = (*prefix, field.name)
+        if value is None or field.type is Table:
+            continue
+        if _is_section(field):
+            yield from _flattened(field.type, key, value, layer)
+        elif _is_map(field):
+            for entry, one in _as_table(key, value, layer).items():
+                yield (*key, entry), _Found(one, field, layer)
+        else:
+            yield key, _Found(value, field, layer)
+
+
+def _as_table(key: Key, values: Any, layer: Layer) -> Mapping[str, Any]:
+    if not isinstance(values, Mapping):
+        raise _refusal(key, values, layer, "it should be a table")
+    return values
+
+
+def _from_environment(kind: Any, prefix: Key) -> Iterator[tuple[Key, _Found]]:
+    for name, field in _fields(kind).items():
+        key = (*prefix, name)
+        variable = "_".join(["RLM", *key]).upper()
+        if field.type is Table or _is_map(field):
+            continue
+        if _is_section(field):
+            yield from _from_environment(field.type, key)
+        elif value := os.environ.get(variable, "").strip():
+            yield key, _Found(value, field, Layer(variable, None))
+
+
+def _checked(key: Key, value: Any, field: dataclasses.Field[Any], layer: Layer) -> Any:
+    from pydantic import Field, TypeAdapter, ValidationError
+
+    kind = typing.get_args(field.type)[1] if _is_map(field) else field.type
+    if field.default == () and isinstance(value, str):
+        value = value.replace(",", " ").split()
+    bounds = {name: field.metadata[name] for name in _BOUNDS if name in field.metadata}
+    try:
+        annotation: Any = typing.Annotated[kind, Field(**bounds)]
+        # Otherwise `true` would pass for the number 1.
+        return TypeAdapter(annotation).validate_python(value, strict=isinstance(value, bool))
+    except ValidationError as error:
+        raise _refusal(key, value, layer, error.errors()[0]["msg"].lower()) from None
+
+
+def _refusal(key: Key, value: Any, layer: Layer, problem: str) -> UsageError:
+    where = f" in {layer.source}" if layer.source else ""
+    return UsageError(f"{'.'.join(key)} cannot be {value!r}{where}: {problem}")

@@ -1,0 +1,1 @@
+"""Goals: unattended work towards a checkable condition."""

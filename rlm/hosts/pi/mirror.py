@@ -1,0 +1,85 @@
+"""Copies pi's conversation into the session, where memory, plans and other hosts can read it."""
+
+import base64
+from collections.abc import Sequence
+from datetime import datetime
+
+from rlm.hosts.pi.models import Json, reply_in
+from rlm.session.transcript import Role
+from rlm.session.writer import Writer
+
+_Copy = tuple[Role, str, Json]
+
+
+class Mirror:
+    """Every call blocks."""
+
+    def __init__(self, store: Writer, system_prompt: str) -> None:
+        self._store = store
+        self._system_prompt = system_prompt
+        found = store.transcript.everything()
+        self._copies = {m.data["entry"]: m.id for m in found if "entry" in m.data}
+        self._root = next((m.id for m in found if m.role == "system"), 0)
+        self._as_of: dict[str | None, int] = {}
+
+    def follow(self, after: str | None, entries: Sequence[Json]) -> None:
+        """pi's branch is what we were told of up to the entry `after`, and then `entries`."""
+        transcript = self._store.transcript
+        with self._store.database.transaction():
+            head = self._as_of.get(after) or self._root
+            for entry in entries:
+                if entry["id"] not in self._copies and (copy := self._copy(entry)):
+                    self._copies[entry["id"]] = self._append(head, entry, *copy)
+                head = self._as_of[entry["id"]] = self._copies.get(entry["id"], head)
+            transcript.move_to(head)
+
+    def message_as_of(self, entry: str | None) -> int:
+        """The last message at or before one of pi's entries."""
+        return self._as_of.get(entry, 0)
+
+    def entry_of(self, message: int) -> str | None:
+        return next((entry for entry, id in self._copies.items() if id == message), None)
+
+    def _append(self, parent: int, entry: Json, role: Role, text: str, data: Json) -> int:
+        transcript = self._store.transcript
+        if not self._root:
+            self._root = transcript.append("system", self._system_prompt, {}).id
+        transcript.move_to(parent or self._root)
+        mark = (entry.get("message", {}).get("details") or {}).get("mark") or {}
+        cell = mark["cell"] if 0 < mark.get("cell", 0) <= self._store.cells.highest else 0
+        when = datetime.fromisoformat(entry["timestamp"]).timestamp()
+        return transcript.append(role, text, data | {"entry": entry["id"]}, cell, when).id
+
+    def _copy(self, entry: Json) -> _Copy | None:
+        match entry.get("message", entry):
+            case {"role": "assistant", "stopReason": "error" | "aborted"}:
+                return None  # pi does not send these again.
+            case {"role": "assistant"} as message:
+                reply = reply_in(message, f"{message['provider']}/{message['model']}")
+                return "assistant", reply.text, reply.stored()
+            case {"role": "toolResult", "content": blocks} as message:
+                images = [
+                    (block["mimeType"], base64.b64decode(block["data"]))
+                    for block in blocks
+                    if block["type"] == "image"
+                ]
+                names = {"id": message["toolCallId"], "name": message["toolName"]}
+                return "tool", _text(blocks), names | {"images": images}
+            case {"role": "bashExecution", "command": command, "output": output} as message:
+                said = f"The user ran `{command}`:\n{output}"
+                return (
+                    None if message.get("excludeFromContext") else ("user", "", {"notes": [said]})
+                )
+            case {"type": "custom_message", "details": {"notes": notes}}:
+                return "user", "", {"notes": notes}
+            case {"content": content} if entry.get("message", {}).get("role") != "system":
+                return "user", _text(content), {"notes": []}
+            case {"type": "branch_summary", "summary": summary}:
+                return "user", summary, {"notes": []}
+        return None
+
+
+def _text(content: str | Sequence[Json]) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(block["text"] for block in content if block["type"] == "text")

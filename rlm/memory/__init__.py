@@ -1,0 +1,1 @@
+"""Observational memory: sessions that outlast the context window."""

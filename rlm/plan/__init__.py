@@ -1,0 +1,1 @@
+"""Workstreams: plan once, and execute batch by batch on a clean fork."""
