@@ -8,6 +8,7 @@ _MODULES = {
     "rlm_subagents.usage": ["Usage"],
     "rlm.api.asynchronous": ["AsyncSession"],
     "rlm.api.blocking": ["Session"],
+    "rlm.memory.records": ["MemoryPassError"],
     "rlm.session.cells": ["CellRecord"],
     "rlm.session.reports": ["RestoreReport"],
     "rlm.session.root": ["SessionClosedError", "SessionInUseError"],

@@ -16,6 +16,7 @@ class Settings:
     pass_env: tuple[str, ...] = option((), trust=True)
     max_steps: int = option(200, gt=0)
     max_output_tokens: int | None = option(None, gt=0)
+    context_window: int | None = option(None, gt=0)
     max_tokens: int | None = option(None, gt=0)
     max_cost: float | None = option(None, gt=0)
     max_time: float | None = option(None, gt=0)

@@ -21,6 +21,7 @@ class Database:
     def __init__(self, path: Path, *, read_only: bool = False, shared_disk: bool = False) -> None:
         self.path = path
         self.read_only = read_only
+        self.shared_disk = shared_disk
         self._lock = threading.RLock()
         self._durable: bool | None = None
         self._frozen = False

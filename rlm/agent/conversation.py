@@ -18,15 +18,26 @@ class Conversation:
     def __init__(self, store: Writer) -> None:
         self._store = store
         self.messages: list[Message] = []
+        self.moves = 0
+        """Counts the changes that came from elsewhere, such as rewinds."""
 
     def refresh(self) -> None:
-        """Catch up with the store, which a rewind may have changed."""
-        if self._store.transcript.head != (self.messages[-1].id if self.messages else 0):
-            self.messages = self._store.transcript.read()
+        """Catch up with the store."""
+        transcript = self._store.transcript
+        if transcript.head != self._head:
+            line = transcript.line()
+            self.messages = [message for message in self.messages if message.id in line]
+            self.messages += transcript.along(line.within(self._head + 1, None))
+            self.moves += 1
+
+    @property
+    def _head(self) -> int:
+        return self.messages[-1].id if self.messages else 0
 
     async def add(self, role: Role, text: str, cell: int = 0, **data: Any) -> Message:
         message = await offload(self._store.transcript.append, role, text, data, cell)
-        self.messages.append(message)
+        if self._head != message.id:  # A refresh may have found it first.
+            self.messages.append(message)
         return message
 
     async def answer(self, call: Call, text: str, cell: int = 0, **data: Any) -> None:

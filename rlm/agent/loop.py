@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import anyio
 
 from rlm.agent.answer import Status
+from rlm.agent.context_policy import ContextPolicy, Request
 from rlm.agent.conversation import Conversation, call_key
 from rlm.agent.events import OnEvent, cell_event
 from rlm.agent.models import Models
 from rlm.agent.news import News
 from rlm.agent.providers import Choice
-from rlm.agent.replies import BadCall, Call, Reply
+from rlm.agent.replies import BadCall, Call, Overflow, Reply
 from rlm.session import parcels
 from rlm.session.evaluator import Evaluator
 from rlm.session.transcript import Message
@@ -40,6 +41,8 @@ class Agent:
         evaluator: Evaluator,
         models: Models,
         link: Link,
+        conversation: Conversation,
+        policy: ContextPolicy,
         news: News,
         system_prompt: Callable[[], str],
     ) -> None:
@@ -47,7 +50,8 @@ class Agent:
         self._models = models
         self._link = link
         self._system_prompt = system_prompt
-        self._conversation = Conversation(evaluator.store)
+        self._conversation = conversation
+        self._policy = policy
         self._news = news
         self._scope = anyio.CancelScope()
         self.interrupted = False
@@ -62,12 +66,13 @@ class Agent:
             if steps == max_steps:
                 return Stop("halted", f"it reached the limit of {max_steps} steps")
             try:
-                reply = await self._query(model, emit)
+                replied = await self._query(model, emit)
             except BudgetError as error:
                 return Stop("out_of_budget", str(error))
-            if reply is None:
+            if replied is None:
                 return Stop("cancelled", "it was interrupted")
-            message = await self._conversation.add("assistant", reply.text, **reply.stored())
+            reply, stamp = replied
+            message = await self._conversation.add("assistant", reply.text, **reply.stored(), **stamp)
             fault = await self._act(reply, message, emit)
             steps, faults = steps + 1, faults + 1 if fault else 0
             if faults > _MAX_CORRECTIONS:
@@ -96,7 +101,7 @@ class Agent:
             return
         await conversation.close_open_calls()
         last = conversation.messages[-1]
-        notes = [*notes, *await self._news.before_a_task(conversation.messages)]
+        notes = [*notes, *await self._news.before_a_task(self._policy.request().messages)]
         # After a wrong key, say, the same command is run again. Its task is already there.
         if last.role == "user" and task in (last.text, None):
             task, notes = None, [note for note in notes if note not in last.data["notes"]]
@@ -118,15 +123,35 @@ class Agent:
             return Stop("completed", parcel=parcel) if parcel.exists() else None
         return Stop("completed", last.text) if _is_answer(last) else None
 
-    async def _query(self, model: Choice, emit: OnEvent) -> Reply | None:
+    async def _query(self, model: Choice, emit: OnEvent) -> tuple[Reply, dict[str, Any]] | None:
         with anyio.CancelScope() as self._scope:
             if not self.interrupted:
-                messages = self._conversation.messages
-                reply = await self._models.request(model, messages, tool=True, emit=emit)
-                if reply.finish == "content_filter":
-                    raise ModelError(f"{model} declined to answer; rephrase the task, or rewind")
-                return reply
+                try:
+                    return await self._request(model, emit, refused=False)
+                except Overflow:
+                    return await self._request(model, emit, refused=True)
         return None
+
+    async def _request(
+        self, model: Choice, emit: OnEvent, *, refused: bool
+    ) -> tuple[Reply, dict[str, Any]]:
+        await self._policy.make_room(model, emit, refused=refused)
+        request = await self._briefed(self._policy.request())
+        reply = await self._models.request(
+            model, request.messages, tool=True, size=request.size, emit=emit
+        )
+        if reply.finish == "content_filter":
+            raise ModelError(f"{model} declined to answer; rephrase the task, or rewind")
+        return reply, request.stamp
+
+    async def _briefed(self, request: Request) -> Request:
+        """Say again what the model was told in messages that have just been pruned."""
+        replies = (m.data for m in reversed(self._conversation.messages) if m.role == "assistant")
+        pruned = next(replies, {}).get("prefix") != request.stamp.get("prefix")
+        if pruned and (notes := await self._news.after_pruning(request.messages)):
+            await self._conversation.add("user", "", notes=notes)
+            return self._policy.request()
+        return request
 
     async def _act(self, reply: Reply, message: Message, emit: OnEvent) -> str:
         """Run a reply's calls in order. Returns the correction, if none of it could be used."""

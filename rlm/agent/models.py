@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import random
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
@@ -11,7 +12,7 @@ import anyio
 
 from rlm.agent.events import OnEvent, ignore
 from rlm.agent.providers import Choice
-from rlm.agent.replies import Failure, Reply
+from rlm.agent.replies import Failure, Overflow, Reply
 from rlm.session.threads import offload
 from rlm.session.transcript import Message
 from rlm_namespace.errors import UsageError
@@ -29,11 +30,16 @@ _LONGEST_WAIT = 300.0
 _REPLY_UNDER_A_CAP = 8192
 # What providers add around the text, in tokens.
 _PER_REQUEST, _PER_MESSAGE, _PER_TOOL, _PER_IMAGE = 100, 20, 1000, 50_000
+_STATED_WINDOW = re.compile(r"(?:(?:size|length|window|limit)\D{1,12}|> ?)(\d[\d,]{3,})")
+_AFTER_A_REFUSAL = 0.75
 
 
 class Client(Protocol):
+    @property
+    def window(self) -> int | None: ...
+
     async def request(
-        self, messages: Sequence[Message], *, tool: bool, max_tokens: int, emit: OnEvent
+        self, messages: Sequence[Message], *, tool: bool, max_tokens: int, temperature: float | None, emit: OnEvent
     ) -> Reply: ...
 
     def price(
@@ -53,6 +59,8 @@ class Clients:
     """Connections, which a whole tree of sessions shares."""
 
     def __init__(self, lender: Lender | None = None) -> None:
+        self.refused_at: dict[Choice, int] = {}
+        """The windows that providers' refusals have revealed."""
         self._lender = lender
         self._clients: dict[Choice, Client] = {}
         self._connecting = anyio.Lock()
@@ -81,8 +89,9 @@ def _make_client(choice: Choice) -> "sdk.Client":
 
 class Models:
     def __init__(
-        self, clients: Clients, link: Link, limits: Limits, max_output: int | None
+        self, clients: Clients, link: Link, limits: Limits, max_output: int | None, window: int | None
     ) -> None:
+        self._window = window
         self._clients = clients
         self._link = link
         self._limits = limits
@@ -95,22 +104,35 @@ class Models:
         messages: Sequence[Message],
         *,
         tool: bool = False,
+        temperature: float | None = None,
+        size: int = 0,
+        longest: int = 0,
         emit: OnEvent = ignore,
     ) -> Reply:
+        """`size` estimates the request, and `longest` the reply, if it may pass the usual cap."""
         client = await self._clients.get(choice)
         bound = input_bound(messages, str(choice)) + tool * _PER_TOOL if self._capped else 0
-        need = Need(bound, self._max_output, *await self._prices(choice, bound))
+        wanted = self._max_output and max(self._max_output, longest)
+        if size and (window := await self.window(choice)):
+            wanted = min(wanted, max(window - size, 1))  # Some servers count it as if it were used.
+        need = Need(bound, wanted, *await self._prices(choice, bound))
         for attempt in itertools.count(1):
             ticket, max_tokens = await self._link("reserve", need)
             used: Usage | None = None
             try:
-                reply = await client.request(messages, tool=tool, max_tokens=max_tokens, emit=emit)
+                reply = await client.request(
+                    messages, tool=tool, max_tokens=max_tokens, temperature=temperature, emit=emit
+                )
                 used = reply.usage if reply.usage.total_tokens else None
-                if reply.finish == "length" and max_tokens < self._max_output:
+                if reply.finish == "length" and max_tokens < wanted:
                     raise BudgetError("the budget ran out in the middle of a reply")
                 return reply
             except Failure as failure:
                 used = Usage() if failure.free else None
+                if failure.too_long:
+                    if size:
+                        self._clients.refused_at[choice] = _window_in(failure, size)
+                    raise Overflow(str(failure)) from failure.__cause__
                 delay = _delay(failure, attempt)
                 about = {"reason": str(failure), "unreachable": failure.unreachable}
                 emit({"type": "retry", "delay": round(delay, 2), **about})
@@ -119,6 +141,12 @@ class Models:
                     await self._link("settle", ticket, used and vars(used))
             await anyio.sleep(delay)
         raise AssertionError("unreachable")
+
+    async def window(self, choice: Choice) -> int | None:
+        """In tokens, if anything tells."""
+        listed = (await self._clients.get(choice)).window
+        known = self._window or listed, self._clients.refused_at.get(choice)
+        return min(filter(None, known), default=None)
 
     async def afford(self, choice: Choice, prompts: Sequence[str]) -> None:
         """The estimate errs low, so that a batch is refused only when it cannot fit."""
@@ -157,6 +185,8 @@ class Models:
 def input_bound(messages: Sequence[Message], model: str) -> int:
     """The provider's last count, and a token for each byte that is new since."""
     bound: int = _PER_REQUEST
+    # A count is no guide once other text stands for the start of the conversation.
+    prefix = messages[1].data.get("prefix") if messages[1:] and not messages[1].id else None
     for message in reversed(messages):
         data = message.data
         bound += _PER_MESSAGE + len(message.content.encode(errors="replace"))
@@ -164,9 +194,15 @@ def input_bound(messages: Sequence[Message], model: str) -> int:
         bound += sum(min(1000 + len(body), _PER_IMAGE) for _, body in data.get("images", ()))
         if usage := data.get("usage"):
             bound += usage["output_tokens"]  # Its thinking goes back too.
-            if data["model"] == model and usage["input_tokens"]:
+            if data["model"] == model and usage["input_tokens"] and data.get("prefix") == prefix:
                 return int(bound + usage["input_tokens"])
     return bound
+
+
+def _window_in(refusal: Failure, size: int) -> int:
+    stated = _STATED_WINDOW.search(str(refusal))
+    window = int(stated[1].replace(",", "")) if stated else size
+    return window if window < size else int(size * _AFTER_A_REFUSAL)
 
 
 def _delay(failure: Failure, attempt: int) -> float:

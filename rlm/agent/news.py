@@ -25,18 +25,28 @@ class News:
         self._changes_told: int | None = None
         self._warned = False
 
-    async def before_a_task(self, messages: Sequence[Message]) -> list[str]:
-        evaluator, notes = self._evaluator, []
-        said = "\n".join(m.content for m in messages if m.role in ("system", "user"))
-        if fresh := [line for line in prompt.function_lines(self._mounts) if line not in said]:
-            notes.append("Now also preloaded:\n" + "\n".join(fresh))
-        if evaluator.outside_changes != self._changes_told:
-            self._changes_told = evaluator.outside_changes
-            found = reports.variables_in(evaluator.store.current, evaluator.failures)
-            if named := [f"{v.name} ({v.type})" for v in found if v.state != "lost"]:
-                notes.append(f"Variables in the kernel: {reports.listing(named)}.")
-        told = [note for message in messages for note in message.data.get("notes", ())]
-        return notes + await self._briefing(told) + await self.after_a_cell()
+    async def before_a_task(self, in_view: Sequence[Message]) -> list[str]:
+        changed = self._evaluator.outside_changes != self._changes_told
+        self._changes_told = self._evaluator.outside_changes
+        variables = self._variables() if changed else []
+        return variables + await self._standing(in_view) + await self.after_a_cell()
+
+    async def after_pruning(self, in_view: Sequence[Message]) -> list[str]:
+        await self._evaluator.caught_up()
+        variables = [note for note in self._variables() if note not in _notes(in_view)]
+        return variables + await self._standing(in_view)
+
+    def _variables(self) -> list[str]:
+        found = reports.variables_in(self._evaluator.store.current, self._evaluator.failures)
+        named = [f"{v.name} ({v.type})" for v in found if v.state != "lost"]
+        return [f"Variables in the kernel: {reports.listing(named)}."] if named else []
+
+    async def _standing(self, in_view: Sequence[Message]) -> list[str]:
+        """What should always be in view, and is not."""
+        said = "\n".join(m.content for m in in_view if m.role in ("system", "user"))
+        fresh = [line for line in prompt.function_lines(self._mounts) if line not in said]
+        functions = ["Now also preloaded:\n" + "\n".join(fresh)] if fresh else []
+        return functions + await self._briefing(_notes(in_view))
 
     async def after_a_cell(self) -> list[str]:
         notes: list[str] = await self._link("news")
@@ -51,3 +61,7 @@ class News:
                     self._warned = True
                     notes.append(f"The budget has only {shown.format(rest)} left. Finish soon.")
         return notes
+
+
+def _notes(messages: Sequence[Message]) -> list[str]:
+    return [note for message in messages for note in message.data.get("notes", ())]

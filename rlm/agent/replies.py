@@ -65,11 +65,15 @@ class Reply:
         }
 
 
+class Overflow(ModelError):
+    """The provider found the request too long for the model's window."""
+
+
 class Failure(ModelError):
     """One attempt failed."""
 
     def __init__(
-        self, text: str, *, passing: bool, unreachable: bool, free: bool, retry_after: float | None
+        self, text: str, *, passing: bool, unreachable: bool, free: bool, retry_after: float | None, too_long: bool
     ) -> None:
         super().__init__(text)
         self.passing = passing
@@ -78,3 +82,4 @@ class Failure(ModelError):
         self.free = free
         """Whether it is sure to have cost nothing."""
         self.retry_after = retry_after
+        self.too_long = too_long

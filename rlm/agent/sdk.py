@@ -1,6 +1,7 @@
 """All that touches pydantic-ai, which takes two seconds to import and so is imported late."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,22 +24,27 @@ _EXECUTE = ToolDefinition(
 )
 # Sending the same request again would get the same refusal.
 _LASTING = (errors.ModelRequestRejectedError, errors.ModelQuotaExceededError, errors.UserError)
+# As llama.cpp, LM Studio and other local servers word it.
+_TOO_LONG = re.compile(r"context[ _](size|length|window)|(prompt|input) is too long", re.I)
 
 
 class Client:
     def __init__(self, choice: Choice) -> None:
         self.choice = choice
         self.model = connect(choice)
+        self.window = self.model.context_window
         self._unpriced = False
         self.price(1, 1)  # The first look at the price list is slow.
 
     async def request(
-        self, messages: Sequence[Message], *, tool: bool, max_tokens: int, emit: OnEvent
+        self, messages: Sequence[Message], *, tool: bool, max_tokens: int, temperature: float | None, emit: OnEvent
     ) -> Reply:
         """One attempt. Raises `Failure`."""
         settings = ModelSettings(max_retries=0, cache=tool)
         if max_tokens:
             settings["max_tokens"] = max_tokens
+        if temperature is not None:
+            settings["temperature"] = temperature
         parameters = ModelRequestParameters(function_tools=[_EXECUTE] if tool else [])
         history = _history(messages)
         try:
@@ -106,11 +112,14 @@ class Client:
         said = said.replace(choice.key, "…") if len(choice.key) > 8 else said
         where = f"{choice} at {choice.base_url}" if choice.base_url else str(choice)
         unsent = getattr(error, "phase", None) in ("pool", "connect")
+        too_long = isinstance(error, errors.ModelContextWindowExceededError) or (
+            status in (400, 413) and bool(_TOO_LONG.search(said))
+        )
         if isinstance(error, errors.ModelAuthenticationError) or status == 401:
             text = f"{where} refused the key ({said}). Check {choice.key_variable}."
         elif unsent:
             text = f"cannot reach {where}. Check the address, and that the server is running."
-        elif isinstance(error, errors.ModelContextWindowExceededError):
+        elif too_long:
             text = f"the request is too long for {where} ({said}). Rewind, or use a larger model."
         elif isinstance(error, errors.ModelNotFoundError) or status == 404:
             text = f"{where} was not found ({said}). Check the model's name and the base URL."
@@ -125,6 +134,7 @@ class Client:
             unreachable=unsent,
             free=unsent or (status >= 400 and not getattr(error, "in_stream", False)),
             retry_after=getattr(error, "retry_after", None),
+            too_long=too_long,
         )
 
 

@@ -11,6 +11,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from rlm._exports import EXPORTS
+from rlm.agent.conversation import Conversation
 from rlm.agent.events import OnEvent
 from rlm.agent.loop import Agent, Stop
 from rlm.agent.models import Models
@@ -42,9 +43,9 @@ class Live:
         self.store, self.options, self.seat, self.tasks = store, options, seat, tasks
         self.link = seat.link
         self.talking = anyio.Lock()
-        self.models = Models(
-            seat.clients, seat.link, seat.limits, options.settings.max_output_tokens
-        )
+        sizes = options.settings.max_output_tokens, options.settings.context_window
+        self.models = Models(seat.clients, seat.link, seat.limits, *sizes)
+        self.conversation = Conversation(store)
         self.delegation = Delegation(self)
         self.esr, self.memory = EsrSystem(self), MemorySystem(self)
         self.plan, self.goal = PlanSystem(self), GoalSystem(self)
@@ -64,12 +65,14 @@ class Live:
             launch=seat.launch,
         )
         self.evaluator: Evaluator = Evaluator(store, blueprint, tasks)
-        news = News(self.evaluator, seat.link, mounts, self.briefing)
+        self.news = News(self.evaluator, seat.link, mounts, self.briefing)
         self.agent = Agent(
             self.evaluator,
             self.models,
             seat.link,
-            news,
+            self.conversation,
+            self.memory.policy,
+            self.news,
             partial(system_prompt, mounts, options.cwd),
         )
 

@@ -35,6 +35,7 @@ _MIGRATIONS = [
         id INTEGER PRIMARY KEY AUTOINCREMENT, parent INT, time REAL, role TEXT, cell INT,
         text TEXT, data BLOB
     );
+    CREATE INDEX message_jumps ON messages (id, parent) WHERE parent != id - 1;
     CREATE TABLE calls (key BLOB, cell INT, reply BLOB)
     """
 ]

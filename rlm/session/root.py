@@ -34,6 +34,7 @@ class StateRoot:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.chunks = ChunkStore(path / "chunks")
+        self.pass_records = path / "om" / "debug"
         self._sessions = path / "sessions"
 
     @classmethod
@@ -115,6 +116,10 @@ class StateRoot:
                 return not _try_lock(file, fcntl.LOCK_SH)
         except FileNotFoundError:
             return False
+
+    def in_use_since(self, name: str) -> float | None:
+        """A writer puts its name in the lock as it takes it."""
+        return (self.folder(name) / "lock").stat().st_mtime if self.in_use(name) else None
 
     @contextmanager
     def explaining(self) -> Iterator[None]:

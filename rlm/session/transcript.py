@@ -1,5 +1,7 @@
 """The conversation. Messages form a tree, so that a rewind destroys none."""
 
+import bisect
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from time import time as now
 from typing import Any, Literal
@@ -8,6 +10,7 @@ from rlm_namespace.database import Database
 from rlm_namespace.records import pack
 
 Role = Literal["system", "user", "assistant", "tool"]
+_BATCH, _NO_END = 200, 2**62
 
 
 @dataclass
@@ -20,12 +23,30 @@ class Message:
     time: float = field(default=0.0, compare=False)
     rendered: Any = field(default=None, compare=False, repr=False)
     """The SDK's form of it, kept so that a turn costs the same however long the history is."""
+    tokens: int | None = field(default=None, compare=False, repr=False)
+    """Memory's estimate, kept for the same reason."""
 
     @property
     def content(self) -> str:
         """What the model reads."""
         notes = (f"[{note}]" for note in self.data.get("notes", ()))
         return "\n\n".join(filter(None, (self.text, *notes)))
+
+
+@dataclass(frozen=True)
+class Line:
+    """The ids on one branch. Most follow each other, so a few runs hold any number of them."""
+
+    runs: list[tuple[int, int]]
+
+    def __contains__(self, id: Any) -> bool:
+        index = bisect.bisect(self.runs, (id, _NO_END))
+        return bool(index and id <= self.runs[index - 1][1])
+
+    def within(self, first: int, last: int | None) -> "Line":
+        end = _NO_END if last is None else last
+        cut = ((max(low, first), min(high, end)) for low, high in self.runs)
+        return Line([(low, high) for low, high in cut if low <= high])
 
 
 class Transcript:
@@ -62,26 +83,47 @@ class Transcript:
     def first_task(self) -> str:
         return self._database.value("SELECT text FROM messages WHERE role = 'user' LIMIT 1") or ""
 
-    def read(self, head: int | None = None) -> list[Message]:
+    def line(self, head: int | None = None) -> Line:
         """The branch that ends at `head`, or else the present one."""
-        return self._select(
-            """
-            WHERE id IN (
-                WITH RECURSIVE line(id) AS (
-                    SELECT ? UNION SELECT parent FROM messages JOIN line USING (id)
-                )
-                SELECT id FROM line
+        runs, last = [], self.head if head is None else head
+        while last:
+            jump = self._database.query(
+                "SELECT id, parent FROM messages WHERE parent != id - 1 AND id <= ? "
+                "ORDER BY id DESC LIMIT 1",
+                last,
             )
-            """,
-            self.head if head is None else head,
+            first, parent = jump[0] if jump else (1, 0)
+            if not (isinstance(last, int) and isinstance(parent, int) and 0 <= parent < first):
+                raise self._database.damaged(f"message {first} leads nowhere")
+            runs.append((first, last))
+            last = parent
+        return Line(runs[::-1])
+
+    def line_through(self, message: int) -> Line:
+        """The present branch if that has it, or else its own as far as that went on."""
+        if message in (line := self.line()):
+            return line
+        select = "SELECT min(id) - 1 FROM messages WHERE parent != id - 1 AND id > ?"
+        return self.line(self._database.value(select, message) or _NO_END)
+
+    def read(self, head: int | None = None) -> list[Message]:
+        return list(self.along(self.line(head)))
+
+    def along(self, line: Line, *, backwards: bool = False) -> Iterator[Message]:
+        """It reads only as far as it is asked to."""
+        for first, last in reversed(line.runs) if backwards else line.runs:
+            while first <= last and (batch := self.between(first, last, _BATCH, backwards)):
+                yield from batch
+                first, last = (first, batch[-1].id - 1) if backwards else (batch[-1].id + 1, last)
+
+    def between(
+        self, first: int, last: int | None = None, limit: int = -1, backwards: bool = False
+    ) -> list[Message]:
+        """By id, whatever their branch."""
+        rows = self._database.query(
+            "SELECT id, role, text, data, time FROM messages WHERE id BETWEEN ? AND ? "
+            f"ORDER BY id {'DESC' * backwards} LIMIT ?",
+            *(first, _NO_END if last is None else last, limit),
         )
-
-    def everything(self) -> list[Message]:
-        return self._select("")
-
-    def _select(self, condition: str, *parameters: Any) -> list[Message]:
-        select = f"SELECT id, role, text, data, time FROM messages {condition} ORDER BY id"
-        return [
-            Message(number, role, text, self._database.unpacked(data), time)
-            for number, role, text, data, time in self._database.query(select, *parameters)
-        ]
+        unpack = self._database.unpacked
+        return [Message(id, role, text, unpack(data), time) for id, role, text, data, time in rows]

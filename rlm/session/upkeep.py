@@ -123,3 +123,5 @@ def remove(root: StateRoot, name: str) -> None:
         # From here on it is gone, whatever becomes of the rest.
         (folder / DATABASE).unlink(missing_ok=True)
         shutil.rmtree(folder)
+        for record in root.pass_records.glob(f"{folder.name}@*.json"):
+            record.unlink()

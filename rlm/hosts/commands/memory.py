@@ -1,0 +1,75 @@
+"""Commands of observational memory."""
+
+from collections.abc import Awaitable, Callable
+
+from rlm.api.systems.memory import MemorySystem
+from rlm.hosts import memory_views
+from rlm.hosts.commands.table import Desk, Rest, command
+from rlm.memory import reports
+from rlm.memory.records import MemoryStatus
+
+
+def _memory(desk: Desk) -> MemorySystem:
+    return desk.session._writable.memory
+
+
+async def _passing(desk: Desk, work: Callable[[MemorySystem], Awaitable[MemoryStatus]]) -> str:
+    return memory_views.change(await _memory(desk).report(), await work(_memory(desk)))
+
+
+@command("compact", changes_session=True)
+async def _compact(desk: Desk) -> str:
+    """Replace all but the recent messages with observations."""
+    return await _passing(desk, MemorySystem.compact)
+
+
+@command("om-compact", changes_session=True)
+async def _om_compact(desk: Desk) -> str:
+    """The same as /compact."""
+    return await _compact.run(desk)
+
+
+@command("om-observe", changes_session=True)
+async def _observe(desk: Desk) -> str:
+    """Observe every pending message now."""
+    return await _passing(desk, MemorySystem.observe)
+
+
+@command("om-reflect", changes_session=True)
+async def _reflect(desk: Desk, guidance: Rest = Rest("")) -> str:  # noqa: B008
+    """Condense the observations now."""
+    return await _passing(desk, lambda memory: memory.reflect(guidance or None))
+
+
+@command("om-status")
+async def _status(desk: Desk) -> str:
+    """Show memory's token counts and latest passes."""
+    return memory_views.status(await _memory(desk).report(), desk.width)
+
+
+@command("om-memory")
+async def _panel(desk: Desk) -> str:
+    """Inspect the observations."""
+    memory = _memory(desk)
+    provider = await memory.live.esr.provider()
+
+    def tabs(width: int | None) -> dict[str, str]:
+        view = memory.policy.view()
+        found = reports.status(memory.store, view, provider)
+        return memory_views.tabs(memory.store, view.log.observations, found, width)
+
+    return "" if await desk.user.browse(tabs) else memory_views.flattened(tabs(desk.width))
+
+
+@command("om-enable")
+async def _enable(desk: Desk) -> str:
+    """Switch observation on for this session."""
+    await _memory(desk).switch(True)
+    return "Observation is on."
+
+
+@command("om-disable")
+async def _disable(desk: Desk) -> str:
+    """Switch observation off for this session."""
+    await _memory(desk).switch(False)
+    return "Observation is off. Compaction will write a plain summary."

@@ -17,7 +17,7 @@ class Mirror:
     def __init__(self, store: Writer, system_prompt: str) -> None:
         self._store = store
         self._system_prompt = system_prompt
-        found = store.transcript.everything()
+        found = store.transcript.between(1)
         self._copies = {m.data["entry"]: m.id for m in found if "entry" in m.data}
         self._root = next((m.id for m in found if m.role == "system"), 0)
         self._as_of: dict[str | None, int] = {}

@@ -26,7 +26,7 @@ class PiModels:
         self._rates: dict[str, Json] = {}
 
     def update(self, current: str | None, rates: dict[str, Json]) -> None:
-        """pi's model now, and the prices of each that it can sign in to, by `provider/id`."""
+        """pi's model now, and the prices and window of each that it can sign in to, by `provider/id`."""
         self._current, self._rates = current, rates
 
     def choose(self, model: str | None) -> Choice:
@@ -52,8 +52,12 @@ class _Client:
     choice: Choice
     rates: Json
 
+    @property
+    def window(self) -> int | None:
+        return self.rates.get("window")
+
     async def request(
-        self, messages: Sequence[Message], *, tool: bool, max_tokens: int, emit: OnEvent
+        self, messages: Sequence[Message], *, tool: bool, max_tokens: int, temperature: float | None, emit: OnEvent
     ) -> Reply:
         context: Json = {"messages": [_for_pi(m) for m in messages if m.role != "system"]}
         if system := [m.text for m in messages if m.role == "system"]:
@@ -66,6 +70,7 @@ class _Client:
             model=self.choice.name,
             context=context,
             maxTokens=max_tokens,
+            temperature=temperature,
         )
         message = answer["message"]
         if message["stopReason"] in ("error", "aborted"):
@@ -75,6 +80,7 @@ class _Client:
                 unreachable=False,
                 free=not (message["content"] or message["usage"]["totalTokens"]),
                 retry_after=None,
+                too_long=answer["tooLong"],
             )
         return reply_in(message, str(self.choice))
 

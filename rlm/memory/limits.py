@@ -1,0 +1,74 @@
+"""When to observe, and where to cut. All of it is pure."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rlm.memory.settings import MemorySettings
+
+LEAST_RAW = 1000
+
+
+@dataclass(frozen=True)
+class Limits:
+    """In tokens, for one window and one size of the log."""
+
+    messages: int
+    observations: int
+    """Where the Reflector's rewrite replaces the log."""
+    threshold: int
+    """Raw tokens at which chunks are activated."""
+    block: int
+    """Raw tokens past which the agent waits for the Observer."""
+    buffer: int
+    """The size of a background chunk, or 0 if passes are synchronous."""
+    retain: int
+    reserve: int
+    keep: int
+    room: float
+    """What the window leaves for raw messages."""
+
+
+def limits(settings: MemorySettings, window: float, prompt: int, observed: int) -> Limits:
+    reserve = settings.reserve_tokens or settings.compaction.reserve_tokens
+    keep = settings.keep_recent_tokens
+    keep = settings.compaction.keep_recent_tokens if keep is None else keep
+    budget = settings.message_tokens + settings.observation_tokens
+    scale = min(1, max(window - prompt, 0) / (settings.block_after * budget + reserve))
+    messages, observations = settings.message_tokens * scale, settings.observation_tokens * scale
+    room = window - prompt - observed - reserve * scale
+
+    wanted = messages + max(observations - observed, 0) * settings.adaptive
+    threshold = max(min(wanted, room), 0)
+    share = MemorySettings.buffer_tokens if settings.buffer_tokens is True else settings.buffer_tokens
+    buffer = share * messages if share < 1 else share * scale
+    return Limits(
+        messages=round(messages),
+        observations=round(observations),
+        threshold=round(threshold),
+        block=round(threshold * settings.block_after if buffer else threshold),
+        buffer=math.ceil(buffer),
+        retain=round((1 - settings.buffer_activation) * messages),
+        reserve=round(reserve * scale),
+        keep=round(keep * scale),
+        room=room,
+    )
+
+
+def chunks_to_activate(chunks: Sequence[int], raw: int, retain: int) -> int:
+    """How many of these sizes to take, so that what stays raw is nearest to `retain`."""
+    left = [raw - taken for taken in itertools.accumulate(chunks, initial=0)]
+    allowed = [count for count, rest in enumerate(left) if rest >= LEAST_RAW or not count]
+    return min(allowed, key=lambda count: abs(left[count] - retain))
+
+
+def enough(sizes: Sequence[int], wanted: float) -> int:
+    """The fewest of these sizes that add up to `wanted`, or else all of them."""
+    totals = itertools.accumulate(sizes, initial=0)
+    return next((count for count, total in enumerate(totals) if total >= wanted), len(sizes))
+
+
+def fitting(sizes: Sequence[int], room: float) -> int:
+    """The most of these sizes that fit, but at least one."""
+    return max(1, sum(total <= room for total in itertools.accumulate(sizes)))

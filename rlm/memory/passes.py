@@ -1,0 +1,138 @@
+"""Runs the Observer and the Reflector, and commits what they make."""
+
+import contextlib
+import math
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import anyio
+
+from rlm.agent.models import Models
+from rlm.agent.providers import Choice
+from rlm.agent.replies import Overflow
+from rlm.memory import limits, messages, replies, tokens
+from rlm.memory.log import Generation, Group, Log
+from rlm.memory.records import MemoryPassError
+from rlm.memory.settings import MemorySettings
+from rlm.memory.store import Store
+from rlm.memory.view import View, instructions
+from rlm.session.threads import offload
+from rlm.session.transcript import Message
+from rlm_subagents.errors import ModelError
+
+OBSERVER, REFLECTOR, SUMMARISER = "Observer", "Reflector", "Summariser"
+DETAIL = (None, 80, 60, 40, 20)
+"""The percentage that the Reflector is asked to keep, at each level."""
+# Shares of the Observer's window. The rest is for its instructions and its reply.
+_FOR_MESSAGES, _FOR_EARLIER = 0.45, 0.25
+
+
+@dataclass
+class _Record:
+    role: str
+    range: str
+    model: str
+    time: str
+    tokens_before: int
+    tokens_after: int = 0
+    duration: float = 0.0
+    error: str = ""
+    level: int | None = None
+    usage: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Passes:
+    store: Store
+    models: Models
+    settings: MemorySettings
+    choose: Callable[[], Choice]
+
+    async def observe(self, view: View, units: Sequence[messages.Unit], *, plain: bool) -> None:
+        """Make a chunk of as many of `units` as fit. A `plain` one sums up the log as well."""
+        try:
+            await self._observe(view, units, plain)
+        except MemoryPassError as error:
+            if not isinstance(error.__cause__, Overflow):
+                raise
+            await self._observe(view, units, plain)  # The refusal has told us its window.
+
+    async def _observe(self, view: View, units: Sequence[messages.Unit], plain: bool) -> None:
+        log, model = view.log, self.choose()
+        window = (await self.models.window(model) or math.inf) / view.shortfall
+        room = window * _FOR_MESSAGES
+        count = limits.fitting(list(map(messages.total, units)), room)
+        chosen = [message for unit in units[:count] for message in unit]
+        size, tip = messages.total(chosen), log.tip
+        task, response = (tip.task, tip.response) if tip and not plain else ("", "")
+        earlier = "\n\n".join(filter(None, [log.text, *(g.text for g in log.buffered), task]))
+        if tokens.count(earlier) > window * _FOR_EARLIER:
+            earlier = tokens.tail(earlier, int(window * _FOR_EARLIER))
+        shown = f"{replies.tagged('earlier', earlier)}\n\n{replies.transcript(chosen, room)}"
+
+        span = chosen[0].id, chosen[-1].id
+        async with self._recorded(SUMMARISER if plain else OBSERVER, span, model, size) as record:
+            text = await self._ask(record, model, shown, self.settings.observer_temperature)
+            if not plain:
+                task = replies.section(text, "current-task") or task
+                response = replies.section(text, "suggested-response") or ""
+                text = replies.observations(text)
+            record.tokens_after = tokens.count(text)
+            parent, number = tip.id if tip else 0, (log.generation + 1) * plain
+            group = Group(0, parent, *span, size, text, task, response, time.time(), plain)
+            await offload(lambda: self.store.add_group(group, as_generation=number))
+
+    async def reflect(self, log: Log, guidance: str | None, *, halve: bool) -> None:
+        """Draft the next generation, pressing harder at each level until it is short enough."""
+        model, size = self.choose(), tokens.count(log.text)
+        target, span = size // 2 if halve else size, (log.groups[0].first, log.cursor)
+        shown = [replies.tagged("observations", log.text)]
+        shown += [replies.tagged("guidance", guidance)] if guidance else []
+        async with self._recorded(REFLECTOR, span, model, size) as record:
+            for record.level, detail in enumerate(DETAIL):  # noqa: B020
+                press = [instructions("shorter").format(detail=detail)] if detail else []
+                prompt, temperature = "\n\n".join(shown + press), self.settings.reflector_temperature
+                text = replies.observations(await self._ask(record, model, prompt, temperature))
+                record.tokens_after = tokens.count(text)
+                if record.tokens_after <= target:
+                    draft = Generation(0, log.groups[-1].id, log.generation + 1, text, False)
+                    return await offload(self.store.add_generation, draft, log.generation)
+            raise replies.Unusable(
+                f"at level {record.level} it still wrote {record.tokens_after:,} tokens, and the "
+                f"target is {target:,}"
+            )
+
+    async def _ask(self, record: _Record, model: Choice, prompt: str, temperature: float) -> str:
+        system = instructions(record.role.lower())
+        asked = [Message(0, "system", system, {}), Message(0, "user", prompt, {})]
+        # A rewrite at level 0 may be as long as the log.
+        longest = record.tokens_before if record.role == REFLECTOR else 0
+        with anyio.move_on_after(self.settings.timeout):
+            reply = await self.models.request(
+                model, asked, temperature=temperature, size=messages.total(asked), longest=longest
+            )
+            record.usage.append(vars(reply.usage))
+            return replies.whole_text(reply)
+        raise replies.Unusable(f"it timed out after {self.settings.timeout:g} s")
+
+    @contextlib.asynccontextmanager
+    async def _recorded(
+        self, role: str, span: tuple[int, int], model: Choice, size: int
+    ) -> AsyncIterator[_Record]:
+        lease = self.settings.timeout * (len(DETAIL) if role == REFLECTOR else 1)
+        id = await offload(self.store.begin_pass, role, span, str(model), lease)
+        started = time.monotonic()
+        record = _Record(role, "{}:{}".format(*span), str(model), messages.moment(time.time()), size)
+        try:
+            yield record
+        except (replies.Unusable, ModelError) as error:
+            record.error = str(error)
+            raise MemoryPassError(role, str(model), record.error) from error
+        except BaseException as error:
+            record.error = str(error) if isinstance(error, Exception) else Store.STOPPED
+            raise
+        finally:
+            record.duration = round(time.monotonic() - started, 3)
+            self.store.end_pass(id, asdict(record))

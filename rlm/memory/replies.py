@@ -1,0 +1,81 @@
+"""What the Observer and Reflector are shown, and what is accepted back. All of it is pure."""
+
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+
+from rlm.agent.replies import Reply
+from rlm.memory import messages, tokens
+from rlm.session.transcript import Message
+
+_OUR_TAGS = re.compile(
+    r"<(?=/?\s*(user|agent|cell|output|runtime|messages|earlier|observations|guidance)\b)", re.I
+)
+# Ranges are the runtime's to give, and these headings would pass for its own.
+_OUR_HEADINGS = re.compile(r"^#+ *(Messages \d+:\d+|Current task|Suggested response) *\n?", re.M)
+_SPEAKERS = {"user": "user", "assistant": "agent", "tool": "output", "system": "runtime"}
+
+
+class Unusable(ValueError):
+    """Its message is the cause."""
+
+
+def tagged(tag: str, text: str, attributes: str = "") -> str:
+    """Nothing in `text` can close the tag, or pass for another speaker."""
+    return f"<{tag}{attributes}>\n{_OUR_TAGS.sub('&lt;', text)}\n</{tag}>"
+
+
+def transcript(chosen: Sequence[Message], room: float) -> str:
+    """A cell too large for the window goes in with its middle left out."""
+    parts = [part for message in chosen for part in _parts(message)]
+    if (excess := messages.total(chosen) / room) > 1:
+        parts = [(t, tokens.abridged(s, max(int(tokens.count(s) / excess), 50)), a) for t, s, a in parts]
+    return "\n".join(["<messages>", *(tagged(*part) for part in parts), "</messages>"])
+
+
+def _parts(message: Message) -> Iterator[tuple[str, str, str]]:
+    code = messages.original(message).code
+    when = datetime.fromtimestamp(message.time).strftime(' at="%a %Y-%m-%d %H:%M"')
+    if message.text:
+        yield _SPEAKERS[message.role], message.text, when * (message.role != "tool")
+    if code:
+        yield "cell", code, when * (not message.text)
+    if images := len(message.data.get("images", ())):
+        yield "runtime", f"The cell showed {images} image(s).", ""
+    for note in message.data.get("notes", ()):
+        yield "runtime", note, ""
+
+
+def whole_text(reply: Reply) -> str:
+    if reply.finish == "length":
+        raise Unusable("its reply was cut off at the length limit")
+    if reply.finish == "content_filter":
+        raise Unusable("it declined to answer")
+    if not reply.text.strip():
+        raise Unusable("its reply was empty")
+    if is_repetitive(reply.text):
+        raise Unusable("its reply was repetitive")
+    return reply.text.strip()
+
+
+def is_repetitive(text: str) -> bool:
+    """A model that is stuck repeats a line, or a phrase within one."""
+    lines = [line for line in map(str.strip, text.splitlines()) if len(line) > 8]
+    if len(lines) >= 10 and len(set(lines)) <= len(lines) / 3:
+        return True
+    return any(len(zlib.compress(line.encode())) < len(line) / 15 for line in lines)
+
+
+def section(text: str, tag: str) -> str | None:
+    """From the first opening tag to the last closing one, as the content may quote either."""
+    found = re.search(rf"<{tag}>(.*)</{tag}>", text, re.S | re.I)
+    return _OUR_HEADINGS.sub("", found[1]).strip() if found else None
+
+
+def observations(text: str) -> str:
+    if (found := section(text, "observations")) is None:
+        raise Unusable("its reply was unparsable: it has no <observations> block")
+    if not found:
+        raise Unusable("its <observations> block was empty")
+    return found
