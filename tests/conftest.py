@@ -3,8 +3,10 @@ import os
 import pytest
 
 import rlm
+from tests import pi
 from tests.model_server import ModelServer
 from tests.support import PROVIDER_VARIABLE
+from tests.terminal import Terminal
 
 
 @pytest.fixture(autouse=True)
@@ -51,3 +53,23 @@ def resume(open_session):
 def server():
     with ModelServer() as running:
         yield running
+
+
+@pytest.fixture
+def start():
+    """Starts the terminal with these arguments."""
+    started = []
+
+    def start_(*arguments, **options):
+        started.append(Terminal(*arguments, **options))
+        return started[-1]
+
+    yield start_
+    for terminal in started:
+        terminal.process.close(force=True)
+
+
+@pytest.fixture
+def agent_folder(server, tmp_path_factory, monkeypatch):
+    """pi's own folder, with our extension set up and `server` as its only provider."""
+    return pi.install(tmp_path_factory.mktemp("pi"), server, monkeypatch)

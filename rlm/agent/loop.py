@@ -72,7 +72,9 @@ class Agent:
             if replied is None:
                 return Stop("cancelled", "it was interrupted")
             reply, stamp = replied
-            message = await self._conversation.add("assistant", reply.text, **reply.stored(), **stamp)
+            message = await self._conversation.add(
+                "assistant", reply.text, **reply.stored(), **stamp
+            )
             fault = await self._act(reply, message, emit)
             steps, faults = steps + 1, faults + 1 if fault else 0
             if faults > _MAX_CORRECTIONS:

@@ -39,7 +39,13 @@ class Client(Protocol):
     def window(self) -> int | None: ...
 
     async def request(
-        self, messages: Sequence[Message], *, tool: bool, max_tokens: int, temperature: float | None, emit: OnEvent
+        self,
+        messages: Sequence[Message],
+        *,
+        tool: bool,
+        max_tokens: int,
+        temperature: float | None,
+        emit: OnEvent,
     ) -> Reply: ...
 
     def price(
@@ -89,7 +95,12 @@ def _make_client(choice: Choice) -> "sdk.Client":
 
 class Models:
     def __init__(
-        self, clients: Clients, link: Link, limits: Limits, max_output: int | None, window: int | None
+        self,
+        clients: Clients,
+        link: Link,
+        limits: Limits,
+        max_output: int | None,
+        window: int | None,
     ) -> None:
         self._window = window
         self._clients = clients

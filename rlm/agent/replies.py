@@ -73,7 +73,14 @@ class Failure(ModelError):
     """One attempt failed."""
 
     def __init__(
-        self, text: str, *, passing: bool, unreachable: bool, free: bool, retry_after: float | None, too_long: bool
+        self,
+        text: str,
+        *,
+        passing: bool,
+        unreachable: bool,
+        free: bool,
+        retry_after: float | None,
+        too_long: bool,
     ) -> None:
         super().__init__(text)
         self.passing = passing

@@ -37,7 +37,13 @@ class Client:
         self.price(1, 1)  # The first look at the price list is slow.
 
     async def request(
-        self, messages: Sequence[Message], *, tool: bool, max_tokens: int, temperature: float | None, emit: OnEvent
+        self,
+        messages: Sequence[Message],
+        *,
+        tool: bool,
+        max_tokens: int,
+        temperature: float | None,
+        emit: OnEvent,
     ) -> Reply:
         """One attempt. Raises `Failure`."""
         settings = ModelSettings(max_retries=0, cache=tool)

@@ -41,7 +41,9 @@ def limits(settings: MemorySettings, window: float, prompt: int, observed: int) 
 
     wanted = messages + max(observations - observed, 0) * settings.adaptive
     threshold = max(min(wanted, room), 0)
-    share = MemorySettings.buffer_tokens if settings.buffer_tokens is True else settings.buffer_tokens
+    share = (
+        MemorySettings.buffer_tokens if settings.buffer_tokens is True else settings.buffer_tokens
+    )
     buffer = share * messages if share < 1 else share * scale
     return Limits(
         messages=round(messages),

@@ -66,7 +66,9 @@ class Log:
             tip = group.id
 
         place = {group.id: index for index, group in enumerate(chain)}
-        valid = sorted((g for g in generations if g.through in place), key=lambda g: place[g.through])
+        valid = sorted(
+            (g for g in generations if g.through in place), key=lambda g: place[g.through]
+        )
         draft = valid[-1] if valid and not valid[-1].active else None
         return cls(chain, buffered, [one for one in valid if one.active], draft)
 

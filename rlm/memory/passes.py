@@ -91,9 +91,12 @@ class Passes:
         shown = [replies.tagged("observations", log.text)]
         shown += [replies.tagged("guidance", guidance)] if guidance else []
         async with self._recorded(REFLECTOR, span, model, size) as record:
-            for record.level, detail in enumerate(DETAIL):  # noqa: B020
+            for record.level, detail in enumerate(DETAIL):
                 press = [instructions("shorter").format(detail=detail)] if detail else []
-                prompt, temperature = "\n\n".join(shown + press), self.settings.reflector_temperature
+                prompt, temperature = (
+                    "\n\n".join(shown + press),
+                    self.settings.reflector_temperature,
+                )
                 text = replies.observations(await self._ask(record, model, prompt, temperature))
                 record.tokens_after = tokens.count(text)
                 if record.tokens_after <= target:
@@ -124,7 +127,9 @@ class Passes:
         lease = self.settings.timeout * (len(DETAIL) if role == REFLECTOR else 1)
         id = await offload(self.store.begin_pass, role, span, str(model), lease)
         started = time.monotonic()
-        record = _Record(role, "{}:{}".format(*span), str(model), messages.moment(time.time()), size)
+        record = _Record(
+            role, "{}:{}".format(*span), str(model), messages.moment(time.time()), size
+        )
         try:
             yield record
         except (replies.Unusable, ModelError) as error:

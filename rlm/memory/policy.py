@@ -108,7 +108,13 @@ class Memory:
             self._unreported.clear()
             raise failure or self._cannot_fit(after)
         for problem in (*self._unreported, *filter(None, [failure])):
-            emit({"type": "memory", "text": f"Memory: {problem}. It will be tried again.", "failed": True})
+            emit(
+                {
+                    "type": "memory",
+                    "text": f"Memory: {problem}. It will be tried again.",
+                    "failed": True,
+                }
+            )
         self._unreported.clear()
         if after.remembered != before.remembered:
             text = f"Memory: the context went from {before.size:,} to {after.size:,} tokens."
@@ -193,7 +199,9 @@ class Memory:
                     continue
                 sizes = list(map(messages.total, view.unbuffered))
                 count = limits.enough(sizes, finished - keep)
-                count = min(count, limits.fitting(sizes, max(view.limits.messages, limits.LEAST_RAW)))
+                count = min(
+                    count, limits.fitting(sizes, max(view.limits.messages, limits.LEAST_RAW))
+                )
                 work = self._passes.observe(view, view.unbuffered[:count], plain=plain)
                 await self._run(self._observer, work)
 

@@ -59,14 +59,14 @@ def _locate(transcript: Transcript, cursor: int | str | None) -> tuple[Line, int
         return transcript.line(), 0, None
     if not (parts := re.fullmatch(r"\s*(\d{1,18})(?:\s*:\s*(\d{1,18}))?\s*", str(cursor))):
         raise UsageError(f"a cursor is a message's id or a range such as '12:40', not {cursor!r}")
-    first, last = int(parts[1]), parts[2] and int(parts[2])
-    for id in (first, first if last is None else last):
+    first, last = int(parts[1]), int(parts[2] or parts[1])
+    for id in (first, last):
         if not transcript.between(id, id):
             raise UsageError(f"there is no message {id} in this session")
-    line = transcript.line_through(last or first)
-    if first not in line or first > (last or first):
+    line = transcript.line_through(last)
+    if first not in line or first > last:
         raise UsageError(f"{cursor!r} is no range: message {first} does not lead to {last}")
-    return line, first, last or None
+    return line, first, last if parts[2] else None
 
 
 def _check_limit(limit: int) -> None:

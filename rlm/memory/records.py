@@ -1,6 +1,6 @@
 """What `memory` returns. Variables hold these, so their names are part of the stored format."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rlm.memory import tokens
@@ -55,7 +55,7 @@ class Page(Record):
     session: str | None = None
 
     def __repr__(self) -> str:
-        lines, room = [], _PRINTED - _FOOTER
+        lines, room = list[str](), _PRINTED - _FOOTER
         for message in self.messages:
             heading = f"[{message.id}] {message.role}, {message.time}\n"
             text = message.text if self.detail == "high" else message.glimpse()
@@ -77,7 +77,7 @@ class Page(Record):
 
     @classmethod
     def rebuilt(cls, data: dict[str, Any]) -> "Page":
-        return cls(**data | {"messages": [RawMessage(**one) for one in data["messages"]]})
+        return replace(cls(**data), messages=[RawMessage(**one) for one in data["messages"]])
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,10 @@ class Observations(Record):
 
     def sections(self) -> list[tuple[str, str]]:
         found = [(f"Messages {group.range}", group.text) for group in self.groups]
-        found += ("Current task", self.current_task), ("Suggested response", self.suggested_response)
+        found += (
+            ("Current task", self.current_task),
+            ("Suggested response", self.suggested_response),
+        )
         return [(title, text) for title, text in found if text]
 
     def __repr__(self) -> str:
@@ -129,7 +132,7 @@ class Observations(Record):
 
     @classmethod
     def rebuilt(cls, data: dict[str, Any]) -> "Observations":
-        return cls(**data | {"groups": [Observation(**one) for one in data["groups"]]})
+        return replace(cls(**data), groups=[Observation(**one) for one in data["groups"]])
 
 
 @dataclass(frozen=True)
@@ -171,4 +174,4 @@ class MemoryStatus(Record):
 
     @classmethod
     def rebuilt(cls, data: dict[str, Any]) -> "MemoryStatus":
-        return cls(**data | {"passes": [Pass(**one) for one in data["passes"]]})
+        return replace(cls(**data), passes=[Pass(**one) for one in data["passes"]])

@@ -30,7 +30,9 @@ def transcript(chosen: Sequence[Message], room: float) -> str:
     """A cell too large for the window goes in with its middle left out."""
     parts = [part for message in chosen for part in _parts(message)]
     if (excess := messages.total(chosen) / room) > 1:
-        parts = [(t, tokens.abridged(s, max(int(tokens.count(s) / excess), 50)), a) for t, s, a in parts]
+        parts = [
+            (t, tokens.abridged(s, max(int(tokens.count(s) / excess), 50)), a) for t, s, a in parts
+        ]
     return "\n".join(["<messages>", *(tagged(*part) for part in parts), "</messages>"])
 
 

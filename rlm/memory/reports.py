@@ -21,7 +21,10 @@ def stored_view(store: Store, settings: MemorySettings) -> View:
 def status(store: Store, view: View, provider: tuple[str, str]) -> MemoryStatus:
     last = view.last_reply.data if view.last_reply else {}
     window = view.window or last.get("window")
-    view, passes = View(view.branch, view.log, view.remembered, view.settings, window), store.passes(_LATEST)
+    view, passes = (
+        View(view.branch, view.log, view.remembered, view.settings, window),
+        store.passes(_LATEST),
+    )
     return MemoryStatus(
         enabled=view.settings.enabled if store.enabled is None else store.enabled,
         pending_tokens=view.pending,
@@ -44,7 +47,9 @@ def status(store: Store, view: View, provider: tuple[str, str]) -> MemoryStatus:
 
 def failures(store: Store) -> list[str]:
     """Of each role whose latest pass to reach an end failed."""
-    ended = (p for p in store.passes(_LATEST) if p.duration is not None and p.error != Store.STOPPED)
+    ended = (
+        p for p in store.passes(_LATEST) if p.duration is not None and p.error != Store.STOPPED
+    )
     latest = {one.role: one for one in reversed(list(ended))}
     return [str(MemoryPassError(p.role, p.model, p.error)) for p in latest.values() if p.error]
 
@@ -61,7 +66,11 @@ def export(store: Store) -> dict[str, Any]:
             for g in (*log.groups, *log.buffered)
         ],
         "generations": [
-            {"generation": g.number, "range": f"{log.groups[0].first}:{ends[g.through]}", "text": g.text}
+            {
+                "generation": g.number,
+                "range": f"{log.groups[0].first}:{ends[g.through]}",
+                "text": g.text,
+            }
             for g in log.generations
         ],
     }

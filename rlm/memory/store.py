@@ -92,7 +92,9 @@ class Store:
             moved = (tip.id if tip else 0) != group.parent
             if moved or group.last not in self.session.transcript.line():
                 return
-            insert = "INSERT INTO memory_groups VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?) RETURNING id"
+            insert = (
+                "INSERT INTO memory_groups VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?) RETURNING id"
+            )
             id = self._database.value(insert, *dataclasses.astuple(group)[1:])
             self._index(-id, group.text)
             if as_generation:
@@ -147,11 +149,11 @@ class Store:
         """Newest first."""
         rows = self._read("SELECT * FROM memory_passes ORDER BY id DESC LIMIT ?", limit)
         found = []
-        for _, role, first, last, model, began, expires, duration, *sizes, error in rows:
+        for _, role, first, last, model, began, expires, duration, before, after, error in rows:
             if duration is None and not self._held(began, expires):
                 duration, error = 0.0, self.STOPPED
-            when = messages.moment(began)
-            found.append(Pass(role, f"{first}:{last}", model, when, duration, *sizes, error))
+            span, when = f"{first}:{last}", messages.moment(began)
+            found.append(Pass(role, span, model, when, duration, before, after, error))
         return found
 
     def _held(self, began: float, expires: float) -> bool:
@@ -174,7 +176,9 @@ class Store:
         return int(next(iter(self._read("SELECT indexed FROM memory")), [0])[0])
 
     def _index(self, id: int, text: str) -> None:
-        self._database.query("INSERT INTO memory_index (rowid, text) VALUES (?, ?)", id, _folded(text))
+        self._database.query(
+            "INSERT INTO memory_index (rowid, text) VALUES (?, ?)", id, _folded(text)
+        )
 
     def candidates(self, phrases: list[str]) -> tuple[list[int], int]:
         """The ids that may hold all these phrases, and the last message that this speaks for.

@@ -3,7 +3,7 @@
 import bisect
 import re
 
-# Digits and punctuation cost about a token each, so data is far denser than four characters a token.
+# Digits and punctuation cost about a token each, so data is denser than prose.
 _PIECE = re.compile(r"[A-Za-z]{1,8}|\S")
 _LONGEST_TOKEN = 4
 

@@ -68,7 +68,9 @@ class View:
     @cached_property
     def unbuffered(self) -> list[messages.Unit]:
         tip = self.log.tip
-        return messages.finished_units(self.raw[bisect.bisect(self.raw, tip.last if tip else 0, key=_id) :])
+        return messages.finished_units(
+            self.raw[bisect.bisect(self.raw, tip.last if tip else 0, key=_id) :]
+        )
 
     # Sizes, in our own estimate's tokens
 

@@ -1,11 +1,7 @@
-"""The terminal, driven in a pseudo-terminal and read through a terminal emulator."""
+"""The terminal, as a user sees it."""
 
-import os
-import re
 from pathlib import Path
 
-import pexpect
-import pyte
 import pytest
 from rich.cells import cell_len
 
@@ -14,57 +10,9 @@ from rlm.hosts.terminal import editing, layout
 from rlm.hosts.terminal.screen import Screen
 from rlm_subagents.usage import Usage
 from tests.model_server import cell
-from tests.support import RLM, cli, wait_until
+from tests.support import cli, wait_until
 
 UNTIL_GO = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)"
-
-
-class Terminal:
-    def __init__(self, *arguments, columns=60, **environment):
-        self.screen, self.raw = pyte.Screen(columns, 200), b""
-        self._stream = pyte.ByteStream(self.screen)
-        environment = os.environ | {"TERM": "xterm", "LC_ALL": "C.UTF-8"} | environment
-        environment.pop("COLUMNS", None)
-        command = [*RLM[1:], *arguments]
-        self.process = pexpect.spawn(RLM[0], command, env=environment, dimensions=(200, columns))
-        self.screen.write_process_input = self.process.send
-        self.sees("›")
-
-    def text(self):
-        try:
-            while data := self.process.read_nonblocking(1 << 16, timeout=0.02):
-                self.raw += data
-                self._stream.feed(data)
-        except (pexpect.TIMEOUT, pexpect.EOF):
-            pass
-        return re.sub(r"\n{3,}", "\n\n", "\n".join(map(str.rstrip, self.screen.display))).strip()
-
-    def sees(self, words):
-        try:
-            return wait_until(lambda: words in (shown := self.text()) and shown, 45)
-        except AssertionError:
-            pytest.fail(f"{words!r} is not on the screen:\n{self.text()}")
-
-    def enter(self, line):
-        self.process.send(line + "\r")
-
-    def leave(self):
-        self.process.sendeof()
-        wait_until(lambda: self.text() is not None and not self.process.isalive())
-        return self.process.exitstatus
-
-
-@pytest.fixture
-def start():
-    started = []
-
-    def start_(*arguments, **options):
-        started.append(Terminal(*arguments, **options))
-        return started[-1]
-
-    yield start_
-    for terminal in started:
-        terminal.process.close(force=True)
 
 
 @pytest.mark.parametrize("columns", [60, 120])

@@ -119,5 +119,5 @@ class MemorySystem(System):
         elif own.database.shared_disk:
             raise UsageError("a child on a cluster can read only its own session")
         else:
-            with contextlib.closing(Reader.read(own.root, name)) as other:  # type: ignore[arg-type]
+            with contextlib.closing(Reader.read(own.root, name)) as other:
                 yield Store(other)

@@ -68,3 +68,5 @@ class Progress:
 
     def _correction(self, event: Event) -> None:
         display.say(f"[{event['text']}]")
+
+    _memory = _correction

@@ -26,7 +26,7 @@ class PiModels:
         self._rates: dict[str, Json] = {}
 
     def update(self, current: str | None, rates: dict[str, Json]) -> None:
-        """pi's model now, and the prices and window of each that it can sign in to, by `provider/id`."""
+        """pi's model now, and the prices and window of each that it can use, by `provider/id`."""
         self._current, self._rates = current, rates
 
     def choose(self, model: str | None) -> Choice:
@@ -57,7 +57,13 @@ class _Client:
         return self.rates.get("window")
 
     async def request(
-        self, messages: Sequence[Message], *, tool: bool, max_tokens: int, temperature: float | None, emit: OnEvent
+        self,
+        messages: Sequence[Message],
+        *,
+        tool: bool,
+        max_tokens: int,
+        temperature: float | None,
+        emit: OnEvent,
     ) -> Reply:
         context: Json = {"messages": [_for_pi(m) for m in messages if m.role != "system"]}
         if system := [m.text for m in messages if m.role == "system"]:

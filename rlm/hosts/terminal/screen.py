@@ -73,6 +73,8 @@ class Screen:
             case "correction":
                 self._code = None
                 self.remark(event["text"])
+            case "memory":
+                self.remark(event["text"], "yellow" if event["failed"] else "dim")
 
     def end_reply(self) -> None:
         reply, self._reply = self._reply, ""
