@@ -33,7 +33,7 @@ class News:
 
     async def after_pruning(self, in_view: Sequence[Message]) -> list[str]:
         await self._evaluator.caught_up()
-        variables = [note for note in self._variables() if note not in _notes(in_view)]
+        variables = [note for note in self._variables() if note not in notes_in(in_view)]
         return variables + await self._standing(in_view)
 
     def _variables(self) -> list[str]:
@@ -46,7 +46,7 @@ class News:
         said = "\n".join(m.content for m in in_view if m.role in ("system", "user"))
         fresh = [line for line in prompt.function_lines(self._mounts) if line not in said]
         functions = ["Now also preloaded:\n" + "\n".join(fresh)] if fresh else []
-        return functions + await self._briefing(_notes(in_view))
+        return functions + await self._briefing(notes_in(in_view))
 
     async def after_a_cell(self) -> list[str]:
         notes: list[str] = await self._link("news")
@@ -63,5 +63,5 @@ class News:
         return notes
 
 
-def _notes(messages: Sequence[Message]) -> list[str]:
+def notes_in(messages: Sequence[Message]) -> list[str]:
     return [note for message in messages for note in message.data.get("notes", ())]

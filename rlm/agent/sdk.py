@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,8 @@ _EXECUTE = ToolDefinition(
 _LASTING = (errors.ModelRequestRejectedError, errors.ModelQuotaExceededError, errors.UserError)
 # As llama.cpp, LM Studio and other local servers word it.
 _TOO_LONG = re.compile(r"context[ _](size|length|window)|(prompt|input) is too long", re.I)
+# Memory's passes ask for a temperature, which models that reason do without.
+warnings.filterwarnings("ignore", r"Sampling parameters \['temperature'\]")
 
 
 class Client:

@@ -79,8 +79,12 @@ class Recall:
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the observations, their originals and their ranges as JSON."""
-        text = json.dumps(self._call("export"), ensure_ascii=False, indent=2)
-        Path(path).expanduser().write_text(text + "\n", encoding="utf-8")
+        write_export(path, self._call("export"))
 
     def _call(self, function: str, *args: Any) -> Any:
         return self._runtime.call(f"memory._{function}", *args)
+
+
+def write_export(path: str | os.PathLike[str], data: dict[str, Any]) -> None:
+    text = json.dumps(data, ensure_ascii=False, indent=2)
+    Path(path).expanduser().write_text(text + "\n", encoding="utf-8")

@@ -1,44 +1,54 @@
-"""Commands of observational memory."""
-
-from collections.abc import Awaitable, Callable
+"""Commands of observational memory. `rlm memory` calls the public functions too."""
 
 from rlm.api.systems.memory import MemorySystem
 from rlm.hosts import memory_views
 from rlm.hosts.commands.table import Desk, Rest, command
 from rlm.memory import reports
-from rlm.memory.records import MemoryStatus
+
+
+async def compact(memory: MemorySystem) -> str:
+    return memory_views.change(await memory.report(), await memory.compact())
+
+
+async def observe(memory: MemorySystem) -> str:
+    return memory_views.change(await memory.report(), await memory.observe())
+
+
+async def reflect(memory: MemorySystem, guidance: str) -> str:
+    return memory_views.change(await memory.report(), await memory.reflect(guidance or None))
+
+
+async def switch(memory: MemorySystem, *, on: bool) -> str:
+    await memory.switch(on)
+    return "Observation is " + ("on." if on else "off. Compaction will write a plain summary.")
 
 
 def _memory(desk: Desk) -> MemorySystem:
     return desk.session._writable.memory
 
 
-async def _passing(desk: Desk, work: Callable[[MemorySystem], Awaitable[MemoryStatus]]) -> str:
-    return memory_views.change(await _memory(desk).report(), await work(_memory(desk)))
-
-
 @command("compact", changes_session=True)
 async def _compact(desk: Desk) -> str:
     """Replace all but the recent messages with observations."""
-    return await _passing(desk, MemorySystem.compact)
+    return await compact(_memory(desk))
 
 
 @command("om-compact", changes_session=True)
 async def _om_compact(desk: Desk) -> str:
     """The same as /compact."""
-    return await _compact.run(desk)
+    return await compact(_memory(desk))
 
 
 @command("om-observe", changes_session=True)
 async def _observe(desk: Desk) -> str:
     """Observe every pending message now."""
-    return await _passing(desk, MemorySystem.observe)
+    return await observe(_memory(desk))
 
 
 @command("om-reflect", changes_session=True)
 async def _reflect(desk: Desk, guidance: Rest = Rest("")) -> str:  # noqa: B008
     """Condense the observations now."""
-    return await _passing(desk, lambda memory: memory.reflect(guidance or None))
+    return await reflect(_memory(desk), guidance)
 
 
 @command("om-status")
@@ -64,12 +74,10 @@ async def _panel(desk: Desk) -> str:
 @command("om-enable")
 async def _enable(desk: Desk) -> str:
     """Switch observation on for this session."""
-    await _memory(desk).switch(True)
-    return "Observation is on."
+    return await switch(_memory(desk), on=True)
 
 
 @command("om-disable")
 async def _disable(desk: Desk) -> str:
     """Switch observation off for this session."""
-    await _memory(desk).switch(False)
-    return "Observation is off. Compaction will write a plain summary."
+    return await switch(_memory(desk), on=False)

@@ -1,8 +1,9 @@
 /** Binds pi's events to the Python process in `server.py`. Without `--rlm`, it does nothing. */
 
-import { isRetryableAssistantError } from "@earendil-works/pi-ai";
+import { isContextOverflow, isRetryableAssistantError } from "@earendil-works/pi-ai";
 import { type ExtensionAPI, type ExtensionContext, parseArgs } from "@earendil-works/pi-coding-agent";
 import { renderCall, renderResult } from "./cell.ts";
+import { messagesInView, type View } from "./compaction.ts";
 import { Peer } from "./peer.ts";
 
 // As in `rlm.agent.replies`. pi needs them before Python starts, to draw a resumed session.
@@ -26,11 +27,6 @@ function lastMark(ctx: ExtensionContext) {
     return entry.message?.toolName === "execute" ? entry.message.details?.mark : undefined;
   });
   return marks.findLast(Boolean) ?? null;
-}
-
-function notesInView(ctx: ExtensionContext): string[] {
-  const entries: any[] = ctx.sessionManager.buildContextEntries();
-  return entries.flatMap((entry) => entry.details?.notes ?? []);
 }
 
 function say(ctx: ExtensionContext, text: string, level: "info" | "warning" | "error") {
@@ -67,31 +63,48 @@ export function install(pi: ExtensionAPI, python: string) {
     renderResult,
     async execute(_id, params, signal, update, ctx) {
       if (!peer) throw new Error("execute needs pi to be started with --rlm");
-      signal?.throwIfAborted();
-      const interrupt = () => void peer?.call("interrupt").catch(() => {});
-      signal?.addEventListener("abort", interrupt);
       onUpdate = update;
       try {
-        await sync(ctx);
-        signal?.throwIfAborted();
-        return await peer.call("execute", { arguments: JSON.stringify(params) });
+        return await callInStep(ctx, signal, "execute", { arguments: JSON.stringify(params) });
       } finally {
         onUpdate = undefined;
-        signal?.removeEventListener("abort", interrupt);
       }
     },
   });
+
+  /** A call that sees the whole conversation, and that Esc can stop. */
+  async function callInStep(
+    ctx: ExtensionContext,
+    signal: AbortSignal | undefined,
+    method: string,
+    params: object = {},
+  ) {
+    await sync(ctx);
+    signal?.throwIfAborted();
+    const interrupt = () => void peer?.call("interrupt").catch(() => {});
+    signal?.addEventListener("abort", interrupt);
+    return peer!.call(method, params).finally(() => signal?.removeEventListener("abort", interrupt));
+  }
+
+  /** What the model should be told, as a message that the user does not see. */
+  async function briefing(ctx: ExtensionContext, newTask: boolean) {
+    await sync(ctx);
+    const notes: string[] = await peer!.call("briefing", { new_task: newTask });
+    const content = notes.map((note) => `[${note}]`).join("\n\n");
+    if (notes.length) return { customType: "rlm", content, display: false, details: { notes } };
+  }
 
   /** Tell Python of pi's models, and of the entries of this branch that it has not seen. */
   function sync(ctx: ExtensionContext) {
     const named = (model: any) => `${model.provider}/${model.id}`;
     const models = [...ctx.modelRegistry.getAvailable(), ...(ctx.model ? [ctx.model] : [])];
+    const rates = (model: any) => ({ ...model.cost, window: model.contextWindow });
     const branch = ctx.sessionManager.getBranch();
     const shared = branch.findLastIndex((entry, index) => entry.id === synced[index]) + 1;
     synced = branch.map((entry) => entry.id);
     return peer!.call("sync", {
       model: ctx.model ? named(ctx.model) : null,
-      rates: Object.fromEntries(models.map((model) => [named(model), model.cost ?? {}])),
+      rates: Object.fromEntries(models.map((model) => [named(model), rates(model)])),
       after: synced[shared - 1] ?? null,
       entries: branch.slice(shared),
     });
@@ -101,11 +114,15 @@ export function install(pi: ExtensionAPI, python: string) {
     peer = new Peer(python, ctx.cwd, {
       update: (result) => onUpdate?.(result),
       confirm: ({ question }) => ctx.hasUI && ctx.ui.confirm("rlm", question),
-      async complete({ provider, model, context, maxTokens }, signal) {
+      warn: ({ text }) => say(ctx, text, "warning"),
+      async complete({ provider, model, context, maxTokens, temperature }, signal) {
         const chosen = ctx.modelRegistry.find(provider, model) ?? ctx.model!;
-        const options = { signal, maxTokens: maxTokens || undefined, maxRetries: 0 };
+        // Models that reason refuse a temperature.
+        temperature = chosen.reasoning ? undefined : (temperature ?? undefined);
+        const options = { signal, maxTokens: maxTokens || undefined, maxRetries: 0, temperature };
         const message = await ctx.modelRegistry.streamSimple(chosen, context, options).result();
-        return { message, retryable: isRetryableAssistantError(message) };
+        const tooLong = isContextOverflow(message);
+        return { message, retryable: isRetryableAssistantError(message), tooLong };
       },
     });
     const tools = pi.getActiveTools();
@@ -181,14 +198,35 @@ export function install(pi: ExtensionAPI, python: string) {
   pi.on("before_agent_start", async (_event, ctx) => {
     if (!peer) return;
     pi.setActiveTools(["execute"]);
-    const notes: string[] = await peer.call("briefing", { told: notesInView(ctx) });
-    const content = notes.map((note) => `[${note}]`).join("\n\n");
-    const message = { customType: "rlm", content, display: false, details: { notes } };
-    return { systemPrompt: prompt, message: notes.length ? message : undefined };
+    return { systemPrompt: prompt, message: await briefing(ctx, true) };
   });
 
-  pi.on("turn_end", async (_event, ctx) => {
-    if (peer && !failure) await sync(ctx).catch((error) => fail(ctx, error));
+  pi.on("turn_end", async ({ toolResults, entries }, ctx) => {
+    if (!peer || failure) return;
+    const next = toolResults.length ? briefing(ctx, false) : sync(ctx);
+    const message = await next.catch((error) => fail(ctx, error));
+    if (message) return { entries: [...entries, { type: "custom_message", ...message }] };
+  });
+
+  pi.on("context", async (_event, ctx) => {
+    if (!peer) return;
+    try {
+      return { messages: messagesInView(ctx, await callInStep(ctx, ctx.signal, "context")) };
+    } catch (error) {
+      if (!ctx.signal?.aborted) fail(ctx, error);
+      ctx.abort();
+    }
+  });
+
+  pi.on("session_before_compact", async (event, ctx) => {
+    if (!peer) return;
+    const asked = { overflowed: event.reason === "overflow", guidance: event.customInstructions ?? null };
+    const view: View | void = await callInStep(ctx, event.signal, "compact", asked).catch((error) => {
+      if (!event.signal.aborted) fail(ctx, error);
+    });
+    if (!view) return { cancel: true };
+    const { tokensBefore } = event.preparation;
+    return { compaction: { summary: view.memory, firstKeptEntryId: view.first!, tokensBefore } };
   });
 
   pi.on("tool_call", ({ toolName }) => {

@@ -21,6 +21,8 @@ class Mirror:
         self._copies = {m.data["entry"]: m.id for m in found if "entry" in m.data}
         self._root = next((m.id for m in found if m.role == "system"), 0)
         self._as_of: dict[str | None, int] = {}
+        self.stamp: Json = {}
+        """Memory's account of the latest request, which is stored with its reply."""
 
     def follow(self, after: str | None, entries: Sequence[Json]) -> None:
         """pi's branch is what we were told of up to the entry `after`, and then `entries`."""
@@ -56,7 +58,7 @@ class Mirror:
                 return None  # pi does not send these again.
             case {"role": "assistant"} as message:
                 reply = reply_in(message, f"{message['provider']}/{message['model']}")
-                return "assistant", reply.text, reply.stored()
+                return "assistant", reply.text, reply.stored() | self.stamp
             case {"role": "toolResult", "content": blocks} as message:
                 images = [
                     (block["mimeType"], base64.b64decode(block["data"]))

@@ -12,6 +12,7 @@ from rlm.api.asynchronous import AsyncSession
 from rlm.api.options import Options
 from rlm.hosts import commands, text, tool, views
 from rlm.hosts.commands.table import Tabs
+from rlm.hosts.pi.compaction import Compaction
 from rlm.hosts.pi.mirror import Mirror
 from rlm.hosts.pi.models import Json, PiModels, content
 from rlm.hosts.pi.peer import Handler, Peer
@@ -24,7 +25,7 @@ from rlm_namespace.errors import UsageError
 from rlm_subagents import frames
 
 # pi has these commands itself, and the session follows them.
-_PIS_OWN = ("fork", "model")
+_PIS_OWN = ("fork", "model", "compact")
 _MAX_FRAMES = 12
 _WIDEST = 200
 
@@ -35,6 +36,7 @@ class _Host:
         self._models = PiModels(peer)
         self._desk: commands.Desk | None = None
         self._mirror: Mirror
+        self.compaction: Compaction
         self._syncing = anyio.Lock()
 
     @property
@@ -58,6 +60,7 @@ class _Host:
         self._desk = commands.Desk(session, self, without=_PIS_OWN)
         prompt = system_prompt(session._writable.mounts, cwd)
         self._mirror = await offload(Mirror, session._writable.store, prompt)
+        self.compaction = Compaction(session._writable, self._mirror, self._peer)
         return {
             "prompt": prompt,
             "commands": {n: c.summary for n, c in commands.COMMANDS.items() if n not in _PIS_OWN},
@@ -71,9 +74,6 @@ class _Host:
         self._models.update(model, rates)
         async with self._syncing:
             await offload(self._mirror.follow, after, entries)
-
-    async def briefing(self, told: list[str]) -> list[str]:
-        return await self._session._writable.briefing(told)
 
     async def confirm(self, question: str) -> bool:
         return bool(await self._peer.call("confirm", question=question))
@@ -124,6 +124,7 @@ class _Host:
 
     async def interrupt(self) -> None:
         self._session.interrupt()
+        self.compaction.interrupt()
 
     async def command(self, line: str, width: int | None, idle: bool) -> Json:
         command, arguments = commands.find(line)
@@ -179,7 +180,9 @@ async def serve() -> None:
     handlers: dict[str, Handler] = {
         "start": host.start,
         "sync": host.sync,
-        "briefing": host.briefing,
+        "briefing": lambda **params: host.compaction.briefing(**params),
+        "context": lambda: host.compaction.context(),
+        "compact": lambda **params: host.compaction.compact(**params),
         "execute": host.execute,
         "interrupt": host.interrupt,
         "command": host.command,
