@@ -1,17 +1,21 @@
 """What benchmarks share. Bytes written and peak memory come from Linux's /proc."""
 
 import ast
+import contextlib
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
 from jupyter_client.manager import KernelManager
+
+from tests.support import PROVIDER_VARIABLE
 
 KIB, MIB = 1 << 10, 1 << 20
 _PATIENCE = 900
@@ -23,6 +27,16 @@ class Sample:
     seconds: float
     written: float = 0
     memory: float = 0
+
+
+@contextlib.contextmanager
+def scratch_project() -> Iterator[None]:
+    """An empty working directory, and an environment that can reach no real provider."""
+    for name in filter(PROVIDER_VARIABLE.match, list(os.environ)):
+        del os.environ[name]
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        os.environ["RLM_CONFIG_DIR"] = folder
+        yield
 
 
 def interleaved(count: int, *takers: Callable[[], Sample]) -> list[Sample]:

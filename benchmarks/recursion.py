@@ -5,10 +5,8 @@ python -m benchmarks.recursion [--only ROW ...] [--rlms PYTHON]
 
 import argparse
 import contextlib
-import os
 import statistics
 import subprocess
-import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,10 +17,18 @@ from unittest import mock
 import psutil
 
 import rlm
-from benchmarks.measure import BareKernel, Sample, duration, interleaved, size, table, timed
+from benchmarks.measure import (
+    BareKernel,
+    Sample,
+    duration,
+    interleaved,
+    scratch_project,
+    size,
+    table,
+    timed,
+)
 from benchmarks.scripted_model import serving
 from rlm.agent.sdk import Client
-from tests.support import PROVIDER_VARIABLE
 
 QUERIES, DELAYS, CONCURRENCY = 1000, (0.25, 0.1, 0.05), 16
 Row = tuple[str, str, str, str, str, str]
@@ -136,14 +142,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--rlms", metavar="PYTHON", help="an interpreter that has rlms installed")
     options, rows = parser.parse_args(), list[Row]()
-    for name in filter(PROVIDER_VARIABLE.match, list(os.environ)):
-        del os.environ[name]
-    with (
-        serving() as options.url,
-        tempfile.TemporaryDirectory() as folder,
-        contextlib.chdir(folder),
-    ):
-        os.environ["RLM_CONFIG_DIR"] = folder
+    with serving() as options.url, scratch_project():
         for name in options.only:
             with rlm.Session.open(name, model="openai/scripted", base_url=options.url) as session:
                 rows += ROWS[name](session, options)

@@ -16,6 +16,7 @@ def terminal(
     latest: flags.Continue = False,
     model: flags.Model = None,
     base_url: flags.BaseUrl = None,
+    context_window: flags.ContextWindow = None,
     max_cost: flags.MaxCost = None,
     max_tokens: flags.MaxTokens = None,
     max_time: flags.MaxTime = None,

@@ -43,6 +43,9 @@ ContextPaths = Annotated[
 MaxCost = Annotated[float | None, Option(metavar="DOLLARS", help="Cap the session's spend.")]
 MaxTokens = Annotated[int | None, Option(metavar="N", help="Cap the session's tokens.")]
 MaxTime = Annotated[float | None, Option(metavar="SECONDS", help="Cap this run's time.")]
+ContextWindow = Annotated[
+    int | None, Option(metavar="TOKENS", help="The model's window, where it is not a known one.")
+]
 Concurrency = Annotated[
     int | None, Option(metavar="N", help="Children that work at once. [default: 8]")
 ]
@@ -51,7 +54,7 @@ Cluster = Annotated[
 ]
 _SETTINGS = (
     *("model", "base_url", "pass_env", "max_cost", "max_tokens", "max_time"),
-    *("concurrency", "cluster"),
+    *("context_window", "concurrency", "cluster"),
 )
 
 

@@ -36,6 +36,7 @@ def run(
     context: flags.ContextPaths = None,
     model: flags.Model = None,
     base_url: flags.BaseUrl = None,
+    context_window: flags.ContextWindow = None,
     max_steps: Annotated[
         int | None, Option(min=1, metavar="N", help="Halt after N model replies. [default: 200]")
     ] = None,
