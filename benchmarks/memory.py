@@ -38,7 +38,7 @@ class _Meter:
         if role_of(request) == "Actor":
             body = json.dumps([request.body["tools"], request.body["messages"]]).encode()
             self.sent += len(body)
-            self.repeated += len(os.path.commonprefix([body, self.previous]))
+            self.repeated += len(os.path.commonprefix([body, self.previous]))  # noqa: RUF071
             self.previous = body
         return self.cast(request)
 
