@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from rlm.session import parcels
 from rlm.session.root import StateRoot
 from rlm.session.threads import offload
 from rlm.session.writer import Writer
+from rlm_kernel.host.process import Launcher
 from rlm_namespace.records import Group
 from rlm_subagents import frames
 from rlm_subagents.errors import BudgetError, ChildError
@@ -28,6 +29,8 @@ async def run_child(
     """Cancelling this stops the child as Ctrl-C would, so that its last cell is saved."""
     working, outcome = anyio.CancelScope(), list[Ending | Exception]()
     options = dataclasses.replace(options, cwd=Path(job.cwd))
+    if variables := options.environment_of(job.id):
+        seat = dataclasses.replace(seat, launch=_with_variables(seat.launch, variables))
 
     async def live_and_close() -> None:
         with contextlib.closing(await offload(open_store, job.id)) as store:
@@ -45,6 +48,12 @@ async def run_child(
     if isinstance(outcome[0], Exception):
         raise outcome[0]
     return outcome[0]
+
+
+def _with_variables(launch: Launcher, variables: Mapping[str, str]) -> Launcher:
+    return lambda birth: launch(
+        dataclasses.replace(birth, environment={**birth.environment, **variables})
+    )
 
 
 async def _noting(

@@ -1,6 +1,7 @@
 """What a live session is made from."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlm.agent.models import Clients, Lender
@@ -24,6 +25,12 @@ class Options:
     trust: bool
     playback: Playback | None = None
     lender: Lender | None = None
+    environments: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """Variables for children's kernels, by how the name of the child's session begins."""
+
+    def environment_of(self, session: str) -> dict[str, str]:
+        matching = (found for start, found in self.environments.items() if session.startswith(start))
+        return {name: value for variables in matching for name, value in variables.items()}
 
     def choose(self, model: str | None = None, *, for_child: bool = False) -> Choice:
         settings = self.settings

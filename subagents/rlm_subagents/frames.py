@@ -93,7 +93,7 @@ def read(folder: Path) -> Frame | None:
         parent = folder.name.rpartition(".")[0]
         damaged = Frame(folder.name, folder.name, parent, 1, "", "", 0, 0, path.stat().st_mtime)
         return dataclasses.replace(damaged, status="lost", error=f"{path} is damaged")
-    if frame.active and not _lives(*frame.owner):
+    if frame.active and not lives(*frame.owner):
         frame.status, frame.error = "lost", "its process died"
     return frame
 
@@ -116,7 +116,7 @@ def owner(pid: int) -> list[Any]:
     return [socket.gethostname(), pid, psutil.Process(pid).create_time()]
 
 
-def _lives(machine: str, pid: int, since: float) -> bool:
+def lives(machine: str, pid: int, since: float) -> bool:
     import psutil
 
     try:

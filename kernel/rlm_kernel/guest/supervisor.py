@@ -10,26 +10,37 @@ import ctypes
 import os
 import signal
 import sys
+import time
+from collections.abc import Callable
 from typing import NoReturn
+
+from rlm_kernel.ceilings import Ceilings
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_COUNT_SECONDS = 0.05
 _LINUX = sys.platform == "linux"
 
 
-def supervise(lifeline: int, handoff: int, folder: str) -> NoReturn:
+def supervise(
+    lifeline: int, handoff: int, folder: str, become: Callable[[int], NoReturn] | None = None
+) -> NoReturn:
     """Run a kernel until it dies or the host closes `lifeline`, then report how it ended."""
     # Orphans come to us rather than to init, so even a daemon's double fork can be found.
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    ceilings = Ceilings.received()
     if (kernel := os.fork()) == 0:
         os.close(lifeline)
         os.setpgid(0, 0)
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        _run_kernel(handoff)
+        ceilings.impose()
+        (become or _run_kernel)(handoff)
     os.close(handoff)
     _tell(lifeline, os.getpid())
     _tell(lifeline, kernel)
     _thread.start_new_thread(_kill_when_cut, (lifeline, kernel))
+    if ceilings.max_processes:
+        _thread.start_new_thread(_kill_surplus, (kernel, ceilings.max_processes))
     while (ended := os.wait())[0] != kernel:
         pass
     with contextlib.suppress(OSError):
@@ -71,6 +82,22 @@ def _kill_when_cut(lifeline: int, kernel: int) -> None:
         _kill_descendants()
     with contextlib.suppress(OSError):
         os.kill(kernel, signal.SIGKILL)
+
+
+def _kill_surplus(kernel: int, most: int) -> None:
+    """RLIMIT_NPROC would count every thread that the user has, and root is exempt from it."""
+    import psutil
+
+    while True:
+        with contextlib.suppress(psutil.Error):
+            spawned = [
+                process
+                for process in psutil.Process().children(recursive=True)
+                if process.pid != kernel and process.status() != psutil.STATUS_ZOMBIE
+            ]
+            for process in sorted(spawned, key=lambda one: (one.create_time(), one.pid))[most:]:
+                process.kill()
+        time.sleep(_COUNT_SECONDS)
 
 
 def _kill_descendants() -> None:

@@ -67,11 +67,13 @@ Launcher = Callable[[Birth], subprocess.Popen[bytes] | None]
 """The one seam for ways to start a kernel. Returns the process, if it is ours to reap."""
 
 
-def launch_plain(birth: Birth) -> subprocess.Popen[bytes]:
+def launch_plain(birth: Birth, command: str | None = None) -> subprocess.Popen[bytes]:
+    """With a `command`, the supervisor runs that in a shell, in place of a kernel."""
+    module, *rest = ["rlm_kernel.guest.command", command] if command else ["rlm_kernel.guest"]
     # -P keeps the user's own `random.py` or `rlm.py` out of the way while we start.
-    command = [sys.executable, "-P", "-m", "rlm_kernel.guest"]
+    python = [sys.executable, "-P", "-m", module]
     return subprocess.Popen(
-        [*command, str(birth.lifeline), str(birth.handoff), str(birth.folder)],
+        [*python, str(birth.lifeline), str(birth.handoff), str(birth.folder), *rest],
         stdin=subprocess.DEVNULL,
         stdout=birth.output,
         stderr=birth.output,
@@ -140,9 +142,12 @@ class Process:
                     self._waiting.remove(scope)
         raise KernelDied(self.how_it_ended())
 
+    @property
+    def exit_code(self) -> int:
+        return int(next(iter(self._report.split()[2:]), -signal.SIGKILL))
+
     def how_it_ended(self) -> str:
-        code = int(next(iter(self._report.split()[2:]), -signal.SIGKILL))
-        if code >= 0:
+        if (code := self.exit_code) >= 0:
             return f"exit code {code}"
         name = next((s.name for s in signal.Signals if s == -code), "unknown")
         hint = ", perhaps for want of memory" if -code == signal.SIGKILL else ""

@@ -1,0 +1,37 @@
+"""Ceilings on what a kernel and its subprocesses may use. Its supervisor applies them."""
+
+import os
+import resource
+import sys
+from typing import NamedTuple
+
+_VARIABLE = "RLM_CEILINGS"
+
+
+class Ceilings(NamedTuple):
+    """0 stands for none. Memory and CPU time are for each process."""
+
+    memory_mb: int = 0
+    cpu_seconds: int = 0
+    max_processes: int = 0
+
+    def environment(self) -> dict[str, str]:
+        """Every way of starting a kernel carries variables."""
+        return {_VARIABLE: " ".join(map(str, self))}
+
+    @classmethod
+    def received(cls) -> "Ceilings":
+        return cls(*map(int, os.environ.pop(_VARIABLE, "").split()))
+
+    def unenforceable(self) -> list[str]:
+        # Other systems accept a memory limit, and then let `mmap` pass it.
+        return ["memory_mb"] if self.memory_mb and sys.platform != "linux" else []
+
+    def impose(self) -> None:
+        # Unlike RLIMIT_AS, RLIMIT_DATA leaves out address space that is only reserved.
+        wanted = {resource.RLIMIT_DATA: self.memory_mb << 20, resource.RLIMIT_CPU: self.cpu_seconds}
+        for kind, amount in wanted.items():
+            hard = resource.getrlimit(kind)[1]
+            if amount and (hard == resource.RLIM_INFINITY or amount < hard):
+                # At the soft limit comes SIGXCPU, which names the cause. At the hard, SIGKILL.
+                resource.setrlimit(kind, (amount, amount + 1))

@@ -1,0 +1,19 @@
+"""Runs a shell command under a supervisor, as a kernel is run."""
+
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from rlm_kernel.guest.supervisor import supervise
+
+
+def _become_shell(handoff: int) -> NoReturn:
+    os.close(handoff)
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.execv("/bin/sh", ["sh", "-c", "--", sys.argv[4]])
+
+
+if __name__ == "__main__":
+    supervise(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], _become_shell)

@@ -1,0 +1,101 @@
+"""The `[goal]` table, and the keywords that override it."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlm.config import option
+from rlm_kernel.ceilings import Ceilings
+
+TOKENS_WITHOUT_PRICES = 5_000_000
+CAPS = ("max_cost", "max_tokens", "max_time")
+
+
+@dataclass(frozen=True)
+class RoleModels:
+    planner: str | None = None
+    worker: str | None = None
+    reviewer: str | None = None
+    merger: str | None = None
+    goal_reviewer: str | None = None
+    refactor: str | None = None
+    arbiter: str | None = None
+
+    def of(self, role: str) -> str | None:
+        """`None` stands for the session's model."""
+        return getattr(self, role) or (self.planner if role == "arbiter" else None)
+
+
+ROLES = tuple(one.name for one in dataclasses.fields(RoleModels))
+
+
+@dataclass(frozen=True)
+class Limit:
+    memory_mb: int | None = option(None, gt=0, lt=1 << 40)
+    cpu_seconds: int | None = option(None, gt=0, lt=1 << 31)
+    max_processes: int | None = option(None, gt=0)
+
+
+@dataclass(frozen=True)
+class RoleLimits:
+    planner: Limit = field(default_factory=Limit)
+    worker: Limit = field(default_factory=Limit)
+    reviewer: Limit = field(default_factory=Limit)
+    merger: Limit = field(default_factory=Limit)
+    goal_reviewer: Limit = field(default_factory=Limit)
+    refactor: Limit = field(default_factory=Limit)
+    arbiter: Limit = field(default_factory=Limit)
+
+    def of(self, role: str) -> Ceilings:
+        return Ceilings(**{name: most or 0 for name, most in vars(getattr(self, role)).items()})
+
+
+@dataclass(frozen=True)
+class GoalConfig:
+    models: RoleModels = field(default_factory=RoleModels)
+    max_cost: float = option(10.0, gt=0, lt=math.inf)
+    max_tokens: int | None = option(None, gt=0)
+    max_time: float = option(7200.0, gt=0, lt=math.inf)
+    max_parallel: int = option(4, gt=0)
+    max_tasks: int = option(20, gt=0)
+    max_rework: int = option(2, ge=0)
+    max_amendments: int = option(3, ge=0)
+    targeted_replans: int = option(1, ge=0)
+    full_replans: int = option(1, ge=0)
+    check_timeout: float = option(600.0, gt=0, lt=math.inf)
+    agent_timeout: float = option(1800.0, gt=0, lt=math.inf)
+    setup: str | None = option(None, trust=True)
+    generated: dict[str, str] = field(default_factory=dict, metadata={"trust": True})
+    limits: RoleLimits = field(default_factory=RoleLimits)
+
+    def without_prices(self) -> "GoalConfig":
+        return dataclasses.replace(self, max_tokens=self.max_tokens or TOKENS_WITHOUT_PRICES)
+
+
+def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each setting's dotted name, and its value."""
+    for name, value in vars(section).items():
+        if dataclasses.is_dataclass(value):
+            yield from leaves(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def nested(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`worker_model` and `models.worker` both mean `models={"worker": ...}`."""
+    tables: dict[str, Any] = {}
+    for name, value in overrides.items():
+        role = name.removesuffix("_model")
+        first, *rest = ["models", role] if role in ROLES and role != name else name.split(".")
+        for part in reversed(rest):
+            value = {part: value}
+        tables[first] = _merged(tables.get(first), value)
+    return tables
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        return {**old, **{key: _merged(old.get(key), value) for key, value in new.items()}}
+    return new

@@ -1,0 +1,154 @@
+"""What the engine decides. Nothing here reads a file, a clock or a model."""
+
+import graphlib
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from rlm.goal.config import GoalConfig
+from rlm.goal.replies import Judgement, Review, TaskSpec
+from rlm.goal.state import Check, Meter, Task, TaskState
+from rlm_kernel.toolbox.globs import compile_glob, expand_braces
+from rlm_subagents.returns import Mismatch
+
+NEXT: dict[TaskState, tuple[TaskState, ...]] = {
+    "pending": ("working", "skipped"),
+    "working": ("reviewing", "blocked"),
+    "reviewing": ("approved", "reworking", "blocked"),
+    "reworking": ("reviewing", "blocked"),
+    "approved": ("merged", "blocked"),
+}
+
+
+def in_id_order(tasks: Iterable[Task]) -> list[Task]:
+    """Numbers count as numbers, so `t2` comes before `t10`."""
+    return sorted(tasks, key=lambda t: (re.sub(r"\d+", lambda n: n[0].zfill(60), t.id), t.id))
+
+
+def vet(specs: Sequence[TaskSpec], tasks: Mapping[str, Task], room: int) -> None:
+    """Refuse `specs` unless they can join `tasks`, replacing those that have not started."""
+    ids = [spec.id for spec in specs]
+    # Some file systems would give `A` and `a` one worktree.
+    folded = [id.lower() for id in [*ids, *(id for id in tasks if id not in ids)]]
+    usable = {id for id, task in tasks.items() if task.state not in ("blocked", "skipped")}
+    needed = {id for spec in specs for id in spec.depends_on}
+    problems = {
+        "ids are used twice": {id for id in ids if folded.count(id.lower()) > 1},
+        "tasks have started, and cannot change": {
+            id for id in ids if id in tasks and tasks[id].state != "pending"
+        },
+        "dependencies are unknown, or will never be merged": needed - usable - set(ids),
+        "tasks have no acceptance criteria": {spec.id for spec in specs if not spec.acceptance},
+    }
+    for problem, culprits in problems.items():
+        if culprits:
+            raise Mismatch(f"These {problem}: {', '.join(sorted(culprits))}. Answer again.")
+    if len(set(ids) - tasks.keys()) > room:
+        raise Mismatch(f"There is room for only {room} new tasks (max_tasks). Answer again.")
+    graph = {spec.id: spec.depends_on for spec in [*(t.spec for t in tasks.values()), *specs]}
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        cycle = " -> ".join(error.args[1])
+        raise Mismatch(f"The dependencies form a cycle: {cycle}. Answer again.") from None
+
+
+def renamed(specs: Sequence[TaskSpec], taken: Collection[str], round: int) -> list[TaskSpec]:
+    """A new plan may use an old plan's ids, for tasks of its own."""
+    names = {spec.id: f"{spec.id[:54]}-r{round}" for spec in specs if spec.id in taken}
+    return [
+        spec.model_copy(
+            update={
+                "id": names.get(spec.id, spec.id),
+                "depends_on": [names.get(id, id) for id in spec.depends_on],
+            }
+        )
+        for spec in specs
+    ]
+
+
+def waves(tasks: Mapping[str, Task], after: int) -> dict[str, int]:
+    """For each pending task, the first wave that follows `after` and all its dependencies."""
+    graph = {id: task.spec.depends_on for id, task in tasks.items() if task.state == "pending"}
+    found: dict[str, int] = {}
+    for id in graphlib.TopologicalSorter(graph).static_order():
+        if id in graph:
+            found[id] = 1 + max((found.get(other, after) for other in graph[id]), default=after)
+    return found
+
+
+def next_to_skip(tasks: Mapping[str, Task]) -> tuple[Task, Task] | None:
+    """A pending task that can never start, and the dependency that stops it."""
+    for task in tasks.values():
+        for dependency in map(tasks.__getitem__, task.spec.depends_on):
+            if task.state == "pending" and dependency.state in ("blocked", "skipped"):
+                return task, dependency
+    return None
+
+
+def covers(glob: str, path: str, prefix: str = "") -> bool:
+    """As in .gitignore, a glob that matches a folder covers all within it."""
+    glob = glob.strip().removeprefix("./").rstrip("/")
+    readings = (path.split("/"), path.removeprefix(prefix).split("/"))
+    names = {"/".join(parts[:end]) for parts in readings for end in range(1, len(parts) + 1)}
+    if glob in (".", "") or glob in names:  # A name such as `[id].tsx` is no valid glob of itself.
+        return True
+    try:
+        return any(compile_glob(one).fullmatch(n) for one in expand_braces(glob) for n in names)
+    except re.error:
+        return False
+
+
+def excursions(spec: TaskSpec, paths: Iterable[str], prefix: str = "") -> list[str]:
+    return [p for p in paths if not any(covers(glob, p, prefix) for glob in spec.blast_radius)]
+
+
+def regenerators(config: GoalConfig, paths: Iterable[str], prefix: str = "") -> dict[str, str]:
+    """The command that makes each of `paths` which is generated."""
+    pairs = config.generated.items()
+    return {path: make for path in paths for glob, make in pairs if covers(glob, path, prefix)}
+
+
+def failures(checks: Iterable[Check]) -> list[str]:
+    return [f"`{c.command}` {c.failure}\n{c.output}".strip() for c in checks if c.failure]
+
+
+def objections(review: Review, checks: Iterable[Check]) -> list[str]:
+    """Why a task cannot be approved. A failing command counts, whatever the reviewer says."""
+    blocking = [
+        f"{finding.path}: {finding.text}" if finding.path else finding.text
+        for finding in review.findings
+        if finding.severity == "blocking"
+    ]
+    if review.verdict == "rework" and not blocking:
+        blocking = [f.text for f in review.findings] or ["The reviewer asked for rework."]
+    return [*failures(checks), *blocking]
+
+
+def gaps(judgement: Judgement, checks: Iterable[Check]) -> list[str]:
+    """Why the goal is not achieved. With none, it is."""
+    found = [f"`{check.command}` {check.failure}" for check in checks if check.failure]
+    found += ["Tests were weakened."] * judgement.tests_weakened
+    if found or not judgement.achieved:
+        return [*found, *judgement.gaps] or ["The goal reviewer found the condition unmet."]
+    return []
+
+
+def regressions(before: Iterable[Check], after: Iterable[Check]) -> list[str]:
+    passing = {check.command for check in after if not check.failure}
+    return [check.command for check in before if not check.failure and check.command not in passing]
+
+
+def recovery(tried: Sequence[str], config: GoalConfig) -> str | None:
+    allowed = {"targeted": config.targeted_replans, "full": config.full_replans}
+    return next((kind for kind, most in allowed.items() if tried.count(kind) < most), None)
+
+
+def cap_reached(meter: Meter, config: GoalConfig) -> str:
+    total = meter.total
+    if total.cost >= config.max_cost:
+        return f"${total.cost:.4f} is spent, and max_cost is ${config.max_cost:g}"
+    if config.max_tokens and total.total_tokens >= config.max_tokens:
+        return f"{total.total_tokens:,} tokens are spent, and max_tokens is {config.max_tokens:,}"
+    if meter.seconds >= config.max_time:
+        return f"{meter.seconds:.0f} s have passed, and max_time is {config.max_time:g} s"
+    return ""

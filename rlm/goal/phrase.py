@@ -1,0 +1,109 @@
+"""Reads what follows `/goal` or `rlm goal`: a subcommand or a condition, with flags among it."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rlm.goal.config import ROLES, GoalConfig, leaves
+from rlm_namespace.errors import UsageError
+
+RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}")
+FLAGS = {
+    **{"--" + re.sub("[._]", "-", key): key for key, _ in leaves(GoalConfig())},
+    **{f"--{role.replace('_', '-')}-model": f"models.{role}" for role in ROLES},
+    "--check": "checks",
+    "--model": "model",
+}
+_STOPS = ("clear", "stop", "off", "reset", "none", "cancel")
+_TAKE_AN_ID = ("status", "resume", "runs", "continue")
+# An apostrophe, as in "don't", opens no quotation.
+_QUOTED = r""" "(?:\\.|[^"\\])*" | “[^”]*” | (?<!\w)'(?:[^']|(?<=\w)'(?=\w))*'(?!\w)
+             | (?P<ticks>`++)(?s:.+?)(?P=ticks) """
+_WORD = re.compile(rf"(\s*)((?:{_QUOTED}|\S)+)", re.VERBOSE)
+_WHOLLY_QUOTED = re.compile(_QUOTED, re.VERBOSE)
+
+
+@dataclass(frozen=True)
+class Phrase:
+    verb: str
+    """`set`, `status`, `clear`, `resume`, `continue` or `runs`."""
+    text: str
+    """The condition, or the note."""
+    run_id: str | None
+    flags: dict[str, Any]
+
+
+class _Word(NamedTuple):
+    space: str
+    text: str
+    literal: bool = False
+
+
+def parse_line(line: str) -> Phrase:
+    words = (_Word(found[1], found[2]) for found in _WORD.finditer(line.strip()))
+    return _parse(words, FLAGS, (), unquote=True)
+
+
+def parse_arguments(
+    arguments: Sequence[str], more_flags: Mapping[str, str], switches: Sequence[str]
+) -> Phrase:
+    """The shell has dealt with quotes, so an argument is a flag only as a whole."""
+    words = (_Word(" ", argument) for argument in arguments)
+    return _parse(words, FLAGS | dict(more_flags), switches, unquote=False)
+
+
+def _parse(
+    words: Iterable[_Word], known: Mapping[str, str], switches: Sequence[str], *, unquote: bool
+) -> Phrase:
+    kept, flags, rest = list[_Word](), dict[str, Any](), iter(words)
+    for word in rest:
+        name, equals, value = word.text.partition("=")
+        if word.text == "--":
+            kept += [later._replace(literal=True) for later in rest]
+        elif word.text in switches:
+            flags[word.text.removeprefix("--")] = True
+        elif key := known.get(name[:2] + re.sub("[._]", "-", name[2:])):
+            value = value if equals else next(rest, _Word("", "")).text
+            if not value or (not equals and (value == "--" or value in known)):
+                raise UsageError(f"{name} needs a value. To keep it as text, put it in backticks.")
+            _note(flags, key, _unquoted(value) if unquote else value)
+        else:
+            kept.append(word)
+    return Phrase(*_meaning(kept), flags)
+
+
+def _note(flags: dict[str, Any], key: str, value: str) -> None:
+    if key in ("checks", "pass_env"):
+        flags.setdefault(key, []).append(value)
+    elif key == "generated":
+        glob, _, command = value.partition("=")
+        if not (glob and command):
+            raise UsageError(f"--generated takes GLOB=COMMAND, not {value!r}")
+        flags.setdefault(key, {})[glob] = command
+    else:
+        flags[key] = value
+
+
+def _unquoted(value: str) -> str:
+    if not (found := _WHOLLY_QUOTED.fullmatch(value)):
+        return value
+    width = len(found["ticks"] or '"')
+    return value[width:-width].replace('\\"', '"') if value[0] == '"' else value[width:-width]
+
+
+def _meaning(words: Sequence[_Word]) -> tuple[str, str, str | None]:
+    if not words:
+        return "status", "", None
+    verb, rest, run_id = "" if words[0].literal else words[0].text.lower(), words[1:], None
+    if verb in _STOPS and not rest:
+        return "clear", "", None
+    if rest and RUN_ID.fullmatch(rest[0].text):
+        run_id, rest = rest[0].text, rest[1:]
+    if verb == "continue" or (verb in _TAKE_AN_ID and not rest):
+        return verb, _joined(rest), run_id
+    return "set", _joined(words), None
+
+
+def _joined(words: Sequence[_Word]) -> str:
+    return "".join(word.space + word.text for word in words).strip()
