@@ -91,11 +91,11 @@ def nested(overrides: Mapping[str, Any]) -> dict[str, Any]:
         first, *rest = ["models", role] if role in ROLES and role != name else name.split(".")
         for part in reversed(rest):
             value = {part: value}
-        tables[first] = _merged(tables.get(first), value)
+        tables[first] = merged(tables.get(first), value)
     return tables
 
 
-def _merged(old: Any, new: Any) -> Any:
+def merged(old: Any, new: Any) -> Any:
     if isinstance(old, Mapping) and isinstance(new, Mapping):
-        return {**old, **{key: _merged(old.get(key), value) for key, value in new.items()}}
+        return {**old, **{key: merged(old.get(key), value) for key, value in new.items()}}
     return new

@@ -1,10 +1,11 @@
 """What the engine decides. Nothing here reads a file, a clock or a model."""
 
 import graphlib
+import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from rlm.goal.config import GoalConfig
+from rlm.goal.config import CAPS, GoalConfig
 from rlm.goal.replies import Judgement, Review, TaskSpec
 from rlm.goal.state import Check, Meter, Task, TaskState
 from rlm_kernel.toolbox.globs import compile_glob, expand_braces
@@ -112,7 +113,7 @@ def failures(checks: Iterable[Check]) -> list[str]:
     return [f"`{c.command}` {c.failure}\n{c.output}".strip() for c in checks if c.failure]
 
 
-def objections(review: Review, checks: Iterable[Check]) -> list[str]:
+def objections(review: Review, checks: Sequence[Check], paths: Sequence[str]) -> list[str]:
     """Why a task cannot be approved. A failing command counts, whatever the reviewer says."""
     blocking = [
         f"{finding.path}: {finding.text}" if finding.path else finding.text
@@ -121,13 +122,15 @@ def objections(review: Review, checks: Iterable[Check]) -> list[str]:
     ]
     if review.verdict == "rework" and not blocking:
         blocking = [f.text for f in review.findings] or ["The reviewer asked for rework."]
-    return [*failures(checks), *blocking]
+    idle = [] if paths or checks else ["No file was changed, and no command shows the task done."]
+    return [*failures(checks), *idle, *blocking]
 
 
-def gaps(judgement: Judgement, checks: Iterable[Check]) -> list[str]:
-    """Why the goal is not achieved. With none, it is."""
+def gaps(judgement: Judgement, checks: Iterable[Check], *, idle: bool = False) -> list[str]:
+    """Why the goal is not achieved. With none, it is. `idle` tasks have changed nothing."""
     found = [f"`{check.command}` {check.failure}" for check in checks if check.failure]
     found += ["Tests were weakened."] * judgement.tests_weakened
+    found += ["Tasks were planned, and no file has changed."] * idle
     if found or not judgement.achieved:
         return [*found, *judgement.gaps] or ["The goal reviewer found the condition unmet."]
     return []
@@ -152,3 +155,13 @@ def cap_reached(meter: Meter, config: GoalConfig) -> str:
     if meter.seconds >= config.max_time:
         return f"{meter.seconds:.0f} s have passed, and max_time is {config.max_time:g} s"
     return ""
+
+
+def counterparts(task: Task, merged: Sequence[Task], files: Collection[str]) -> list[Task]:
+    """The merged tasks that `task` has collided with, judged by what they really changed."""
+    touched = [other for other in merged if set(other.paths) & set(files or task.paths)]
+    return touched or [other for other in merged if other.wave == task.wave]
+
+
+def raised(old: GoalConfig, new: GoalConfig) -> bool:
+    return any((getattr(new, cap) or math.inf) > (getattr(old, cap) or math.inf) for cap in CAPS)

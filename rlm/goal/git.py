@@ -1,9 +1,13 @@
-"""What a run asks of git. Hooks, signing and prompts are off, since nobody is there to answer."""
+"""What a run asks of git.
+
+Worktrees share the repository's hooks and config, so an agent can plant either. No hook is run,
+and of the programs that config names, only those that were there when the run was admitted.
+"""
 
 import os
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -14,12 +18,19 @@ from rlm.session.threads import offload
 from rlm_kernel.host.process import kernel_environment
 from rlm_namespace.errors import RLMError, UsageError
 
-_SETTINGS = (
-    *(f"core.hooksPath={os.devnull}", "core.fsmonitor=false", "core.quotePath=false"),
-    *("commit.gpgSign=false", "rerere.enabled=false", "submodule.recurse=false"),
-    *("gc.auto=0", "maintenance.auto=false", "color.ui=false", "grep.lineNumber=false"),
-    "grep.column=false",
+_SETTINGS = {
+    "core.hooksPath": os.devnull,
+    "gc.auto": "0",
+    **dict.fromkeys(("core.fsmonitor", "core.quotePath", "color.ui", "color.grep"), "false"),
+    **dict.fromkeys(("commit.gpgSign", "merge.verifySignatures", "rerere.enabled"), "false"),
+    **dict.fromkeys(("submodule.recurse", "maintenance.auto"), "false"),
+    **dict.fromkeys(("grep.lineNumber", "grep.column"), "false"),
+}
+_PROGRAMS = (
+    r"^(filter\..+|hook\..+|merge\..+\.driver|branch\..+\.mergeoptions|remote\..+\.promisor)$"
 )
+_RUN_PROGRAMS = ("status", "reset", "checkout", "update-index", "write-tree", "cherry-pick", "merge")
+_PLAIN_MERGE = "git merge-file %A %O %B"
 # Set by a hook or an alias that called us, they would aim every command at the user's checkout.
 _REDIRECTS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
 _CACHES = ("__pycache__/", ".pytest_cache/", ".mypy_cache/", ".ruff_cache/", ".rlm/")
@@ -32,27 +43,48 @@ class GitError(RLMError):
 
 
 class Git:
-    def __init__(self, top: Path) -> None:
+    def __init__(self, top: Path, programs: Mapping[str, str] | None = None) -> None:
+        """`programs` are those of an `Origin`. With none, the config is taken as it is."""
         self._top = top
+        self._trusted = programs
         self._identity: dict[str, str] | None = None
         # Two commands that list worktrees may each see the other's half made.
         self._worktrees = anyio.Lock()
 
-    async def _bytes(
-        self, *arguments: str | Path, at: Path | None = None, input: bytes = b"", ok: int = 0
-    ) -> bytes:
+    async def _programs(self, at: Path | None = None) -> dict[str, str]:
+        found = await self._text("config", "-z", "--get-regexp", _PROGRAMS, at=at, ok=1)
+        return dict(entry.partition("\n")[::2] for entry in found.split("\0")[:-1])
+
+    async def _environment(self, command: str | Path, at: Path | None) -> dict[str, str]:
         environment = {k: v for k, v in kernel_environment(()).items() if k not in _REDIRECTS}
         environment |= {"GIT_OPTIONAL_LOCKS": "0", "GIT_LITERAL_PATHSPECS": "1"}
         if at:  # Were its `.git` deleted, git would go up and find the user's checkout.
-            environment["GIT_CEILING_DIRECTORIES"] = str(at.parent)
-        options = [word for setting in _SETTINGS for word in ("-c", setting)]
+            environment |= {"GIT_CEILING_DIRECTORIES": str(at.parent), "GIT_WORK_TREE": str(at)}
+        settings = dict(_SETTINGS)
+        if self._trusted is not None:
+            if not any(key.endswith(".promisor") for key in self._trusted):
+                environment["GIT_ALLOW_PROTOCOL"] = "none"  # Only a partial clone fetches.
+            if command in _RUN_PROGRAMS:
+                planted = await self._programs(at)
+                settings |= {key: _PLAIN_MERGE * key.endswith(".driver") for key in planted}
+                settings |= self._trusted
+        # Unlike `-c`, these can name a key that holds an equals sign.
+        first = int(environment.get("GIT_CONFIG_COUNT") or 0)
+        for number, (key, value) in enumerate(settings.items(), first):
+            environment |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+        environment["GIT_CONFIG_COUNT"] = str(first + len(settings))
+        return environment | (self._identity or {})
+
+    async def _bytes(
+        self, *arguments: str | Path, at: Path | None = None, input: bytes = b"", ok: int = 0
+    ) -> bytes:
         # In a session of its own, git finishes even if we are killed, and leaves no lock.
         run = partial(
             subprocess.run,
-            ["git", "-C", at or self._top, *options, *arguments],
+            ["git", "-C", at or self._top, *arguments],
             input=input,
             capture_output=True,
-            env=environment | (self._identity or {}),
+            env=await self._environment(arguments[0], at),
             start_new_session=True,
         )
         try:
@@ -80,9 +112,10 @@ class Git:
         try:
             top = await self._text("rev-parse", "--show-toplevel")
         except GitError as error:
+            absent = "not a git repository" in str(error)
             raise UsageError(
-                f"a goal needs a git repository, and {self._top} is not in one that can be used "
-                f"({error}). Run `git init` and commit your files."
+                f"a goal needs a git repository, and {self._top} is not in one"
+                + ("; run `git init` and commit your files" if absent else f" that works: {error}")
             ) from None
         if not (commit := await self.resolve("HEAD")):
             raise UsageError("the repository has no commit yet; commit your files first")
@@ -90,10 +123,10 @@ class Git:
             names = ", ".join(changed[:5]) + f" and {len(changed) - 5} more" * (len(changed) > 5)
             raise UsageError(f"there are uncommitted changes to {names}; commit or stash them")
         prefix = await self._text("rev-parse", "--show-prefix")
-        return Origin(top, prefix, await self._branch(), commit)
+        return Origin(top, prefix, await self._branch(), commit, await self._programs())
 
     async def _uncommitted(self) -> list[str]:
-        flags = "--porcelain", "-z", "--no-renames", "-uno", "--ignore-submodules=untracked"
+        flags = "--porcelain", "-z", "--no-renames", "-uno", "--ignore-submodules=dirty"
         return [entry[3:] for entry in await self._names("status", *flags)]
 
     async def _branch(self) -> str:
@@ -167,7 +200,8 @@ class Git:
         await self.remove(path)
         async with self._worktrees:
             on = ("-B", branch) if branch else ("--detach",)
-            await self._bytes("worktree", "add", "--force", *on, path, commit)
+            await self._bytes("worktree", "add", "--force", "--no-checkout", *on, path, commit)
+        await self._bytes("reset", "--hard", at=path)  # There, other config may be included.
 
     async def remove(self, path: Path) -> None:
         """`worktree prune` would also forget worktrees that are not ours."""
@@ -195,10 +229,11 @@ class Git:
         new = set((await self._untracked(path)).split(b"\0")[:-1])
         if new and (record := await self._private(path)).exists():
             new -= set(record.read_bytes().split(b"\0"))
-        await self._bytes("add", "--update", at=path)
-        if names := b"".join(name + b"\0" for name in new if not name.endswith(b"/")):
-            flags = "--add", "--replace", "-z", "--stdin"
-            await self._bytes("update-index", *flags, at=path, input=names)
+        # `git add` would run git in each submodule, under that one's config.
+        tracked = await self._bytes("ls-files", "-z", at=path)
+        names = tracked + b"".join(name + b"\0" for name in new if not name.endswith(b"/"))
+        flags = "--add", "--remove", "--replace", "--ignore-skip-worktree-entries", "-z", "--stdin"
+        await self._bytes("update-index", *flags, at=path, input=names)
         tree = await self._text("write-tree", at=path)
         if tree == await self._text("rev-parse", f"{parent}^{{tree}}"):
             return parent

@@ -16,8 +16,8 @@ _KEPT_BYTES = 6000
 
 async def run_command(settings: Settings, command: str, cwd: Path, timeout: float) -> Check:
     """It has a kernel's supervisor, so nothing that it starts outlives it, or us."""
-    if "\0" in command:
-        return Check(command, "holds a NUL character, and cannot be run", "")
+    if "\0" in command or not command.strip():
+        return Check(command, "is empty or holds a NUL character, and cannot be run", "")
     environment = kernel_environment(settings.pass_env) | {INSIDE_A_RUN: "1"}
     process = Process(partial(launch_plain, command=command), cwd, environment)
     tail, size = b"", 0

@@ -7,7 +7,7 @@ from rlm.goal.config import GoalConfig
 from rlm.goal.replies import TaskSpec
 from rlm_subagents.usage import Usage
 
-Phase = Literal["plan", "work", "merge", "amend", "sweep", "review", "replan", "deliver"]
+Phase = Literal["plan", "next", "work", "merge", "amend", "sweep", "review", "replan", "deliver"]
 State = Literal["running", "achieved", "unmet", "halted", "budget_limited"]
 TaskState = Literal[
     "pending", "working", "reviewing", "reworking", "approved", "merged", "blocked", "skipped"
@@ -81,6 +81,8 @@ class Origin:
     branch: str
     """Empty if HEAD was detached."""
     commit: str
+    programs: dict[str, str]
+    """The filters and merge drivers that its config named."""
 
 
 @dataclass
@@ -103,11 +105,18 @@ class Checkpoint:
     checks: list[str]
     config: GoalConfig
     origin: Origin
+    base: str
+    """The commit that it began from."""
     head: str
     """Of the integration branch. The checkpoint moves first, and the branch follows."""
     started: float
-    host: dict[str, Any] = field(default_factory=dict)
-    """What the engine's host needs, such as the settings of the session that set the goal."""
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """What flags and keywords said, which still holds when `config` is read again."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Those of the session that set the goal."""
+    borrowed: bool = False
+    """Whether its models are pi's."""
+    unpriced: bool = False
     state: State = "running"
     reason: str = ""
     phase: Phase = "plan"
@@ -121,6 +130,8 @@ class Checkpoint:
     replans: list[str] = field(default_factory=list)
     """The kinds that were tried since a person last stepped in."""
     sweep: str = ""
+    swept: int = 0
+    """How long the debt ledger was at the last sweep."""
     results: list[Check] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

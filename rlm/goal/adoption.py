@@ -1,0 +1,78 @@
+"""Brings a checkpoint and git into step, and takes up what a person has done meanwhile."""
+
+import contextlib
+import dataclasses
+
+from rlm.goal import decisions, prompts
+from rlm.goal.git import GitError
+from rlm.goal.site import Ending, Site
+from rlm.goal.working import take_in
+
+
+async def reconcile(site: Site) -> None:
+    run = site.run
+    if not await site.git.resolve(run.head):
+        raise Ending("halted", f"its commit {run.head} is not in {run.origin.top}")
+    await _take_up(site, run.branch)
+    if run.adopting:
+        if run.origin.branch and (tip := await _take_up(site, run.origin.branch)):
+            run.origin = dataclasses.replace(run.origin, commit=tip)
+        await _take_up_worktrees(site)
+        run.adopting, run.replans = False, []
+        if run.phase == "replan":
+            run.phase = "review"
+        site.record("continued")
+    await _rebase_conflict(site)
+    await site.publish()
+
+
+async def _take_up(site: Site, branch: str) -> str:
+    """Bring in the commits of a branch that the run lacks. Returns its tip."""
+    run, git, path = site.run, site.git, site.scratch / "adopt"
+    tip = await git.resolve(f"refs/heads/{branch}")
+    if tip and not await git.contains(run.head, tip):
+        await git.add(path, run.head)
+        if not (joined := await git.join(path, tip)):
+            raise Ending(
+                "halted",
+                f"the commits on {branch} conflict with the run's. Check out {run.branch}, "
+                f"merge {run.head if branch == run.branch else branch} into it, and continue.",
+            )
+        run.head = joined
+        site.enter("review" if run.phase == "deliver" else run.phase, "adopted", branch=branch)
+    return tip
+
+
+async def _take_up_worktrees(site: Site) -> None:
+    """A task whose files have changed is reviewed again, even if it was blocked."""
+    run = site.run
+    for task in run.in_state("working", "reviewing", "reworking", "approved", "blocked"):
+        if run.conflict and run.conflict.task == task.id:
+            continue
+        with contextlib.suppress(GitError):  # The worktree is gone.
+            if not await take_in(site, task):
+                continue
+            if task.state in ("approved", "blocked"):
+                task.state, task.setbacks, task.wave = "reviewing", 0, run.wave
+                run.phase = "work"
+                for skipped in run.in_state("skipped"):
+                    if skipped.round == run.round:
+                        skipped.state, skipped.findings = "pending", []
+                for id, wave in decisions.waves(run.tasks, run.wave).items():
+                    run.tasks[id].wave = wave
+            site.record("adopted", task, branch=run.branch_of(task))
+
+
+async def _rebase_conflict(site: Site) -> None:
+    """If the ground has moved under a conflict, the task begins the ladder again."""
+    run, git, conflict = site.run, site.git, site.run.conflict
+    if not conflict or (conflict.onto == run.head and site.merging.exists()):
+        return
+    task = run.tasks[conflict.task]
+    if site.merging.exists() and not await git.contains(run.head, task.commit):
+        message = prompts.commit_message(run, task)
+        resolution = await git.snapshot(site.merging, conflict.onto, message)
+        if conflict.answer and not await git.marked(resolution, [conflict.onto, task.commit]):
+            task.base, task.commit = conflict.onto, resolution
+    run.conflict = None
+    site.record("merge_restarted", task)

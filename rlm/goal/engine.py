@@ -1,0 +1,82 @@
+"""Takes a run from its checkpoint to an ending, one phase at a time."""
+
+import contextlib
+from collections.abc import Awaitable, Callable
+
+import anyio
+
+from rlm.goal import adoption, closing, decisions, merging, planning, report, working
+from rlm.goal.ports import AgentFailed, Journal, Ports
+from rlm.goal.site import Ending, Site
+from rlm.goal.state import Checkpoint, Meter, Phase, State
+from rlm_namespace.errors import RLMError, describe
+from rlm_subagents.errors import BudgetError
+
+
+async def _next_wave(site: Site) -> None:
+    run = site.run
+    while stuck := decisions.next_to_skip(run.tasks):
+        task, dependency = stuck
+        task.findings = [f"it depends on {dependency.id}, which is {dependency.state}"]
+        site.move(task, "skipped", findings=task.findings)
+    if not (pending := decisions.in_id_order(run.in_state("pending"))):
+        return site.enter("sweep", "waves_ended")
+    site.check_budget()
+    run.wave = min(task.wave for task in pending)
+    due = [task.id for task in pending if task.wave == run.wave]
+    return site.enter("work", "wave_started", wave=run.wave, tasks=due)
+
+
+_PHASES: dict[Phase, Callable[[Site], Awaitable[None]]] = {
+    "plan": planning.decompose,
+    "next": _next_wave,
+    "work": working.work,
+    "merge": merging.merge,
+    "amend": planning.amend,
+    "sweep": closing.sweep,
+    "review": closing.review,
+    "replan": planning.replan,
+    "deliver": closing.deliver,
+}
+
+
+class Engine:
+    def __init__(self, run: Checkpoint, meter: Meter, ports: Ports) -> None:
+        self.site = Site(run, meter, ports)
+        self._scope = anyio.CancelScope()
+        self._stopped: Ending | None = None
+
+    def stop(self, state: State, reason: str) -> None:
+        self._stopped = self._stopped or Ending(state, reason)
+        self._scope.cancel()
+
+    async def run(self) -> None:
+        site, ending = self.site, await self._until_the_end()
+        disposable = [*site.scratch.glob("*"), *([] if site.run.conflict else [site.merging])]
+        for path in disposable:
+            with contextlib.suppress(RLMError):
+                await site.git.remove(path)
+        conclude(site.ports.journal, site.run, site.meter, ending.state, ending.reason)
+
+    async def _until_the_end(self) -> Ending:
+        try:
+            with self._scope:
+                await adoption.reconcile(self.site)
+                while True:
+                    await _PHASES[self.site.run.phase](self.site)
+        except Ending as ending:
+            return ending
+        except BudgetError as error:
+            return Ending("budget_limited", str(error))
+        except AgentFailed as failure:
+            return Ending("halted", str(failure))
+        except (RLMError, OSError) as error:
+            return Ending("halted", describe(error))
+        assert self._stopped
+        return self._stopped
+
+
+def conclude(journal: Journal, run: Checkpoint, meter: Meter, state: State, reason: str) -> None:
+    run.state, run.reason = state, reason
+    journal.write(run.id, "report.md", report.render(run, meter, journal.folder(run.id)))
+    journal.save(run, meter, "ended", None, {"state": state, "reason": reason})

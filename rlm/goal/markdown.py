@@ -1,0 +1,37 @@
+"""Markdown in which what a user, a model or a command wrote stays text."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+_SPECIAL = re.compile(r"[\\`*\[\]<>|&~$#]|(?<!\w)_|_(?!\w)|^[-+=]")
+_NUMBERED = re.compile(r"^(\d+)([.)])(?= )")
+
+
+def plain(text: str) -> str:
+    """On one line."""
+    return _NUMBERED.sub(r"\1\\\2", _SPECIAL.sub(r"\\\g<0>", " ".join(text.split())))
+
+
+def fenced(text: str, language: str = "") -> str:
+    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def code(text: str) -> str:
+    ticks = "`" * max([1, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
+    pad = " " * ("`" in text)
+    return f"{ticks}{pad}{' '.join(text.splitlines())}{pad}{ticks}"
+
+
+def bullets(items: Iterable[str]) -> str:
+    return "\n".join("- " + item.replace("\n", "\n  ") for item in items)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [f"| {' | '.join(plain(str(cell)) for cell in row)} |" for row in rows]
+    return "\n".join([f"| {' | '.join(header)} |", "|-" * len(header) + "|", *lines] if lines else [])
+
+
+def sections(bodies: dict[str, str]) -> str:
+    """Those that are empty are left out."""
+    return "\n\n".join(f"## {title}\n\n{body}" for title, body in bodies.items() if body)

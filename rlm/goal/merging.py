@@ -1,0 +1,147 @@
+"""The merge ladder: rebase, regenerate, merger, arbiter, person."""
+
+from typing import NoReturn
+
+from rlm.goal import decisions, prompts
+from rlm.goal.ports import AgentFailed
+from rlm.goal.replies import Resolution, Ruling
+from rlm.goal.site import Ending, Site
+from rlm.goal.state import Conflict, Task
+
+
+async def merge(site: Site) -> None:
+    run = site.run
+    waiting = run.conflict.task if run.conflict else None
+    approved = decisions.in_id_order(run.in_state("approved"))
+    for task in sorted(approved, key=lambda task: task.id != waiting):
+        await _Ladder(site, task).climb()
+        await site.publish()
+    for task in run.in_state("merged"):
+        if site.worktree(task).exists():
+            await site.git.forget(run.branch_of(task))
+            await site.git.remove(site.worktree(task))
+    site.enter("amend" if run.requests else "next", "wave_merged", wave=run.wave)
+
+
+class _Ladder:
+    def __init__(self, site: Site, task: Task) -> None:
+        self._site, self._run, self._git, self._task = site, site.run, site.git, task
+        self._path = site.merging
+        self._files: list[str] = []
+        """Those in conflict."""
+        self._problems: list[str] = []
+        """What is wrong with the last candidate."""
+
+    async def climb(self) -> None:
+        if await (self._hear_person(c) if (c := self._run.conflict) else self._without_models()):
+            return
+        self._site.record("conflict", self._task, files=self._files, problems=self._problems)
+        if await self._merger("merger", ""):
+            return
+        if (ruling := await self._arbiter()) and await self._merger("arbiter", ruling):
+            return
+        self._hand_over()
+
+    async def _without_models(self) -> bool:
+        run, git, task = self._run, self._git, self._task
+        if await git.contains(run.head, task.commit):  # It changed nothing, or a person merged it.
+            landed = await self._land("person" if task.paths else "fast-forward", run.head)
+        elif task.base == run.head:
+            landed = await self._land("fast-forward", task.commit)
+        else:
+            await git.add(self._path, run.head)
+            clean = not await git.apply(self._path, task.commit)
+            landed = clean and await self._land("rebase", await self._snapshot())
+        if landed:
+            return True
+        # Only now is `setup` worth its time.
+        await self._site.check_out(self._path, run.head)
+        if not await git.contains(run.head, task.commit):
+            self._files = await git.apply(self._path, task.commit)
+        for file in self._generated:
+            await git.take_ours(self._path, file)
+        if sources := [file for file in self._files if file not in self._generated]:
+            self._problems = [f"These files are in conflict: {', '.join(sources)}"]
+            return False
+        return bool(self._files) and await self._finish("regeneration")
+
+    async def _hear_person(self, conflict: Conflict) -> bool:
+        if not conflict.answer:
+            raise Ending("halted", conflict.reason)
+        self._files = conflict.files
+        if await self._finish("person"):
+            return True
+        if conflict.answer != "advised":
+            self._hand_over()
+        return False
+
+    async def _merger(self, tier: str, ruling: str) -> bool:
+        brief = prompts.merge(self._task, self._others, self._problems, [*self._generated], ruling)
+        try:
+            reply = await self._site.ask("merger", self._task.id, self._path, brief, Resolution)
+            failure = "" if reply.resolved else f"the merger gave up: {reply.summary}"
+        except AgentFailed as error:
+            failure = str(error)
+        if failure:
+            self._problems.append(failure)
+        elif await self._finish(tier):
+            return True
+        self._site.record("merge_failed", self._task, problems=self._problems)
+        return False
+
+    async def _arbiter(self) -> str:
+        site, task = self._site, self._task
+        site.check_budget()
+        checkout = await site.check_out(site.scratch / "arbiter", self._run.head)
+        diff = await self._git.diff(task.base, task.commit)
+        brief = prompts.arbitration(task, self._others, self._problems, diff)
+        try:
+            ruling = (await site.ask("arbiter", task.id, checkout, brief, Ruling)).ruling
+        except AgentFailed as failure:
+            self._problems.append(str(failure))
+            return ""
+        site.record("ruled", task, ruling=ruling)
+        return ruling
+
+    def _hand_over(self) -> NoReturn:
+        task, files = self._task, self._files or self._task.paths
+        why = "; ".join(problem.partition("\n")[0] for problem in self._problems)
+        reason = (
+            f"task {task.id} cannot be merged ({why}). Resolve {', '.join(files)} in "
+            f"{self._path}, and continue."
+        )
+        self._run.conflict = Conflict(task.id, self._run.head, self._files, reason)
+        raise Ending("halted", reason)
+
+    @property
+    def _generated(self) -> dict[str, str]:
+        return decisions.regenerators(self._run.config, self._files, self._run.origin.prefix)
+
+    @property
+    def _others(self) -> list[Task]:
+        return decisions.counterparts(self._task, self._run.in_state("merged"), self._files)
+
+    async def _snapshot(self) -> str:
+        message = prompts.commit_message(self._run, self._task)
+        return await self._git.snapshot(self._path, self._run.head, message)
+
+    async def _finish(self, tier: str) -> bool:
+        """The sources are merged, so generate from them what is generated."""
+        results = await self._site.execute(self._generated.values(), self._path)
+        self._problems = decisions.failures(results)
+        return not self._problems and await self._land(tier, await self._snapshot())
+
+    async def _land(self, tier: str, candidate: str) -> bool:
+        site, run, task = self._site, self._run, self._task
+        if marked := await self._git.marked(candidate, [run.head, task.commit]):
+            self._problems = [f"Conflict markers remain in {', '.join(marked)}"]
+            return False
+        wave = [*(other for other in run.in_state("merged") if other.wave == task.wave), task]
+        commands = [command for one in wave for command in one.spec.commands]
+        results = await site.test(commands, candidate, site.scratch / "gate")
+        self._problems = decisions.failures(results)
+        if self._problems:
+            return False
+        run.head, run.conflict, task.merged_by, task.merged_as = candidate, None, tier, candidate
+        site.move(task, "merged", by=tier, commit=candidate)
+        return True

@@ -1,0 +1,72 @@
+"""`report.md`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from rlm.goal.markdown import bullets, code, fenced, plain, sections, table
+from rlm.goal.state import Check, Checkpoint, Meter
+
+
+def render(run: Checkpoint, meter: Meter, folder: Path) -> str:
+    tasks = run.tasks.values()
+    results = {check.command: check for check in run.results}
+    spend = (
+        (role, used.requests, f"{used.total_tokens:,}", f"{used.cost:.4f}")
+        for role, used in (meter.spend | {"total": meter.total}).items()
+    )
+    unpriced = " Some models have no known price, and count as free." * run.unpriced
+    debt = [(d.id, d.task, d.path, d.severity, d.text) for d in run.debt if d.status == "open"]
+    bodies = {
+        "Verdict": f"**{run.state}**" + f": {plain(run.reason)}" * bool(run.reason),
+        "Gaps": bullets(map(plain, run.gaps)),
+        "Checks": "\n\n".join(_check(command, results.get(command)) for command in run.checks),
+        "Tasks": table(
+            ("Task", "Wave", "State", "Setbacks", "Title"),
+            ((t.id, t.wave, t.state, t.setbacks, t.spec.title) for t in tasks),
+        ),
+        "Blocked and skipped": "\n\n".join(
+            f"{code(t.id)} is {t.state}:\n\n" + fenced("\n".join(t.findings))
+            for t in run.in_state("blocked", "skipped")
+        ),
+        "Excursions": table(("Task", "Path"), ((t.id, p) for t in tasks for p in t.excursions))
+        or "None.",
+        "Merges": table(
+            ("Task", "By", "Commit"),
+            ((t.id, t.merged_by, t.merged_as[:10]) for t in run.in_state("merged")),
+        ),
+        "Remaining debt": (table(("Id", "Task", "Path", "Severity", "Text"), debt) or "None.")
+        + f"\n\nThe sweep was {plain(run.sweep)}." * bool(run.sweep),
+        "Spend": table(("Role", "Calls", "Tokens", "USD"), spend)
+        + f"\n\nIt took {meter.seconds:,.0f} s.{unpriced}",
+        "Next steps": bullets(_next_steps(run, folder)),
+    }
+    return f"# Goal {run.id}\n\n{fenced(run.condition)}\n\n{sections(bodies)}\n"
+
+
+def _check(command: str, result: Check | None) -> str:
+    if result is None:
+        return f"{code(command)} has not been run."
+    output = f"\n\n{fenced(result.output)}" * bool(result.output)
+    return f"{code(command)} {result.failure or 'passed'}.{output}"
+
+
+def advice(run: Checkpoint) -> str:
+    """The one thing to do next."""
+    if run.state == "achieved":
+        return "" if run.delivered else f"Merge the work: `git merge {run.branch}`."
+    if run.state == "budget_limited":
+        return f"Raise the cap: `rlm goal resume {run.id}` with --max-cost, -tokens or -time."
+    if run.state == "unmet":
+        return f"Commit to `{run.branch}`, or give advice: `rlm goal continue {run.id} [NOTE]`."
+    if run.conflict or not run.checks:
+        return f"Go on with `rlm goal continue {run.id} [NOTE]`."
+    return "" if run.state == "running" else f"Go on with `rlm goal resume {run.id}`."
+
+
+def _next_steps(run: Checkpoint, folder: Path) -> Iterator[str]:
+    yield from filter(None, [advice(run)])
+    for task in run.in_state("blocked"):
+        yield f"The work on {code(task.id)} is in {code(str(folder / 'worktrees' / task.id))}."
+    if run.head != run.base:
+        yield f"See the changes: `git diff {run.base[:10]} {run.head[:10]}`."
+    yield f"See the agents: `rlm stack -s {run.session}`."

@@ -1,0 +1,127 @@
+"""A wave's tasks, each from its worker to its reviewer and back."""
+
+from collections.abc import Sequence
+
+import anyio
+
+from rlm.goal import decisions, prompts
+from rlm.goal.git import GitError
+from rlm.goal.ports import AgentFailed
+from rlm.goal.replies import Review, Work
+from rlm.goal.site import SetupFailed, Site
+from rlm.goal.state import Debt, Task
+
+_UNDER_WAY = ("working", "reviewing", "reworking")
+
+
+async def work(site: Site) -> None:
+    run = site.run
+    due = (task for task in run.in_state("pending", *_UNDER_WAY) if task.wave <= run.wave)
+    queue, errors = decisions.in_id_order(due), list[Exception]()
+
+    async def take_tasks() -> None:
+        try:
+            while queue:
+                await _Job(site, queue.pop(0)).carry_out()
+        except Exception as error:  # Out of a task group, it would come wrapped.
+            errors.append(error)
+            lanes.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as lanes:
+        for _ in queue[: run.config.max_parallel]:
+            lanes.start_soon(take_tasks)
+    if errors:
+        raise errors[0]
+    site.enter("merge", "wave_ended", wave=run.wave)
+
+
+async def take_in(site: Site, task: Task) -> bool:
+    """Commit a task's worktree. Returns whether its files have changed since the last time."""
+    git, worktree = site.git, site.worktree(task)
+    commit = await git.snapshot(worktree, task.base, prompts.commit_message(site.run, task))
+    await git.settle(worktree, site.run.branch_of(task), commit)
+    changed = bool(await git.changed(task.commit or task.base, commit))
+    paths = await git.changed(task.base, commit)
+    task.commit, task.paths = commit, paths
+    task.excursions = decisions.excursions(task.spec, paths, site.run.origin.prefix)
+    return changed
+
+
+class _Job:
+    def __init__(self, site: Site, task: Task) -> None:
+        self._site, self._run, self._task = site, site.run, task
+        self._checked_out = False
+
+    async def carry_out(self) -> None:
+        site, task = self._site, self._task
+        if task.state == "pending":
+            site.check_budget()
+            task.base = self._run.head
+            site.move(task, "working")
+        while task.state in _UNDER_WAY:
+            site.check_budget()
+            try:
+                await (self._review() if task.state == "reviewing" else self._work())
+            except AgentFailed as failure:
+                self._set_back([*task.findings, str(failure)], crash=str(failure))
+
+    async def _work(self) -> None:
+        site, run, task = self._site, self._run, self._task
+        worktree = site.worktree(task)
+        if not self._checked_out:
+            try:
+                await site.check_out(worktree, task.commit or task.base, run.branch_of(task))
+            except SetupFailed:
+                if not task.paths:  # Otherwise the worker may have broken it, and can mend it.
+                    raise
+            self._checked_out = True
+        try:
+            reply = await site.ask("worker", task.id, worktree, prompts.work(task), Work)
+        except AgentFailed:
+            await self._commit()
+            raise
+        await self._commit()
+        if request := (reply.amendment or "").strip():
+            run.requests.append((task.id, request))
+        site.move(task, "reviewing", summary=reply.summary, paths=task.paths, amendment=request)
+        if task.excursions:
+            site.record("excursion", task, paths=task.excursions)
+
+    async def _commit(self) -> None:
+        try:
+            await take_in(self._site, self._task)
+        except GitError as error:
+            self._checked_out = False
+            raise AgentFailed(f"the worker left its worktree unusable: {error}") from None
+
+    async def _review(self) -> None:
+        site, task = self._site, self._task
+        checkout = site.scratch / f"review-{task.id}"
+        task.checks = await site.test(task.spec.commands, task.commit, checkout)
+        brief = prompts.review(task, await site.git.diff(task.base, task.commit))
+        review = await site.ask("reviewer", task.id, checkout, brief, Review)
+        await site.git.remove(checkout)
+        self._defer(review)
+        if objections := decisions.objections(review, task.checks, task.paths):
+            self._set_back(objections)
+        else:
+            task.findings = []
+            site.move(task, "approved")
+
+    def _defer(self, review: Review) -> None:
+        debt, id = self._run.debt, self._task.id
+        for finding in review.findings:
+            path, text = finding.path or "", finding.text
+            known = any((d.task, d.path, d.text) == (id, path, text) for d in debt)
+            if finding.severity != "blocking" and not known:
+                debt.append(Debt(f"d{len(debt) + 1}", id, path, finding.severity, text))
+
+    def _set_back(self, findings: Sequence[str], crash: str = "") -> None:
+        site, task = self._site, self._task
+        task.setbacks, task.findings = task.setbacks + 1, list(dict.fromkeys(findings))
+        if task.setbacks > self._run.config.max_rework:
+            site.move(task, "blocked", findings=task.findings)
+        elif crash:
+            site.record("attempt_failed", task, reason=crash)
+        else:
+            site.move(task, "reworking", findings=task.findings)
