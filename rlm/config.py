@@ -1,7 +1,7 @@
 """Reads a dataclass from layers of configuration, merged field by field.
 
-A field's metadata may hold `trust` (a project's file may not set it unasked), `alias` (another
-spelling), and pydantic's bounds, such as `gt`.
+A field's metadata may hold `trust` (a project's file may not set it unasked, except to its
+default or to `harmless`), `alias` (another spelling), `separator` (of a list in one string), and pydantic's bounds, such as `gt`.
 """
 
 import dataclasses
@@ -87,7 +87,7 @@ class Table:
         for values in (self.given, overrides or {}):
             found.update(_flattened(kind, self.name, values, Layer("", values)))
         for key, (value, field, layer) in found.items():
-            if field.metadata.get("trust") and not layer.trusted and value != field.default:
+            if field.metadata.get("trust") and not layer.trusted and not _is_harmless(value, field):
                 raise UntrustedError(
                     f"{layer.source} sets {'.'.join(key)}, and such a file can arrive in a clone. "
                     "If you trust it, pass --trust (trust=True), or move the setting to "
@@ -112,6 +112,10 @@ class Table:
 
 def _fields(kind: Any) -> dict[str, dataclasses.Field[Any]]:
     return {field.name: field for field in dataclasses.fields(kind)}
+
+
+def _is_harmless(value: Any, field: dataclasses.Field[Any]) -> bool:
+    return value in (field.default, field.metadata.get("harmless", field.default), [])
 
 
 def _is_section(field: dataclasses.Field[Any]) -> bool:
@@ -168,7 +172,11 @@ def _checked(key: Key, value: Any, field: dataclasses.Field[Any], layer: Layer) 
 
     kind = typing.get_args(field.type)[1] if _is_map(field) else field.type
     if field.default == () and isinstance(value, str):
-        value = value.replace(",", " ").split()
+        separator = field.metadata.get("separator")
+        value = value.split(separator) if separator else value.replace(",", " ").split()
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(value, list | tuple):
+        value = [os.fspath(one) if isinstance(one, os.PathLike) else one for one in value]
     bounds = {name: field.metadata[name] for name in _BOUNDS if name in field.metadata}
     try:
         annotation: Any = typing.Annotated[kind, Field(**bounds)]

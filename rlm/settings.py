@@ -1,5 +1,6 @@
 """Settings: arguments, then `RLM_*` variables, then the project's config, then the user's."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,6 +25,12 @@ class Settings:
     concurrency: int = option(8, gt=0)
     query_concurrency: int = option(16, gt=0)
     cluster: str | None = option(None, trust=True)
+    python: str | None = option(None, trust=True)
+    sandbox: bool | None = option(None, trust=True, harmless=True)
+    """With `None`, a session stays as it was."""
+    allow_network: bool = option(False, trust=True)
+    allow_read: tuple[str, ...] = option((), trust=True, separator=os.pathsep)
+    memory_limit: int | str | None = None
     # Each system reads its own table, into a dataclass of its own.
     esr: Table = field(default=Table(("esr",)), compare=False)
     memory: Table = field(default=Table(("memory",)), compare=False)

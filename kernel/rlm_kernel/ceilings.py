@@ -3,6 +3,7 @@
 import os
 import resource
 import sys
+from collections.abc import Mapping
 from typing import NamedTuple
 
 _VARIABLE = "RLM_CEILINGS"
@@ -20,8 +21,15 @@ class Ceilings(NamedTuple):
         return {_VARIABLE: " ".join(map(str, self))}
 
     @classmethod
+    def carried_by(cls, environment: Mapping[str, str]) -> "Ceilings":
+        return cls(*map(int, environment.get(_VARIABLE, "").split()))
+
+    @classmethod
     def received(cls) -> "Ceilings":
-        return cls(*map(int, os.environ.pop(_VARIABLE, "").split()))
+        return cls.carried_by({_VARIABLE: os.environ.pop(_VARIABLE, "")})
+
+    def with_memory(self, megabytes: int) -> "Ceilings":
+        return self._replace(memory_mb=min(self.memory_mb or megabytes, megabytes))
 
     def unenforceable(self) -> list[str]:
         # Other systems accept a memory limit, and then let `mmap` pass it.

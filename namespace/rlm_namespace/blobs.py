@@ -48,7 +48,8 @@ class Blobs:
         if not self.store.holds(address):
             path = self.outbox / address.hex()
             try:
-                with path.open("wb") as file:
+                path.unlink(missing_ok=True)
+                with path.open("xb") as file:  # A sandboxed cell may have put a link there.
                     file.writelines(encode(data))
             except OSError as error:
                 path.unlink(missing_ok=True)

@@ -9,6 +9,7 @@ from rlm_kernel.mounts import Mount, brief
 from rlm_namespace.errors import UsageError
 
 _MAX_INSTRUCTIONS = 256 << 10
+_SANDBOXED = "Cells run in a sandbox, and can write only there and in /tmp.\n"
 
 
 def function_lines(mounts: Iterable[Mount]) -> Iterator[str]:
@@ -25,18 +26,19 @@ def function_lines(mounts: Iterable[Mount]) -> Iterator[str]:
             yield mount.lesson
 
 
-def system_prompt(mounts: Iterable[Mount], cwd: Path) -> str:
+def system_prompt(mounts: Iterable[Mount], cwd: Path, *, sandboxed: bool) -> str:
     template = Template(files(__package__).joinpath("prompt.md").read_text(encoding="utf-8"))
     prompt = template.substitute(functions="\n".join(function_lines(mounts)), cwd=cwd)
-    return "\n".join([prompt, *_instructions(cwd)]).strip()
+    return "\n".join([prompt, *[_SANDBOXED] * sandboxed, *_instructions(cwd, sandboxed)]).strip()
 
 
-def _instructions(cwd: Path) -> Iterator[str]:
+def _instructions(cwd: Path, sandboxed: bool) -> Iterator[str]:
     """Each `AGENTS.md` from the repository's top down to the working directory."""
     folders = [cwd, *cwd.parents]
     top = next((i for i, folder in enumerate(folders) if (folder / ".git").exists()), 0)
     for path in (folder / "AGENTS.md" for folder in reversed(folders[: top + 1])):
-        if not path.is_file():
+        # A sandboxed cell could make it a link to what only the host may read.
+        if not path.is_file() or (sandboxed and path.resolve().parent != path.parent):
             continue
         if path.stat().st_size > _MAX_INSTRUCTIONS:
             raise UsageError(f"{path} is over 256 KiB, which is too long for every request")

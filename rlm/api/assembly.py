@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from rlm.agent.models import Models
 from rlm.agent.news import News
 from rlm.agent.prompt import system_prompt
 from rlm.agent.providers import Choice
+from rlm.api import confinement
 from rlm.api.delegation import Delegation
 from rlm.api.mounts import BUILT_IN
 from rlm.api.options import Options, Seat
@@ -28,6 +28,7 @@ from rlm.api.systems.memory import MemorySystem
 from rlm.api.systems.plan import PlanSystem
 from rlm.session.calls import Recorder
 from rlm.session.evaluator import Evaluator
+from rlm.session.threads import offload
 from rlm.session.writer import Writer
 from rlm_kernel.host.kernel import Blueprint
 from rlm_kernel.mounts import Mount
@@ -54,15 +55,17 @@ class Live:
         mounts = self.mounts = (*BUILT_IN, *self._host_halves(), *options.mounts)
         blueprint = Blueprint(
             cwd=options.cwd,
-            chunks=store.root.chunks.folder,
-            outbox=store.outbox,
+            chunks=store.root.chunks.folder.resolve(),
+            outbox=store.outbox.resolve(),
             hash_seed=store.field("hash_seed"),
             mounts=mounts,
             package=[str(Path(__file__).parents[1])],
             exports=EXPORTS,
             pass_env=options.settings.pass_env,
             environment={"RLM_DEPTH": str(seat.depth)} if seat.depth else {},
-            launch=seat.launch,
+            launch=lambda birth: seat.launch(
+                confinement.confined(birth, options, store.root, store)
+            ),
         )
         self.evaluator: Evaluator = Evaluator(store, blueprint, tasks)
         self.news = News(self.evaluator, seat.link, mounts, self.briefing)
@@ -73,7 +76,7 @@ class Live:
             self.conversation,
             self.memory.policy,
             self.news,
-            partial(system_prompt, mounts, options.cwd),
+            self.system_prompt,
         )
 
     def _host_halves(self) -> Iterator[Mount]:
@@ -87,6 +90,10 @@ class Live:
         for system in self.systems:
             owner, functions = system.name, system.functions().items()
             yield Mount(owner, {f"_{n}": tape.wrap(f"{owner}.{n}", f) for n, f in functions})
+
+    def system_prompt(self) -> str:
+        options = self.options
+        return system_prompt(self.mounts, options.cwd, sandboxed=bool(options.settings.sandbox))
 
     async def briefing(self, told: Sequence[str]) -> list[str]:
         return [note for system in self.systems for note in await system.briefing(told)]
@@ -138,6 +145,8 @@ def _groups(records: Sequence[bytes]) -> list[Group]:
 @contextlib.asynccontextmanager
 async def assemble(store: Writer, options: Options, seat: Seat) -> AsyncIterator[Live]:
     """Owns every task of the session. Leaving it ends the kernel."""
+    if seat.depth:
+        options = await offload(confinement.remembered, options, store)
     async with anyio.create_task_group() as tasks:
         live = Live(store, options, seat, tasks)
         try:

@@ -1,6 +1,7 @@
 """`AsyncSession`."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
 from functools import partial
@@ -11,7 +12,7 @@ import anyio
 
 from rlm.agent.answer import Answer
 from rlm.agent.events import OnEvent, ignore
-from rlm.api import asking
+from rlm.api import asking, confinement
 from rlm.api.assembly import Live
 from rlm.api.handles import AsyncChild, ScriptPort
 from rlm.api.mounts import user_mounts
@@ -52,6 +53,18 @@ class Opening:
 
     async def __aexit__(self, *exception: object) -> None:
         await self._session.close()
+
+
+def _prepare(
+    root: StateRoot, name: str, options: Options, create: bool, trust: bool
+) -> tuple[Writer, Options]:
+    confinement.check(options)
+    with contextlib.ExitStack() as undo:
+        store = Writer(root, name, create=create, trust=trust)
+        undo.callback(store.close)
+        options = confinement.remembered(options, store)
+        undo.pop_all()
+    return store, options
 
 
 class AsyncSession:
@@ -103,7 +116,7 @@ class AsyncSession:
     async def _start(
         cls, root: StateRoot, name: str, options: Options, *, create: bool, trust: bool
     ) -> Self:
-        store = await offload(partial(Writer, root, name, create=create, trust=trust))
+        store, options = await offload(_prepare, root, name, options, create, trust)
         session = cls(store, lambda: options, trust=trust)
         ready = asyncio.get_running_loop().create_future()
 

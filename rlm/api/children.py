@@ -28,7 +28,7 @@ async def run_child(
 ) -> Ending:
     """Cancelling this stops the child as Ctrl-C would, so that its last cell is saved."""
     working, outcome = anyio.CancelScope(), list[Ending | Exception]()
-    options = dataclasses.replace(options, cwd=Path(job.cwd))
+    options = dataclasses.replace(options, cwd=Path(job.cwd), started_in=options.workspace)
     if variables := options.environment_of(job.id):
         seat = dataclasses.replace(seat, launch=_with_variables(seat.launch, variables))
 

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlm.agent.providers import Choice
+from rlm.api import confinement
 from rlm.session import parcels
 from rlm.session.threads import offload
 from rlm.session.transcript import Message
 from rlm.session.writer import Writer
 from rlm_kernel.mounts import AnyFunction, caller, waits
-from rlm_namespace.errors import RLMError, StoreError, UsageError
+from rlm_namespace.errors import RLMError, StoreError
 from rlm_namespace.records import pack
 from rlm_subagents import frames
 from rlm_subagents.errors import ModelError
@@ -137,9 +138,8 @@ class Delegation:
                 f"children go no deeper than {options.settings.max_depth} (RLM_MAX_DEPTH). Do "
                 "the work here, or use llm_query."
             )
-        choice, folder = options.choose(model, for_child=True), options.cwd / (cwd or "")
-        if not folder.is_dir():
-            raise UsageError(f"the child's working directory {folder} does not exist")
+        choice = options.choose(model, for_child=True)
+        folder = confinement.child_folder(options, store.root, cwd)
         if max_cost or seat.limits.cost < math.inf:
             await self._models.priced(choice)
         id = frames.new_id(store.name)

@@ -28,8 +28,17 @@ class Options:
     environments: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """Variables for children's kernels, by how the name of the child's session begins."""
 
+    started_in: Path | None = None
+    """The root session's `cwd`, if this is a child."""
+
+    @property
+    def workspace(self) -> Path:
+        return self.started_in or self.cwd
+
     def environment_of(self, session: str) -> dict[str, str]:
-        matching = (found for start, found in self.environments.items() if session.startswith(start))
+        matching = (
+            found for start, found in self.environments.items() if session.startswith(start)
+        )
         return {name: value for variables in matching for name, value in variables.items()}
 
     def choose(self, model: str | None = None, *, for_child: bool = False) -> Choice:

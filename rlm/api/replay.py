@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from rlm.session.calls import Playback
 from rlm.session.cells import Row
 from rlm.session.evaluator import Evaluator
 from rlm.session.reader import Reader
-from rlm.settings import Settings
+from rlm.settings import load_settings
 from rlm_namespace.errors import UsageError
 from rlm_namespace.records import Records, difference, groups_in
 
@@ -44,9 +45,10 @@ async def replay(
     original: Reader, rows: list[Row], cwd: Path, trust: bool, on_cell: Callable[[Row], object]
 ) -> Divergence | None:
     original.state(rows[0].parent, signed=not trust)  # Its code is about to run.
+    settings = replace(load_settings(original.root.path, {}, trust=trust), cluster=None)
+    options = Options(cwd, settings, (), trust, Playback(original.database))
     name = f"{original.name[:40]}-replay-{os.urandom(2).hex()}"
     original.fork(name, rows[0].parent)
-    options = Options(cwd, Settings(), (), trust, Playback(original.database))
     async with await AsyncSession._start(
         original.root, name, options, create=False, trust=trust
     ) as fork:

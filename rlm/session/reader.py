@@ -24,7 +24,7 @@ _MIGRATIONS = [
     CREATE TABLE session (
         created REAL NOT NULL, used REAL NOT NULL, hash_seed INT NOT NULL,
         cell INT NOT NULL DEFAULT 0, message INT NOT NULL DEFAULT 0,
-        oldest INT NOT NULL DEFAULT 0, told BLOB, forked_from TEXT
+        oldest INT NOT NULL DEFAULT 0, told BLOB, forked_from TEXT, sandboxed INT
     );
     CREATE TABLE cells (
         number INTEGER PRIMARY KEY, parent INT, time REAL, code TEXT, base INT, message INT,

@@ -30,12 +30,14 @@ _SECRETS = {
     for provider in _PROVIDERS
     for kind in ("API_KEY", "AUTH_TOKEN", "OAUTH_TOKEN", "ADMIN_KEY")
 }
-_UNATTENDED = {
+UNATTENDED = {
     **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR"), "true"),
     **dict.fromkeys(("PAGER", "GIT_PAGER", "MANPAGER"), "cat"),
     "GIT_TERMINAL_PROMPT": "0",
     "PYTHONUNBUFFERED": "1",
 }
+# -P keeps the user's own `random.py` or `rlm.py` out of the way while we start.
+OWN_PYTHON = (sys.executable, "-P", "-m")
 
 
 class KernelError(RLMError):
@@ -48,7 +50,7 @@ class KernelDied(Exception):
 
 def kernel_environment(pass_env: Collection[str]) -> dict[str, str]:
     hidden = _SECRETS - set(pass_env) | {"JPY_PARENT_PID"}
-    return {name: value for name, value in os.environ.items() if name not in hidden} | _UNATTENDED
+    return {name: value for name, value in os.environ.items() if name not in hidden} | UNATTENDED
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Birth:
     folder: Path
     cwd: Path
     environment: Mapping[str, str]
+    python: tuple[str, ...] = OWN_PYTHON
+    """The command that runs a module."""
 
 
 Launcher = Callable[[Birth], subprocess.Popen[bytes] | None]
@@ -70,10 +74,8 @@ Launcher = Callable[[Birth], subprocess.Popen[bytes] | None]
 def launch_plain(birth: Birth, command: str | None = None) -> subprocess.Popen[bytes]:
     """With a `command`, the supervisor runs that in a shell, in place of a kernel."""
     module, *rest = ["rlm_kernel.guest.command", command] if command else ["rlm_kernel.guest"]
-    # -P keeps the user's own `random.py` or `rlm.py` out of the way while we start.
-    python = [sys.executable, "-P", "-m", module]
     return subprocess.Popen(
-        [*python, str(birth.lifeline), str(birth.handoff), str(birth.folder), *rest],
+        [*birth.python, module, str(birth.lifeline), str(birth.handoff), str(birth.folder), *rest],
         stdin=subprocess.DEVNULL,
         stdout=birth.output,
         stderr=birth.output,
@@ -100,7 +102,7 @@ class Process:
         theirs = their_lifeline.fileno(), their_handoff.fileno(), their_output
         try:
             self._child = launch(Birth(*theirs, self.folder, cwd, environment))
-        except OSError as error:
+        except (OSError, RLMError) as error:
             os.write(their_output, str(error).encode())
         finally:
             their_lifeline.close()
@@ -172,7 +174,11 @@ class Process:
 
         with contextlib.suppress(psutil.Error):
             supervisor, kernel = map(int, self._report.split()[:2])
+            if self._child and self._child.pid != supervisor:  # A sandbox has pids of its own.
+                supervisor, kernel = self._child.pid, 0
             family = {p for p in psutil.Process(supervisor).children(True) if p.pid != kernel}
+            if not kernel:
+                family -= set(sorted(family, key=lambda one: (one.create_time(), one.pid))[:2])
             spared = {child for one in spare & family for child in one.children(True)}
             yield from family - spare - spared
 

@@ -2,11 +2,10 @@
 
 import socket
 import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 
 from rlm_kernel import handoff
-from rlm_kernel.host.process import Birth, launch_plain
+from rlm_kernel.host.process import OWN_PYTHON, Birth, launch_plain
 
 
 class Template:
@@ -16,7 +15,7 @@ class Template:
         self._start_up = _read_at_start_up(environment)
         self._connection, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-P", "-m", "rlm_kernel.guest.template"]
+            command = [*OWN_PYTHON, "rlm_kernel.guest.template"]
             self._process = subprocess.Popen(
                 [*command, str(theirs.fileno()), *modules],
                 stdin=subprocess.DEVNULL,
@@ -29,7 +28,7 @@ class Template:
 
     def __call__(self, birth: Birth) -> subprocess.Popen[bytes] | None:
         fits = _read_at_start_up(birth.environment) == self._start_up
-        if not fits or self._process.poll() is not None:
+        if not fits or birth.python != OWN_PYTHON or self._process.poll() is not None:
             return launch_plain(birth)
         places = {"cwd": str(birth.cwd), "folder": str(birth.folder)}
         socket.send_fds(self._connection, [b"."], [birth.lifeline, birth.handoff, birth.output])

@@ -4,19 +4,15 @@ import hashlib
 import importlib
 import importlib.metadata
 import os
-import subprocess
 import sys
 import sysconfig
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-import platformdirs
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
-from uv import find_uv_bin
 
-from rlm_namespace.errors import RLMError
+from rlm_kernel import installing
 
 
 def require(requirements: Iterable[str | os.PathLike[str]]) -> None:
@@ -33,7 +29,7 @@ def require(requirements: Iterable[str | os.PathLike[str]]) -> None:
     )
     target = _cache() / hashlib.sha256(repr((wanted, pins)).encode()).hexdigest()[:20]
     if not target.exists() or any(map(_may_have_changed, wanted)):
-        target = _install(wanted, pins, target)
+        target = installing.install(wanted, pins, sys.executable, target, ", ".join(wanted))
     # `sys.path` is saved, so this outlasts a resume.
     sys.path[:] = [str(target), *(entry for entry in sys.path if entry != str(target))]
     importlib.invalidate_caches()
@@ -67,9 +63,8 @@ def _may_have_changed(text: str) -> bool:
 
 
 def _cache() -> Path:
-    root = os.environ.get("RLM_CACHE_DIR") or platformdirs.user_cache_dir("rlm")
     interpreter = f"{sys.implementation.cache_tag}-{sysconfig.get_platform()}"
-    return Path(root, "packages", interpreter).absolute()
+    return installing.cache_root() / "packages" / interpreter
 
 
 def _parse(text: str) -> Requirement | None:
@@ -94,20 +89,3 @@ def _imported() -> dict[str, importlib.metadata.Distribution]:
     names = {name for module in sys.modules.keys() & providers.keys() for name in providers[module]}
     # A half-removed package leaves metadata with no name.
     return {canonicalize_name(n): importlib.metadata.distribution(n) for n in names if n}
-
-
-def _install(wanted: list[str], pins: list[str], target: Path) -> Path:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        draft, constraints = Path(scratch, "packages"), Path(scratch, "constraints.txt")
-        constraints.write_text("\n".join(pins) + "\n")
-        command = [find_uv_bin(), "pip", "install", "--quiet", "--compile-bytecode"]
-        command += ["--python", sys.executable, "--target", str(draft), "-c", str(constraints)]
-        done = subprocess.run([*command, "--", *wanted], capture_output=True, text=True)
-        if done.returncode:
-            raise RLMError(f"cannot install {', '.join(wanted)}:\n{done.stderr.strip()}")
-        try:
-            draft.rename(target)
-        except OSError:  # It exists, and other sessions may be using it.
-            target = draft.rename(target.with_name(f"{target.name}-{os.urandom(4).hex()}"))
-    return target

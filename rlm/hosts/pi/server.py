@@ -6,7 +6,6 @@ from pathlib import Path
 
 import anyio
 
-from rlm.agent.prompt import system_prompt
 from rlm.agent.replies import BadCall, Call
 from rlm.api.asynchronous import AsyncSession
 from rlm.api.options import Options
@@ -58,7 +57,7 @@ class _Host:
                 warning = f"The kernel starts with no variables: {error}"
         session = await AsyncSession._start(root, name, options, create=True, trust=False)
         self._desk = commands.Desk(session, self, without=_PIS_OWN)
-        prompt = system_prompt(session._writable.mounts, cwd)
+        prompt = session._writable.system_prompt()
         self._mirror = await offload(Mirror, session._writable.store, prompt)
         self.compaction = Compaction(session._writable, self._mirror, self._peer)
         return {

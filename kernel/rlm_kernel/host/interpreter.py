@@ -1,0 +1,110 @@
+"""The Python that a kernel runs on: ours, or the user's with our dependencies behind its own."""
+
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlm_kernel import installing
+from rlm_kernel.host.process import OWN_PYTHON, kernel_environment
+from rlm_namespace.errors import UsageError
+
+_OURS = ("rlm", "rlm_esr", "rlm_kernel", "rlm_namespace", "rlm_subagents")
+_DEPENDENCIES = (
+    *("anyio", "blake3", "cloudpickle", "dill", "ipykernel", "ipython", "jupyter-client", "libcst"),
+    *("markdown-it-py", "msgpack", "packaging", "platformdirs", "psutil", "pydantic", "pyfastcdc"),
+    *("pyzmq", "uv", "xxhash", "zstandard"),
+)
+# The kernel is built on these versions, and many projects hold older ones for their notebooks.
+_JUPYTER = (
+    *("IPython", "ipykernel", "jupyter_client", "jupyter_core", "comm", "traitlets"),
+    *("matplotlib_inline", "prompt_toolkit"),
+)
+_PROBE = """
+import json, sys, sysconfig
+print(json.dumps([
+    sys.version_info[:2], sys.executable, [sys.prefix, sys.base_prefix], sys.path,
+    sys.implementation.cache_tag + getattr(sys, "abiflags", "") + "-" + sysconfig.get_platform(),
+]))
+"""
+_PROBE_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    command: tuple[str, ...]
+    """A module's name follows it."""
+    prefixes: tuple[Path, ...]
+    imports: tuple[Path, ...]
+
+    @property
+    def executable(self) -> Path:
+        return Path(self.command[0])
+
+
+def locate(python: str, cwd: Path) -> str:
+    """`python` is an executable, an environment's folder, or a name on PATH."""
+    path = cwd / os.path.expanduser(python)
+    path = path / "bin" / "python" if path.is_dir() else path
+    # A link is not followed, since a virtual environment is known by the path that leads to it.
+    if found := shutil.which(path) or ("/" not in python and shutil.which(python)):
+        return os.path.abspath(found)
+    raise UsageError(f"there is no Python at {path}; give an interpreter, or its environment")
+
+
+@functools.cache
+def interpreter(executable: str = sys.executable) -> Interpreter:
+    """Blocks. The first time that a version of Python is used, it installs."""
+    executable, prefixes, path, tag = _probe(executable)
+    ours = {name: _folder_of(name) for name in _OURS}
+    imports = [*path, *(os.path.join(folder, name) for name, folder in ours.items())]
+    command: tuple[str, ...] = OWN_PYTHON
+    if prefixes[0] != sys.prefix:
+        fallback = str(_dependencies(executable, tag))
+        plan = {"fallback": fallback, "ours": ours | dict.fromkeys(_JUPYTER, fallback)}
+        boot = Path(__file__).parents[1] / "guest" / "boot.py"
+        command, imports = (executable, "-P", str(boot), json.dumps(plan)), [*imports, fallback]
+    return Interpreter(command, tuple(map(Path, prefixes)), tuple(map(Path, filter(None, imports))))
+
+
+def _probe(executable: str) -> tuple[str, list[str], list[str], str]:
+    try:
+        done = subprocess.run(
+            [executable, "-c", _PROBE],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            cwd="/",  # Away from the user's own `json.py`.
+            env=kernel_environment(()),
+            timeout=_PROBE_SECONDS,
+        )
+        version, *facts = json.loads(done.stdout.splitlines()[-1])
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UsageError(f"cannot run {executable}: {error}") from None
+    except (ValueError, IndexError, TypeError):
+        said = done.stderr.decode(errors="replace").strip()[-300:]
+        raise UsageError(f"{executable} is not a working Python 3. {said}".strip()) from None
+    if version < [3, 11]:
+        raise UsageError("{} is Python {}.{}; rlm needs 3.11 or later".format(executable, *version))
+    return facts[0], facts[1], facts[2], facts[3]
+
+
+def _folder_of(package: str) -> str:
+    spec = importlib.util.find_spec(package)
+    assert spec and spec.origin
+    return str(Path(spec.origin).parents[1])
+
+
+def _dependencies(executable: str, tag: str) -> Path:
+    pins = [f"{name}=={importlib.metadata.version(name)}" for name in _DEPENDENCIES]
+    digest = hashlib.sha256(repr(pins).encode()).hexdigest()[:12]
+    target = installing.cache_root() / "kernels" / f"{tag}-{digest}" / "site-packages"
+    if not target.exists():
+        installing.install(pins, [], executable, target, f"the kernel's packages for {executable}")
+    return target
