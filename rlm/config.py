@@ -1,7 +1,8 @@
 """Reads a dataclass from layers of configuration, merged field by field.
 
 A field's metadata may hold `trust` (a project's file may not set it unasked, except to its
-default or to `harmless`), `alias` (another spelling), `separator` (of a list in one string), and pydantic's bounds, such as `gt`.
+default or to `harmless`), `alias` (another spelling), `separator` (of a list in one string), and
+pydantic's bounds, such as `gt`.
 """
 
 import dataclasses

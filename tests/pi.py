@@ -3,19 +3,15 @@
 import contextlib
 import json
 import os
-import shutil
 import subprocess
-
-import pytest
 
 from rlm.hosts.setup import set_up
 from tests.model_server import cell
+from tests.support import require
 
 
 def install(folder, server, monkeypatch):
-    if not shutil.which("pi"):
-        stop = pytest.fail if os.environ.get("REQUIRE_PI") else pytest.skip
-        stop("pi is not on PATH; .ci/run installs it")
+    require("pi")
     # pi knows many more providers' variables than rlm does, so it gets only these.
     kept = ("PATH", "RLM_", "no_proxy", "TMPDIR", "LANG", "LC_", "PYTEST_", "LD_LIBRARY_PATH")
     for name in [name for name in os.environ if not name.startswith(kept)]:

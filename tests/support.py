@@ -1,16 +1,25 @@
 """What many tests need."""
 
+import os
 import re
+import shutil
 import subprocess
 import sys
 import time
 
 import psutil
+import pytest
 
 PROVIDER_VARIABLE = re.compile(
     r"(ANTHROPIC|OPENAI|AZURE_OPENAI|GOOGLE|GEMINI|OPENROUTER|OLLAMA|RLM)_|.*_API_KEY$"
 )
 RLM = [sys.executable, "-P", "-m", "rlm"]
+
+
+def require(program):
+    if not shutil.which(program):
+        needed = os.environ.get("REQUIRE_TOOLS") and (program != "bwrap" or sys.platform == "linux")
+        (pytest.fail if needed else pytest.skip)(f"{program} is not on PATH; .ci/run installs it")
 
 
 def run(session, *cells):

@@ -41,8 +41,24 @@ def test_a_bad_file_is_named_with_the_cause(load, project, text, message):
         load()
 
 
-@pytest.mark.parametrize("line", ['base_url = "http://127.0.0.1:1"', 'pass_env = ["KEY"]'])
-def test_a_projects_config_needs_trust_to_send_keys_anywhere(load, project, line):
+def test_a_projects_config_may_tighten_the_sandbox(load, project):
+    (project / "config.toml").write_text("sandbox = true\nallow_network = false\nallow_read = []")
+    assert load().sandbox
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'base_url = "http://127.0.0.1:1"',
+        'pass_env = ["KEY"]',
+        'python = "./planted"',
+        "sandbox = false",
+        "sandbox = 'no'",
+        "allow_network = true",
+        "allow_read = ['~']",
+    ],
+)
+def test_a_projects_config_needs_trust_to_run_or_reveal_anything(load, project, line):
     (project / "config.toml").write_text(line)
     with pytest.raises(rlm.UntrustedError, match="--trust"):
         load()

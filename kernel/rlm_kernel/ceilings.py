@@ -37,9 +37,13 @@ class Ceilings(NamedTuple):
 
     def impose(self) -> None:
         # Unlike RLIMIT_AS, RLIMIT_DATA leaves out address space that is only reserved.
-        wanted = {resource.RLIMIT_DATA: self.memory_mb << 20, resource.RLIMIT_CPU: self.cpu_seconds}
-        for kind, amount in wanted.items():
-            hard = resource.getrlimit(kind)[1]
-            if amount and (hard == resource.RLIM_INFINITY or amount < hard):
-                # At the soft limit comes SIGXCPU, which names the cause. At the hard, SIGKILL.
-                resource.setrlimit(kind, (amount, amount + 1))
+        _lower(resource.RLIMIT_DATA, self.memory_mb << 20, self.memory_mb << 21)
+        # At the soft limit comes SIGXCPU, which names the cause. At the hard, SIGKILL.
+        _lower(resource.RLIMIT_CPU, self.cpu_seconds, self.cpu_seconds + 1)
+
+
+def _lower(kind: int, soft: int, hard: int) -> None:
+    if (present := resource.getrlimit(kind)[1]) != resource.RLIM_INFINITY:
+        soft, hard = min(soft, present), min(hard, present)
+    if soft:
+        resource.setrlimit(kind, (soft, hard))

@@ -60,9 +60,7 @@ def child_folder(options: Options, root: StateRoot, wanted: str | None) -> Path:
     if options.settings.sandbox:
         folder, own = folder.resolve(), workspace(options, root, options.cwd)
         if not folder.is_relative_to(own) or workspace(options, root, folder) != own:
-            raise UsageError(
-                f"in the sandbox, a child works in {own} or below, and not in {folder}"
-            )
+            raise UsageError(f"in the sandbox, a child works in {own} or below, not in {folder}")
     if not folder.is_dir():
         raise UsageError(f"the child's working directory {folder} does not exist")
     return folder

@@ -19,6 +19,7 @@ _FORMAT = 1
 
 Status = Literal["queued", "running", "completed", "failed", "cancelled", "lost"]
 ACTIVE = ("queued", "running")
+MAX_ACTIVE = 20_000
 
 
 @dataclass

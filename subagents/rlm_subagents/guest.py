@@ -1,22 +1,25 @@
 """The functions that cells call. They run in the kernel, where the objects and the types are."""
 
+import itertools
 import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from rlm_namespace.errors import RLMError
+from rlm_namespace.errors import RLMError, UsageError
 from rlm_namespace.live import Namespace
 from rlm_namespace.summary import preview
 from rlm_subagents import handle
 from rlm_subagents.errors import BatchError, BudgetError, ModelError
+from rlm_subagents.frames import MAX_ACTIVE
 from rlm_subagents.handle import Child
 from rlm_subagents.parcel import VALUE, Packer
 from rlm_subagents.usage import Usage
 
 OUTBOX = "parcels"
 _MAX_ANSWER_TEXT = 64 << 20
+_MAX_BATCH = 1_000_000
 
 
 class _Runtime(Protocol):
@@ -76,7 +79,7 @@ class Queries:
 
         If some fail, the error's .answers holds the rest, and running it again pays only for those.
         """
-        return _whole(*self._ask(_texts(prompts), model, returns, fresh))
+        return _whole(*self._ask(_texts(prompts, _MAX_BATCH), model, returns, fresh))
 
     def rlm_query(self, prompt: str, model: str | None = None, fresh: bool = False) -> Any:
         """Give a task to a child agent with a kernel of its own, and wait for its answer."""
@@ -89,7 +92,7 @@ class Queries:
         self, prompts: Iterable[str], model: str | None = None, fresh: bool = False
     ) -> list[Any]:
         """Many rlm_query at once, with the answers in order."""
-        return _whole(*self._delegate(_texts(prompts), model, fresh))
+        return _whole(*self._delegate(_texts(prompts, MAX_ACTIVE), model, fresh))
 
     def _ask(
         self, prompts: list[str], model: str | None, returns: Any, fresh: bool
@@ -147,10 +150,13 @@ class Queries:
         return answers, errors
 
 
-def _texts(prompts: Iterable[str]) -> list[str]:
+def _texts(prompts: Iterable[str], most: int) -> list[str]:
     if isinstance(prompts, str):
         raise TypeError("give a list of prompts, not one")
-    return [handle.text_of(prompt, f"prompt at {i}") for i, prompt in enumerate(prompts)]
+    found = list(itertools.islice(prompts, most + 1))
+    if len(found) > most:
+        raise UsageError(f"this batch takes at most {most:,} prompts; split it")
+    return [handle.text_of(prompt, f"prompt at {i}") for i, prompt in enumerate(found)]
 
 
 def _whole(answers: list[Any], errors: Mapping[int, RLMError]) -> list[Any]:

@@ -12,6 +12,8 @@ from rlm_subagents.display import tree_html
 from rlm_subagents.errors import BudgetError, ChildError
 from rlm_subagents.usage import Usage
 
+_MAX_TEXT = 100_000_000
+
 
 class Port(Protocol):
     """The way to the host, for code that holds real objects."""
@@ -151,6 +153,8 @@ def text_of(value: object, what: str) -> str:
         raise TypeError(f"the {what} must be text, not {type(value).__name__}")
     if not value.strip():
         raise UsageError(f"the {what} is empty")
+    if len(value) > _MAX_TEXT:
+        raise UsageError(f"the {what} is over {_MAX_TEXT:,} characters; cut it into pieces")
     return value
 
 

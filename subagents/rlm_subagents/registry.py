@@ -94,6 +94,10 @@ class Registry:
     def admit(self, frame: Frame, task: str) -> None:
         if reason := self._budget_of(frame.parent).ran_out:
             raise BudgetError(reason)
+        if self.active >= frames.MAX_ACTIVE:
+            raise UsageError(
+                f"at most {frames.MAX_ACTIVE:,} children may be queued or running; wait for some"
+            )
         folder = self._home.folder(frame.id)
         with contextlib.suppress(OSError):  # Writing the task says why.
             folder.mkdir(exist_ok=True)

@@ -1,7 +1,6 @@
 """The sandbox, on real bubblewrap, against files and servers that these tests make."""
 
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +10,7 @@ import pytest
 
 import rlm
 from tests.model_server import cell
-from tests.support import cli, is_gone, run, start_cli, wait_until
+from tests.support import cli, is_gone, require, run, start_cli, wait_until
 
 ATTEMPT = """
 import os, pathlib, socket, subprocess
@@ -26,9 +25,7 @@ def refused(action, *arguments):
 
 @pytest.fixture(autouse=True)
 def home(project, tmp_path_factory, monkeypatch):
-    if not shutil.which("bwrap"):
-        stop = pytest.fail if os.environ.get("REQUIRE_TOOLS") else pytest.skip
-        stop("bwrap is not on PATH; .ci/run installs it")
+    require("bwrap")
     home = tmp_path_factory.mktemp("home")
     (home / "secret").write_text("the home's secret")
     monkeypatch.setenv("HOME", str(home))
@@ -107,7 +104,7 @@ def test_the_sandbox_ends_with_its_host(project):
     code = (
         "import subprocess; subprocess.Popen(['sleep', '99']); open('up', 'w'); sum(range(10**12))"
     )
-    with start_cli("exec", code, env=os.environ | {"RLM_SANDBOX": "1"}) as host:
+    with start_cli("exec", "--sandbox", code) as host:
         wait_until(Path("up").exists)
         family = psutil.Process(host.pid).children(recursive=True)
         assert "bwrap" in [process.name() for process in family]

@@ -22,5 +22,5 @@ class _Ours:
 if __name__ == "__main__":
     plan, module = json.loads(sys.argv.pop(1)), sys.argv.pop(1)
     sys.path.append(plan["fallback"])
-    sys.meta_path.insert(0, _Ours(plan["ours"]))  # type: ignore[arg-type]
+    sys.meta_path.insert(0, _Ours(plan["ours"]))
     runpy.run_module(module, run_name="__main__")

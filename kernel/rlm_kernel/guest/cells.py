@@ -13,6 +13,7 @@ import socket
 import sys
 import threading
 import time
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextvars import copy_context
@@ -95,6 +96,8 @@ class Cells:
             else []
         )
         report = None if error is None else tracebacks.render(error, known + self._preloaded)
+        if isinstance(error, MemoryError):  # Its frames may hold all that the cell allocated.
+            traceback.clear_frames(error.__traceback__)
         children, self._children = self._children, _child_activity()
         return {
             "result": result and _valid(result[:_MAX_RESULT]),
@@ -116,9 +119,11 @@ class Cells:
             shell.source = shell.transform_cell(code)
             origin.reach = names_in_cell(shell.source)
             self.namespace.reach(origin.reach)
+            shell.headroom.withhold()
             try:
                 result = await shell.run_cell_async(code, transformed_cell=shell.source)
             finally:
+                shell.headroom.release()
                 shell.events.trigger("post_execute")  # Figures are drawn here.
             shell.events.trigger("post_run_cell", result)
         except BaseException as error:

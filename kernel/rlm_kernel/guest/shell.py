@@ -18,6 +18,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from jupyter_client.jsonutil import json_default
 from traitlets import Type
 
+from rlm_kernel.guest.headroom import Headroom
 from rlm_namespace.rebuild import AWAITABLE
 
 Bundle = dict[str, Any]
@@ -106,6 +107,7 @@ class Shell(ZMQInteractiveShell):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
+        self.headroom = Headroom()
         self.ast_transformers.append(_AwaitMounts())
         # The globals are the user's alone. What IPython put there works as well from builtins.
         for name in ("In", "Out", "_ih", "_oh", "exit", "quit", "open", "_", "__", "___"):
@@ -129,6 +131,7 @@ class Shell(ZMQInteractiveShell):
         self.user_ns["_exit_code"] = subprocess.call(command, shell=True)
 
     def showtraceback(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
+        self.headroom.release()
         self.error = exc_tuple[1] if exc_tuple else sys.exception()
 
     def showsyntaxerror(self, *args: Any, **kwargs: Any) -> None:

@@ -55,7 +55,9 @@ class Bridge:
                     while True:
                         sender, *frames = await self._socket.recv_multipart()
                         request = wire.unseal(self.key, b"call" + sender, frames)
-                        if request and request[0] > self._counts.get(sender, 0):
+                        # A sandboxed cell has the key, and its number goes into file names.
+                        numbered = request and all(type(one) is int for one in request[:3])
+                        if numbered and request[0] > self._counts.get(sender, 0):
                             self._counts[sender] = request[0]
                             calls.start_soon(self._answer, sender, *request)
         finally:

@@ -21,8 +21,8 @@ def bubblewrap() -> str:
     if found := shutil.which("bwrap"):
         return found
     raise UsageError(
-        "the sandbox needs bubblewrap (Linux only), and `bwrap` is not on PATH. Install it, as with "
-        "`apt install bubblewrap`."
+        "the sandbox needs bubblewrap (Linux only), and `bwrap` is not on PATH. Install it, as "
+        "with `apt install bubblewrap`."
     )
 
 
@@ -55,7 +55,7 @@ class Sandbox:
         # A later mount covers an earlier one, so the outer folders go first.
         for path, kind in sorted(self._mounts(folder, hidden).items(), key=lambda m: m[0].parts):
             command += [kind, str(path)] + [str(path)] * (kind != "--tmpfs")
-        for path in (*hidden, "/"):
+        for path in (*hidden, Path("/")):
             command += ["--remount-ro", str(path)]
         return [*command, "--chdir", str(cwd), "--"]
 
@@ -97,6 +97,7 @@ def _git_files(workspace: Path) -> Iterator[Path]:
         yield git
         own = workspace / os.fsdecode(git.read_bytes()).removeprefix("gitdir:").strip()
         # A cell may have written this file, so the repository must vouch for it.
-        if (back := own / "gitdir").is_file() and own.resolve().parent.name == "worktrees":
-            if (own / os.fsdecode(back.read_bytes()).strip()).resolve() == git:
-                yield own.resolve().parents[1]
+        back, own = own / "gitdir", own.resolve()
+        linked = own.parent.name == "worktrees" and back.is_file()
+        if linked and (own / os.fsdecode(back.read_bytes()).strip()).resolve() == git:
+            yield own.parents[1]

@@ -36,7 +36,7 @@ for _command in (
     *(history.sessions, history.log, history.vars_, history.diff, history.fork, history.rewind),
     replay.replay,
     *(notebooks.export, notebooks.notebook),
-    *(upkeep.verify, upkeep.gc, upkeep.rm),
+    *(upkeep.verify, upkeep.gc, upkeep.rm, upkeep.doctor),
     *(mcp, setup),
 ):
     app.command(_command.__name__.rstrip("_"))(_command)

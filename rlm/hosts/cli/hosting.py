@@ -5,28 +5,24 @@ from typing import Annotated
 from typer import Argument, Option
 
 from rlm.hosts.cli import options as flags
+from rlm.hosts.cli.settings import ALL, Given, taking
 from rlm.hosts.text import inert
 
 
+@taking(ALL)
 def mcp(
+    given: Given,
     session: flags.Name = None,
-    model: flags.Model = None,
-    base_url: flags.BaseUrl = None,
-    max_cost: flags.MaxCost = None,
-    max_tokens: flags.MaxTokens = None,
-    concurrency: flags.Concurrency = None,
-    cluster: flags.Cluster = None,
-    pass_env: flags.PassEnv = None,
     trust: flags.Trust = False,
 ) -> None:
     """Serve `execute` to an MCP client on stdio. The session is `mcp` unless one is named."""
-    settings, name = flags.settings(locals()), "mcp" if session is None else session
+    name = "mcp" if session is None else session
     flags.state_root().folder(name)  # A bad name is refused now, not at the first call.
     import anyio
 
     from rlm.hosts.mcp import serve
 
-    anyio.run(serve, name, settings | {"trust": trust})
+    anyio.run(serve, name, given | {"trust": trust})
 
 
 def setup(

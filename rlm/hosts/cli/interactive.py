@@ -7,31 +7,24 @@ import typer
 
 from rlm.hosts.cli import display
 from rlm.hosts.cli import options as flags
+from rlm.hosts.cli.settings import ALL, Given, taking
 from rlm_namespace.errors import UsageError
 
 
+@taking(ALL)
 def terminal(
+    given: Given,
     invocation: typer.Context,
     session: flags.Name = None,
     latest: flags.Continue = False,
-    model: flags.Model = None,
-    base_url: flags.BaseUrl = None,
-    context_window: flags.ContextWindow = None,
-    max_cost: flags.MaxCost = None,
-    max_tokens: flags.MaxTokens = None,
-    max_time: flags.MaxTime = None,
-    concurrency: flags.Concurrency = None,
-    cluster: flags.Cluster = None,
-    pass_env: flags.PassEnv = None,
     trust: flags.Trust = False,
 ) -> None:
     """A one-tool agent on a Python kernel whose variables survive crashes, restarts and time.
 
     With no command, it opens a conversation. `rlm -p TASK` is short for `rlm run TASK`.
     """
-    given = flags.settings(locals())
     if command := invocation.invoked_subcommand:
-        if any(invocation.params.values()):
+        if any(invocation.params.values()) or given["sandbox"] is False:
             raise UsageError(f"flags go after the command, as in rlm {command} -s NAME")
         return
     if not (sys.stdin.isatty() and sys.stdout.isatty()):

@@ -5,13 +5,14 @@ import sys
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from rlm.hosts.cli import display
 from rlm.hosts.cli import options as flags
+from rlm.hosts.cli.settings import MODEL, Given, taking
 from rlm.hosts.text import inert, one_line
 
 if TYPE_CHECKING:
@@ -83,59 +84,60 @@ def panel(session: flags.Name = None, latest: flags.Continue = False) -> None:
             print(memory_views.flattened(tabs(None)))
 
 
-def _change(arguments: dict[str, Any], work: "Callable[[MemorySystem], Awaitable[str]]") -> None:
+def _change(name: str, given: Given, work: "Callable[[MemorySystem], Awaitable[str]]") -> None:
     import anyio
 
     from rlm.api.asynchronous import AsyncSession
 
-    name = flags.changed(arguments["session"], arguments["latest"])
-
     async def in_session() -> str:
-        given = flags.settings(arguments)
-        async with AsyncSession.open(name, create=False, trust=arguments["trust"], **given) as live:
+        async with AsyncSession.open(name, create=False, **given) as live:
             return await work(live._writable.memory)
 
     print(anyio.run(in_session))
 
 
+@taking(MODEL)
 def observe(
+    given: Given,
     session: flags.Name = None,
     latest: flags.Continue = False,
-    model: flags.Model = None,
-    base_url: flags.BaseUrl = None,
     trust: flags.Trust = False,
 ) -> None:
     """Observe every pending message now."""
     from rlm.hosts.commands import memory as shared
 
-    _change(locals(), shared.observe)
+    _change(flags.changed(session, latest), given | {"trust": trust}, shared.observe)
 
 
+@taking(MODEL)
 def reflect(
+    given: Given,
     guidance: Annotated[str, Argument(help="What to favour.", show_default=False)] = "",
     session: flags.Name = None,
     latest: flags.Continue = False,
-    model: flags.Model = None,
-    base_url: flags.BaseUrl = None,
     trust: flags.Trust = False,
 ) -> None:
     """Condense the observations now."""
     from rlm.hosts.commands import memory as shared
 
-    _change(locals(), lambda memory: shared.reflect(memory, guidance))
+    _change(
+        flags.changed(session, latest),
+        given | {"trust": trust},
+        lambda memory: shared.reflect(memory, guidance),
+    )
 
 
+@taking(MODEL)
 def compact(
+    given: Given,
     session: flags.Name = None,
     latest: flags.Continue = False,
-    model: flags.Model = None,
-    base_url: flags.BaseUrl = None,
     trust: flags.Trust = False,
 ) -> None:
     """Replace all but the recent messages with observations."""
     from rlm.hosts.commands import memory as shared
 
-    _change(locals(), shared.compact)
+    _change(flags.changed(session, latest), given | {"trust": trust}, shared.compact)
 
 
 def enable(
@@ -144,7 +146,11 @@ def enable(
     """Switch observation on for a session."""
     from rlm.hosts.commands import memory as shared
 
-    _change(locals(), lambda memory: shared.switch(memory, on=True))
+    _change(
+        flags.changed(session, latest),
+        {"trust": trust},
+        lambda memory: shared.switch(memory, on=True),
+    )
 
 
 def disable(
@@ -153,7 +159,11 @@ def disable(
     """Switch observation off for a session."""
     from rlm.hosts.commands import memory as shared
 
-    _change(locals(), lambda memory: shared.switch(memory, on=False))
+    _change(
+        flags.changed(session, latest),
+        {"trust": trust},
+        lambda memory: shared.switch(memory, on=False),
+    )
 
 
 def search(

@@ -4,7 +4,7 @@ import contextlib
 import enum
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -28,39 +28,10 @@ Name = Annotated[str | None, Option("-s", "--session", metavar="NAME", help="The
 Continue = Annotated[bool, Option("-c", "--continue", help="Use the session that was used last.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Trust = Annotated[bool, Option("--trust", help="Accept another's session or project config.")]
-Model = Annotated[str | None, Option("--model", metavar="PROVIDER/NAME", help="The model.")]
-BaseUrl = Annotated[
-    str | None, Option("--base-url", metavar="URL", help="A compatible server to send requests to.")
-]
-PassEnv = Annotated[
-    list[str] | None,
-    Option("--pass-env", metavar="NAME", help="Let cells see this API key. Repeatable."),
-]
 ContextPaths = Annotated[
     list[Path] | None,
     Option(metavar="PATH", help="A file or folder to bind to `context`. Repeatable."),
 ]
-MaxCost = Annotated[float | None, Option(metavar="DOLLARS", help="Cap the session's spend.")]
-MaxTokens = Annotated[int | None, Option(metavar="N", help="Cap the session's tokens.")]
-MaxTime = Annotated[float | None, Option(metavar="SECONDS", help="Cap this run's time.")]
-ContextWindow = Annotated[
-    int | None, Option(metavar="TOKENS", help="The model's window, where it is not a known one.")
-]
-Concurrency = Annotated[
-    int | None, Option(metavar="N", help="Children that work at once. [default: 8]")
-]
-Cluster = Annotated[
-    str | None, Option(metavar="ADDRESS", help="Run children on this Dask scheduler's workers.")
-]
-_SETTINGS = (
-    *("model", "base_url", "pass_env", "max_cost", "max_tokens", "max_time"),
-    *("context_window", "concurrency", "cluster"),
-)
-
-
-def settings(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Those of a command's arguments that are for `Session.open`."""
-    return {name: arguments[name] for name in _SETTINGS if name in arguments}
 
 
 def state_root() -> "StateRoot":

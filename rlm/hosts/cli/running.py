@@ -13,6 +13,7 @@ from typer import Argument, Option
 from rlm.hosts.cli import display
 from rlm.hosts.cli import options as flags
 from rlm.hosts.cli.options import Exit
+from rlm.hosts.cli.settings import ALL, Given, taking
 from rlm.hosts.text import inert
 from rlm_namespace.errors import UsageError
 
@@ -29,28 +30,20 @@ _EXITS = {
 _CURES = {"halted": "", "out_of_budget": " and a higher cap"}
 
 
+@taking(ALL)
 def run(
+    given: Given,
     task: Annotated[str | None, Argument(help="Leave it out to carry on a session.")] = None,
     session: flags.Name = None,
     latest: flags.Continue = False,
     context: flags.ContextPaths = None,
-    model: flags.Model = None,
-    base_url: flags.BaseUrl = None,
-    context_window: flags.ContextWindow = None,
     max_steps: Annotated[
         int | None, Option(min=1, metavar="N", help="Halt after N model replies. [default: 200]")
     ] = None,
-    max_cost: flags.MaxCost = None,
-    max_tokens: flags.MaxTokens = None,
-    max_time: flags.MaxTime = None,
-    concurrency: flags.Concurrency = None,
-    cluster: flags.Cluster = None,
-    pass_env: flags.PassEnv = None,
     trust: flags.Trust = False,
     json: Annotated[bool, Option("--json", help="Print one event a line.")] = False,
 ) -> None:
     """Run the agent. The answer goes to stdout, and progress to stderr."""
-    given = flags.settings(locals())
     from rlm.agent.providers import choose
     from rlm.api.blocking import Session
     from rlm.hosts.cli.progress import Progress
@@ -90,7 +83,9 @@ def run(
     raise typer.Exit(_EXITS[status])
 
 
+@taking(ALL)
 def exec_(
+    given: Given,
     code: Annotated[str | None, Argument(help="Python, or - to read it from stdin.")] = None,
     file: Annotated[
         Path | None, Option("-f", "--file", metavar="FILE", help="Run this file as one cell.")
@@ -101,19 +96,10 @@ def exec_(
         float | None, Option(metavar="SECONDS", help="Stop the cell after this. [default: 300]")
     ] = None,
     context: flags.ContextPaths = None,
-    model: flags.Model = None,
-    base_url: flags.BaseUrl = None,
-    max_cost: flags.MaxCost = None,
-    max_tokens: flags.MaxTokens = None,
-    max_time: flags.MaxTime = None,
-    concurrency: flags.Concurrency = None,
-    cluster: flags.Cluster = None,
-    pass_env: flags.PassEnv = None,
     trust: flags.Trust = False,
     json: flags.Json = False,
 ) -> None:
     """Run one cell, in the session `default` unless another is named."""
-    given = flags.settings(locals())
     from rlm.agent.events import cell_event
     from rlm.api.blocking import Session
 

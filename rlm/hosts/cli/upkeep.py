@@ -1,4 +1,4 @@
-"""`rlm verify`, `gc` and `rm`."""
+"""`rlm verify`, `gc`, `rm` and `doctor`."""
 
 from typing import Annotated
 
@@ -6,7 +6,8 @@ import typer
 from typer import Argument, Option
 
 from rlm.hosts.cli import display
-from rlm.hosts.cli.options import Continue, Exit, Json, Name, named, state_root
+from rlm.hosts.cli.options import Continue, Exit, Json, Name, Trust, named, state_root
+from rlm.hosts.cli.settings import KERNEL, MODEL, Given, taking
 from rlm.hosts.text import inert, size
 from rlm_namespace.errors import UsageError
 
@@ -70,3 +71,18 @@ def rm(
     for name in doomed:
         upkeep.remove(root, name)
         display.say(f"Deleted {name}.")
+
+
+@taking(MODEL | KERNEL)
+def doctor(given: Given, trust: Trust = False, json: Json = False) -> None:
+    """Check the settings, the kernel, the sandbox and the programs that rlm can use."""
+    from rlm.hosts.doctor import examine
+
+    findings = []
+    for finding in examine(state_root(), given, trust=trust):
+        findings.append(finding)
+        if not json:
+            print(inert(f"{finding.state:7} {finding.part:11} {finding.detail}"), flush=True)
+    if json:
+        display.print_json([finding._asdict() for finding in findings])
+    raise typer.Exit(Exit.FAILED if any(f.state == "failed" for f in findings) else Exit.DONE)

@@ -1,0 +1,111 @@
+"""Tries what rlm depends on, and says what to do about each part that fails."""
+
+import importlib.metadata
+import platform
+import shutil
+import sqlite3
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from rlm.agent.providers import choose
+from rlm.api.blocking import Session
+from rlm.memory.settings import MemorySettings
+from rlm.session.root import StateRoot
+from rlm.settings import Settings, load_settings
+from rlm_namespace.errors import RLMError, StoreError, UsageError
+
+_KERNEL = ("python", "allow_read", "memory_limit")
+
+
+class Finding(NamedTuple):
+    part: str
+    state: Literal["ok", "absent", "failed"]
+    """`absent` is for what only some features need."""
+    detail: str
+
+
+def examine(root: StateRoot, given: dict[str, Any], *, trust: bool) -> Iterator[Finding]:
+    """It calls no model, and leaves nothing in the project."""
+    version = importlib.metadata.version("rlm-kernel")
+    yield Finding("rlm", "ok", f"{version} on Python {platform.python_version()}")
+    try:
+        settings = load_settings(root.path, given, trust=trust)
+        settings.memory.read(MemorySettings)
+    except RLMError as error:
+        yield Finding("settings", "failed", str(error))
+        return
+    yield Finding("settings", "ok", "valid")
+    yield _trying("state", partial(_state, root))
+    yield _trying("SQLite", _sqlite)
+    yield _trying("kernel", partial(_kernel, settings, sandbox=False))
+    yield _trying("sandbox", partial(_kernel, settings, sandbox=True), needed=settings.sandbox)
+    yield _trying("model", partial(_model, settings), needed=settings.model)
+    yield _trying("git", partial(_program, "git", "goals"), needed=False)
+    yield _trying("pi", partial(_program, "pi", "pi --rlm"), needed=False)
+    yield _trying("Dask", partial(_extra, "distributed", "cluster"), needed=settings.cluster)
+    yield _trying("JupyterLab", partial(_extra, "jupyterlab", "notebook"), needed=False)
+
+
+def _trying(part: str, attempt: Callable[[], str], needed: object = True) -> Finding:
+    try:
+        return Finding(part, "ok", attempt())
+    except (RLMError, OSError, subprocess.SubprocessError) as error:
+        return Finding(part, "failed" if needed else "absent", str(error))
+
+
+def _state(root: StateRoot) -> str:
+    nearest = next(folder for folder in (root.path, *root.path.parents) if folder.exists())
+    with root.explaining(), tempfile.TemporaryFile(dir=nearest):
+        free = shutil.disk_usage(nearest).free >> 30
+    return f"{root.path}; sessions: {len(root.names())}; {free:,} GiB free"
+
+
+def _sqlite() -> str:
+    try:
+        sqlite3.connect(":memory:").execute(
+            "CREATE VIRTUAL TABLE t USING fts5(text, tokenize='trigram')"
+        ).execute("INSERT INTO t VALUES ('') RETURNING text").connection.close()
+    except sqlite3.Error:
+        raise StoreError(
+            f"Python has SQLite {sqlite3.sqlite_version}, and rlm needs 3.35 or later with FTS5"
+        ) from None
+    return sqlite3.sqlite_version
+
+
+def _kernel(settings: Settings, *, sandbox: bool) -> str:
+    chosen = {name: getattr(settings, name) for name in _KERNEL}
+    with tempfile.TemporaryDirectory() as folder:
+        open_ = partial(
+            Session.open, root=Path(folder, "state"), cluster="", sandbox=sandbox, **chosen
+        )
+        with open_() as session:
+            session.execute("import sys; kept = [sys.executable]")
+        with open_() as session:
+            result = session.execute("print(*kept)")
+    if result.status != "ok":
+        raise RLMError(result.text)
+    return f"saves and resumes on {result.stdout.strip()}"
+
+
+def _model(settings: Settings) -> str:
+    choice = choose(settings.model, settings.base_url)
+    where = f" at {choice.base_url}" * bool(choice.base_url)
+    return f"{choice}{where}{f', with {choice.key_variable}' * bool(choice.key)}; not called"
+
+
+def _program(name: str, feature: str) -> str:
+    if not shutil.which(name):
+        raise UsageError(f"not on PATH; only {feature} would need it")
+    quiet: Any = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    return str(subprocess.check_output([name, "--version"], text=True, timeout=30, **quiet)).strip()
+
+
+def _extra(package: str, extra: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        raise UsageError(f"not installed; it comes with the extra `{extra}`") from None

@@ -1,0 +1,43 @@
+"""Input past a stated limit is refused before any work is done."""
+
+import pytest
+
+import rlm
+from rlm_subagents import frames
+from tests.model_server import cell
+from tests.support import cli, run
+
+
+def test_cells_prompts_batches_and_payloads(open_session, server):
+    session = open_session(**server.options(), functions={"echo": lambda data: data})
+    with pytest.raises(rlm.UsageError, match="at most 16,777,216 characters"):
+        session.execute("#" * (17 << 20))
+    run(session, "import itertools")
+    for code, cause in (
+        ("llm_query_batched(itertools.repeat('x'))", "at most 1,000,000 prompts"),
+        ("rlm_query_batched(itertools.repeat('x'))", "at most 20,000 prompts"),
+        ("llm_query('x' * 100_000_001)", "over 100,000,000 characters"),
+        ("rlm.run('x' * 100_000_001)", "over 100,000,000 characters"),
+        ("echo(bytes(1025 << 20))", "limit: 1 GiB"),
+    ):
+        assert cause in session.execute(code).error.message
+    assert not server.requests and not session.children()
+
+
+def test_children_at_work(open_session, server, monkeypatch):
+    monkeypatch.setattr(frames, "MAX_ACTIVE", 2)
+    server.respond = lambda request: cell("__import__('time').sleep(60)")
+    session = open_session(**server.options(), concurrency=1)
+    first, _ = session.run("one"), session.run("two")
+    with pytest.raises(rlm.UsageError, match="at most 2 children"):
+        session.run("three")
+    first.cancel()
+    session.wait([first])
+    assert session.run("three").status in frames.ACTIVE
+
+
+def test_context(project):
+    with (project / "huge.txt").open("wb") as file:
+        file.truncate((1 << 30) + 1)
+    done = cli("exec", "--context", "huge.txt", "1")
+    assert done.returncode == 2 and "1 GiB" in done.stderr
