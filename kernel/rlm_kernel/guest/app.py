@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import pkgutil
 import socket
 import sys
 import types
@@ -73,6 +74,8 @@ def serve(descriptor: int) -> NoReturn:
     app.initialize([])
     del os.environ["IPYTHONDIR"]
     os.environ.update({"IPYTHONDIR": inherited} if inherited else {})
+    for _, reference in settings["guest_halves"]:  # Before a user's `rlm.py` can be found.
+        pkgutil.resolve_name(reference)
     # Where Jupyter puts the working directory: after the standard library, which it must not hide.
     installed = (i for i, entry in enumerate(sys.path) if entry.endswith("-packages"))
     sys.path.insert(next(installed, len(sys.path)), "")
