@@ -1,12 +1,11 @@
 """Pickles names apart, and then together wherever they turn out to share an object."""
 
-import gc
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from rlm_namespace import rebuild
+from rlm_namespace import collector, rebuild
 from rlm_namespace.draft import SMALL, Draft, Slot, Workshop
 from rlm_namespace.errors import StoreError, describe
 from rlm_namespace.records import Binding, Group
@@ -53,15 +52,13 @@ def _turn(slot: Slot) -> tuple[list[int], str]:
 @contextmanager
 def _pickling_conditions() -> Iterator[None]:
     # Under a limit that the user has raised, deep nesting would overflow the C stack.
-    collecting, limit = gc.isenabled(), sys.getrecursionlimit()
-    gc.disable()
+    limit = sys.getrecursionlimit()
     sys.setrecursionlimit(1000)
     try:
-        yield
+        with collector.Paused():
+            yield
     finally:
         sys.setrecursionlimit(limit)
-        if collecting:
-            gc.enable()
 
 
 class Grouping:

@@ -12,11 +12,11 @@ from itertools import compress
 from operator import ne
 from typing import Any
 
-from rlm_namespace import rebuild
+from rlm_namespace import collector, rebuild
 from rlm_namespace.draft import SMALL, Slot, Workshop
 from rlm_namespace.errors import describe
 from rlm_namespace.grouping import Grouping, Saved, slots_of
-from rlm_namespace.loading import PartialLoadError, load
+from rlm_namespace.loading import PartialLoadError, load, load_eager
 from rlm_namespace.process import ProcessState
 from rlm_namespace.reach import EVERYTHING
 from rlm_namespace.records import Binding, Delta, Group, Records, groups_in, pack
@@ -56,11 +56,22 @@ class Namespace:
     def restore(self, records: Records) -> list[str]:
         """Take up a stored state. Only small plain data is loaded now. Returns notices."""
         notices = self._process.restore(records)
-        for group in groups_in(records):
-            entry = self._enter(group)
-            if group.eager:
-                self._load(entry, set())
+        with collector.Paused():
+            for group in groups_in(records):
+                entry = self._enter(group)
+                if group.eager:
+                    self._load_eagerly(entry)
         return notices
+
+    def _load_eagerly(self, entry: _Entry) -> None:
+        try:
+            values = load_eager(entry.group, self._globals)
+        except Exception:
+            self._load(entry, set())  # It salvages, and says what is wrong.
+            return
+        entry.loaded = True
+        for name, value in values.items():
+            self._place(name, value)
 
     def bindings(self) -> Iterator[tuple[Binding, bool]]:
         """Each saved name, and whether it is loaded."""

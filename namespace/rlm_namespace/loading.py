@@ -1,13 +1,13 @@
 """Turns a stored group back into objects."""
 
-import gc
 import importlib
+import io
 import pickle
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
-from rlm_namespace import rebuild
+from rlm_namespace import collector, rebuild
 from rlm_namespace.blobs import Blobs
 from rlm_namespace.errors import LostValueError, StoreError, describe
 from rlm_namespace.reach import EVERYTHING
@@ -51,23 +51,34 @@ def load(
     token = rebuild.destination.set(
         rebuild.Destination(namespace, import_module, lambda i, into: fill(group.arrays[i], into))
     )
-    collecting = gc.isenabled()
-    gc.disable()  # Nothing that is being made is garbage, and looking costs half the time.
     try:
-        try:
-            if group.python not in ("", PYTHON):
-                raise StoreError(wrong_python(group.python))
-            return _read(group, start(_Unpickler), namespace)
-        except (ImportError, StoreError):
-            if group.slots == 1:  # There is nothing beside it to salvage.
-                raise
-        except (Exception, SystemExit):
-            pass
-        return _salvage(group, lambda: start(Salvager), namespace)
+        with collector.Paused():
+            return _read_or_salvage(group, start, namespace)
     finally:
         rebuild.destination.reset(token)
-        if collecting:
-            gc.enable()
+
+
+def load_eager(group: Group, namespace: dict[str, Any]) -> dict[str, Any]:
+    """`load` for small plain data, of which a resume may have thousands of groups."""
+    unpickler = _Unpickler(io.BytesIO(group.stream.inline))
+    unpickler.anchors = rebuild.anchors(namespace)
+    slots = [unpickler.load() for _ in range(group.slots)]
+    return {binding.name: slots[binding.slot] for binding in group.bindings}
+
+
+def _read_or_salvage(
+    group: Group, start: Callable[[Any], Any], namespace: dict[str, Any]
+) -> dict[str, Any]:
+    try:
+        if group.python not in ("", PYTHON):
+            raise StoreError(wrong_python(group.python))
+        return _read(group, start(_Unpickler), namespace)
+    except (ImportError, StoreError):
+        if group.slots == 1:  # There is nothing beside it to salvage.
+            raise
+    except (Exception, SystemExit):
+        pass
+    return _salvage(group, lambda: start(Salvager), namespace)
 
 
 def _read(group: Group, unpickler: Any, namespace: dict[str, Any]) -> dict[str, Any]:
