@@ -1,0 +1,71 @@
+"""Lists all that users may depend on. `python -m tests.surface` rewrites the pinned copy."""
+
+import dataclasses
+import inspect
+from pathlib import Path
+
+import typer.main
+
+import rlm
+import rlm_esr
+from rlm.api.mounts import BUILT_IN
+from rlm.goal.config import GoalConfig
+from rlm.hosts import cli, commands
+from rlm.memory.settings import MemorySettings
+from rlm.settings import Settings
+
+PINNED = Path(__file__).with_name("data") / "surface.txt"
+
+
+def _callable(name, signature):
+    """A line for each parameter, so that adding one changes no other line."""
+    yield f"{name}()"
+    parameters = (one for one in signature.parameters.values() if one.name not in ("self", "cls"))
+    for place, one in enumerate(parameters):
+        where = f"{place}: " * (one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD))
+        yield f"{name}({where}{one.replace(annotation=one.empty)})"
+
+
+def _library(package):
+    for name in package.__all__:
+        value, path = getattr(package, name), f"{package.__name__}.{name}"
+        yield from _callable(path, inspect.signature(value)) if inspect.isfunction(value) else [path]
+        for owner in getattr(value, "__mro__", ()):
+            ours = owner.__module__.startswith("rlm")
+            for member in {*vars(owner), *inspect.get_annotations(owner)} if ours else ():
+                if member.startswith("_"):
+                    continue
+                if inspect.isroutine(found := getattr(value, member, None)):
+                    yield from _callable(f"{path}.{member}", inspect.signature(found))
+                else:
+                    yield f"{path}.{member}"
+
+
+def _command_line(name, command):
+    yield name
+    for parameter in command.params:
+        flags = (*parameter.opts, *parameter.secondary_opts)
+        yield from (f"{name} {flag if flag[0] == '-' else flag.upper()}" for flag in flags)
+    for word, below in getattr(command, "commands", {}).items():
+        yield from _command_line(f"{name} {word}", below)
+
+
+def _settings(prefix, kind):
+    for field in dataclasses.fields(kind):
+        yield f"setting {prefix}{field.name}"
+        if dataclasses.is_dataclass(field.type) and kind is not Settings:
+            yield from _settings(f"{prefix}{field.name}.", field.type)
+
+
+def surface():
+    found = {*_library(rlm), *_library(rlm_esr), *(f"/{name}" for name in commands.COMMANDS)}
+    found.update(_command_line("$ rlm", typer.main.get_command(cli.app)))
+    for prefix, kind in (("", Settings), ("memory.", MemorySettings), ("goal.", GoalConfig)):
+        found.update(_settings(prefix, kind))
+    for path, signature, _ in (one for mount in BUILT_IN for one in mount.signatures()):
+        found.update(_callable(f">>> {path}", signature))
+    return sorted(found)
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(surface()) + "\n")

@@ -1,0 +1,47 @@
+"""The README's commands run, and the manual's links lead somewhere."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.model_server import cell
+
+TOP = Path(__file__).parents[1]
+PAGES = [TOP / "README.md", TOP / "CONTRIBUTING.md", *sorted(TOP.glob("docs/*.md"))]
+
+
+def blocks(language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[0].read_text(), re.S | re.M)
+
+
+def test_the_readmes_commands_run(server, project, monkeypatch):
+    for name, value in server.options("anthropic").items():
+        monkeypatch.setenv(f"RLM_{name.upper()}", value)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    (project / "logs").mkdir()
+    (project / "logs" / "deploy.log").write_text("disk full")
+    server.script = [cell("functions = ['a', 'b']")]
+    server.respond = lambda request: "An answer."
+    # Those that begin with `uv` are the tour, this suite and the install, which have their own tests.
+    lines = [line for block in blocks("sh") for line in block.splitlines() if line[:3] != "uv "]
+    said = subprocess.check_output(["sh", "-ec", "\n".join(lines)], stdin=subprocess.DEVNULL)
+    assert said.count(b"An answer.") == 3 and b"\n2\n" in said
+
+
+def test_the_readmes_script_runs():
+    assert subprocess.check_output([sys.executable, "-c", *blocks("python")]) == b"True\n"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_has_its_target(page):
+    prose = re.sub(r"^```.*?^```|`[^`\n]*`", "", page.read_text(), flags=re.S | re.M)
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / file if file else page
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+        anchors = [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings]
+        assert not anchor or anchor in anchors, f"{file}#{anchor}"
+    assert page.parent == TOP or f"(docs/{page.name})" in PAGES[0].read_text()
