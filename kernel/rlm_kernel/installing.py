@@ -1,5 +1,6 @@
 """Installs packages with uv, into folders of our own cache."""
 
+import errno
 import os
 import subprocess
 import tempfile
@@ -25,7 +26,8 @@ def install(
         target.parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(dir=target.parent)
     except OSError as error:
-        raise RLMError(f"cannot install {what}: {error}") from None
+        hint = ". In the sandbox, that needs --allow-network." * (error.errno == errno.EROFS)
+        raise RLMError(f"cannot install {what}: {error}{hint}") from None
     with scratch:
         draft, constraints = Path(scratch.name, "packages"), Path(scratch.name, "constraints.txt")
         constraints.write_text("\n".join(pins) + "\n")

@@ -91,7 +91,8 @@ class StateRoot:
             with self.explaining():
                 self.prepare()
                 path.parent.mkdir(exist_ok=True)
-                file = open(path, "a+", errors="replace", opener=_open_no_link)  # noqa: SIM115
+                self._refuse_links(path.parent)
+                file = open(path, "a+", errors="replace")  # noqa: SIM115
             # `rlm rm` may have deleted the file since, and a lock on that excludes nobody.
             if _try_lock(file, fcntl.LOCK_EX) and os.fstat(file.fileno()).st_nlink:
                 break
@@ -109,6 +110,13 @@ class StateRoot:
         with suppress(OSError):  # On a full disk, the session is still worth opening.
             os.pwrite(file.fileno(), os.fsencode(holder), file.truncate(0))
         return file
+
+    def _refuse_links(self, session: Path) -> None:
+        """One that came in a clone would have us write, delete or show files elsewhere."""
+        shared = (*self.path.iterdir(), *self.path.glob("om/*"), session)
+        ours = [path for path in shared if path.name != "config.toml"] * (self.path.name == ".rlm")
+        for path in filter(Path.is_symlink, (*ours, *session.iterdir(), *session.glob("output/*"))):
+            raise StoreError(f"{path} is a link, and rlm makes none there; delete it")
 
     def in_use(self, name: str) -> bool:
         try:
@@ -130,11 +138,6 @@ class StateRoot:
                 f"cannot write to {self.path}: {error.strerror}. Make room or mend its "
                 "permissions, or set RLM_STATE_DIR to another folder."
             ) from error
-
-
-def _open_no_link(path: str, flags: int) -> int:
-    """The folder can arrive in a clone, and the lock is written before trust is checked."""
-    return os.open(path, flags | os.O_NOFOLLOW, 0o666)
 
 
 def _drop_inherited_locks() -> None:

@@ -5,7 +5,6 @@ from typing import Any
 
 from rlm.session.reader import Reader
 from rlm_namespace.blobs import Blobs
-from rlm_namespace.errors import LostValueError
 from rlm_namespace.loading import load_alone
 from rlm_namespace.records import groups_in
 from rlm_subagents.parcel import variable_name
@@ -17,8 +16,6 @@ def fetch(store: Reader, name: str, *, signed: bool) -> Any:
     names = [held for group in groups for held in group.names]
     if name in names:
         return load_alone(name, groups, Blobs(store.root.chunks, store.folder))
-    if any(name in held for held in state.damaged.values()):
-        raise LostValueError(f"{name} cannot be loaded: its record is damaged")
     hint = "".join(
         f"; did you mean {close}?" for close in difflib.get_close_matches(name, names, 1)
     )

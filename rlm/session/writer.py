@@ -13,7 +13,6 @@ from rlm.session import reports
 from rlm.session.cells import Changes, Row
 from rlm.session.reader import Reader, connect, drafting
 from rlm.session.root import StateRoot
-from rlm_namespace.blobs import Blobs
 from rlm_namespace.chunks import waiting_in
 from rlm_namespace.errors import StoreError, UntrustedError
 from rlm_namespace.records import (
@@ -67,13 +66,12 @@ class Writer(Reader):
                 self.note(last)
             undo.pop_all()
 
-    def empty_outbox(self) -> Blobs:
-        """A writer of chunks, with none left over from one that was killed half-way."""
+    def empty_outbox(self) -> None:
+        """A kernel that was killed half-way through a save leaves chunks there."""
         with self.root.explaining():
             self.outbox.mkdir(exist_ok=True)
             for leftover in self.outbox.iterdir():
                 leftover.unlink()
-        return Blobs(self.root.chunks, self.outbox)
 
     def begin(self, code: str, call: str) -> Row:
         """Number a cell and record it before it runs, so that a kill cannot hide it."""

@@ -210,3 +210,14 @@ def test_a_project_opens_after_a_move_whatever_its_folder_is_called(open_session
     assert run(session, "size()") == "1500000"
     assert run(session, "os.getcwd()") == repr(str(new / "data"))
     assert cli("verify", cwd=new).stdout.startswith("Sessions: 1.")
+
+
+@pytest.mark.parametrize("link", ["sessions/test/outbox", "sessions/test", "sandbox", "history"])
+def test_a_link_in_a_cloned_state_folder_is_not_followed(project, open_session, link):
+    (precious := project / "elsewhere" / "precious").parent.mkdir()
+    precious.write_text("mine")
+    (path := project / ".rlm" / link).parent.mkdir(parents=True)
+    path.symlink_to(precious.parent)
+    with pytest.raises(rlm.StoreError, match=f"{link} is a link"):
+        open_session().execute("1")
+    assert list(precious.parent.iterdir()) == [precious]
