@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rlm.api.blocking import Session as Session
     from rlm.api.handles import AsyncChild as AsyncChild
     from rlm.memory.records import MemoryPassError as MemoryPassError
+    from rlm.plan.records import PlanError as PlanError
     from rlm.session.cells import CellRecord as CellRecord
     from rlm.session.reports import RestoreReport as RestoreReport
     from rlm.session.root import SessionClosedError as SessionClosedError

@@ -9,6 +9,7 @@ _MODULES = {
     "rlm.api.asynchronous": ["AsyncSession"],
     "rlm.api.blocking": ["Session"],
     "rlm.memory.records": ["MemoryPassError"],
+    "rlm.plan.records": ["PlanError"],
     "rlm.session.cells": ["CellRecord"],
     "rlm.session.reports": ["RestoreReport"],
     "rlm.session.root": ["SessionClosedError", "SessionInUseError"],

@@ -10,12 +10,13 @@ from typing import Any, Self, TypeVar
 import anyio
 
 from rlm.agent.answer import Answer
-from rlm.agent.events import OnEvent, ignore
+from rlm.agent.events import Event, OnEvent, ignore
 from rlm.api import asking
 from rlm.api.assembly import Live
 from rlm.api.handles import AsyncChild, ScriptPort
 from rlm.api.mounts import user_mounts
 from rlm.api.options import Options
+from rlm.api.systems.plan_driver import settle_unattended
 from rlm.api.tree import Tree, grow
 from rlm.session import display, reports, values
 from rlm.session.cells import CellRecord
@@ -30,6 +31,7 @@ from rlm_kernel.results import CellResult
 from rlm_kernel.toolbox.records import Variable
 from rlm_namespace.errors import UsageError
 from rlm_subagents import handle
+from rlm_subagents.errors import ModelError
 from rlm_subagents.frames import ACTIVE
 from rlm_subagents.handle import Child
 
@@ -68,6 +70,8 @@ class AsyncSession:
         self._owner: asyncio.Task[None] | None = None
         self._closing = anyio.Event()
         self._closed = False
+        self._attended = False
+        """Whether a host with a user does what a turn leaves for the workstream."""
 
     @classmethod
     def open(
@@ -129,7 +133,13 @@ class AsyncSession:
     async def execute(
         self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
     ) -> CellResult:
-        return await self._writable.evaluator.execute(code, timeout, on_output)
+        def emit(event: Event) -> None:
+            if on_output and event["type"] == "plan":
+                on_output("progress", event["text"])
+
+        result = await self._writable.evaluator.execute(code, timeout, on_output)
+        await settle_unattended(self, None, emit)
+        return result
 
     async def ask(
         self,
@@ -141,7 +151,13 @@ class AsyncSession:
         on_event: OnEvent | None = None,
     ) -> Answer:
         emit = on_event or ignore
-        return await asking.ask(self._writable, task, context, returns, max_steps, emit)
+        try:
+            answer = await asking.ask(self._writable, task, context, returns, max_steps, emit)
+        except ModelError as error:
+            await settle_unattended(self, error, emit)
+            raise
+        await settle_unattended(self, answer, emit)
+        return answer
 
     async def run(
         self,
@@ -175,6 +191,7 @@ class AsyncSession:
     def interrupt(self) -> None:
         if self._live:
             self._live.interrupt()
+            self._live.plan.interrupt()
 
     async def flush(self) -> None:
         if not self._reader.database.read_only:
@@ -222,7 +239,9 @@ class AsyncSession:
 
     async def _open_copy(self, name: str) -> "AsyncSession":
         root, options = self._store.root, self._live.options if self._live else self._options()
-        return await self._start(root, name, options, create=False, trust=self._trust)
+        copy = await self._start(root, name, options, create=False, trust=self._trust)
+        copy._attended = self._attended
+        return copy
 
     async def close(self) -> None:
         if self._closed:

@@ -7,7 +7,7 @@ import sys
 import time
 import unicodedata
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Self
@@ -84,7 +84,12 @@ class StateRoot:
 
     def lock(self, name: str) -> IO[str]:
         """Become the session's one writer, until the file is closed or this process dies."""
+        refusal = "session {!r} is in use by {}. Wait for it, or use another session."
         path = self.folder(name) / "lock"
+        return self.hold(path, lambda holder: SessionInUseError(refusal.format(name, holder)))
+
+    def hold(self, path: Path, refusal: Callable[[str], RLMError]) -> IO[str]:
+        """Lock a file in this folder, or raise the refusal that names its holder."""
         # `in_use` holds the lock for an instant, and so does a writer that was just killed.
         deadline = time.monotonic() + _LOCK_PATIENCE
         while True:
@@ -98,11 +103,7 @@ class StateRoot:
             with file:
                 if time.monotonic() > deadline:
                     file.seek(0)
-                    holder = file.read().strip() or "another process"
-                    raise SessionInUseError(
-                        f"session {name!r} is in use by {holder}. Wait for it, or use another "
-                        "session."
-                    )
+                    raise refusal(file.read().strip() or "another process")
             time.sleep(0.01)
         _locks.add(file)
         holder = f"process {os.getpid()} ({Path(sys.argv[0] if sys.argv else '').name})"
@@ -111,11 +112,7 @@ class StateRoot:
         return file
 
     def in_use(self, name: str) -> bool:
-        try:
-            with (self.folder(name) / "lock").open() as file:
-                return not _try_lock(file, fcntl.LOCK_SH)
-        except FileNotFoundError:
-            return False
+        return is_held(self.folder(name) / "lock")
 
     def in_use_since(self, name: str) -> float | None:
         """A writer puts its name in the lock as it takes it."""
@@ -130,6 +127,14 @@ class StateRoot:
                 f"cannot write to {self.path}: {error.strerror}. Make room or mend its "
                 "permissions, or set RLM_STATE_DIR to another folder."
             ) from error
+
+
+def is_held(lock: Path) -> bool:
+    try:
+        with lock.open() as file:
+            return not _try_lock(file, fcntl.LOCK_SH)
+    except FileNotFoundError:
+        return False
 
 
 def _open_no_link(path: str, flags: int) -> int:

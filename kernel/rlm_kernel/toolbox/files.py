@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -19,6 +19,9 @@ _IMAGE = re.compile(
     re.DOTALL,
 )
 _MAX_IMAGE = 5 << 20
+diversions: list[Callable[[Path, str | bytes, bool], str | None]] = []
+"""Each sees a file's new content first, and whether it comes of an edit. It may refuse it, or
+store it elsewhere and say so."""
 
 
 class Tools:
@@ -57,15 +60,15 @@ class Tools:
             old = text.read(file).decode(errors="replace")
             mark = text.BOM if old.startswith(text.BOM) and not content.startswith(text.BOM) else ""
             content = mark + text.with_endings_of(old, content)
-        text.store(file, content)
-        return f"wrote {file.stat().st_size:,} bytes to {file}"
+        diverted = _store(file, content, editing=False)
+        return diverted or f"wrote {file.stat().st_size:,} bytes to {file}"
 
     def edit(self, path: _Path, old: str, new: str) -> str:
         """Replace the one place where `old` occurs. Returns the diff."""
         file = Path(path).expanduser()
         before = text.load(file)
         after = text.replace_once(before, old, new, file)
-        text.store(file, after)
+        _store(file, after, editing=True)
         return text.diff(file, before, after)
 
     def grep(
@@ -110,6 +113,14 @@ class Tools:
         from rlm_kernel.toolbox import structure
 
         return structure.replace(Path(path).expanduser(), name, source)
+
+
+def _store(file: Path, content: str | bytes, *, editing: bool) -> str | None:
+    for divert in diversions:
+        if said := divert(file, content, editing):
+            return said
+    text.store(file, content)
+    return None
 
 
 def _lines(file: Path) -> list[str]:

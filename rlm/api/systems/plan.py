@@ -1,5 +1,174 @@
+"""A workstream, in a live session."""
+
+import os
+from collections.abc import Callable
+from dataclasses import asdict, is_dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import anyio
+
 from rlm.api.systems.base import System
+from rlm.plan import grammar
+from rlm.plan.guest import Plans
+from rlm.plan.records import Batch, PlanError, Status
+from rlm.plan.shelf import Shelf, id_of
+from rlm.plan.store import is_leased
+from rlm.plan.workstream import Workstream
+from rlm.session.calls import Function
+from rlm.session.threads import offload
+from rlm_kernel.mounts import Mount
+from rlm_namespace.errors import StoreError
+
+if TYPE_CHECKING:
+    from rlm.api.assembly import Live
+    from rlm.api.systems.plan_driver import Driver
+
+_T = TypeVar("_T")
+_LESSON = (
+    "Use plan only if the user asks for one. A plan is Markdown: a `# Title`, shared notes, and "
+    "then a `## Heading` with `- [ ]` tasks for each batch."
+)
 
 
 class PlanSystem(System):
     name = "plan"
+    mounts = (Mount("plan", guest=Plans, featured=("write",), lesson=_LESSON),)
+
+    def __init__(self, live: "Live") -> None:
+        super().__init__(live)
+        self.requested = ""
+        """What a cell asked for, until its turn settles."""
+        self.driver: Driver | None = None
+        self._changing = anyio.Lock()
+        self._shown: tuple[object, str] = None, ""
+
+    @cached_property
+    def work(self) -> Workstream:
+        if self._is_child:
+            raise PlanError("wrong_phase", "a child agent has no workstream; that is its root's")
+        return Workstream(self.live.store)
+
+    @property
+    def _is_child(self) -> bool:
+        return self.live.seat.depth > 0
+
+    async def do(self, step: Callable[..., _T], *args: Any) -> _T:
+        """One of the workstream's methods at a time, as a cell's threads may all call."""
+        async with self._changing:
+            return await offload(step, self.work, *args)
+
+    async def checkpoint(self) -> None:
+        evaluator = self.live.evaluator
+
+        async def take() -> None:
+            await evaluator.settle(sweep=True)
+            await self.do(Workstream.start)
+
+        await evaluator.exclusively(take)
+
+    async def report(self) -> Status:
+        if self._is_child:
+            return Status(session=self.live.store.name, phase="idle")
+        return replace(await self.do(Workstream.status), requested=self.requested)
+
+    def is_due(self, failed: bool) -> bool:
+        """Whether the turn or the cell that just ended leaves a driver anything to do."""
+        if self.driver or self._is_child or self.live.talking.locked():
+            return False
+        try:
+            return bool(self.requested) or (
+                self.work.phase == "review" and (failed or self.work.steered)
+            )
+        except StoreError:  # It must not cost a cell its result. The plan's own calls report it.
+            return False
+
+    def interrupt(self) -> None:
+        if self.driver:
+            self.driver.interrupt()
+
+    def status(self) -> str:
+        try:
+            if self._shown[0] is not (state := self.work.state):
+                self._shown = state, _in_brief(self.work.status())
+        except StoreError:
+            return "plan unreadable"
+        return self._shown[1]
+
+    async def close(self) -> None:
+        if "work" in vars(self):
+            self.work.release()
+
+    # What cells call
+
+    def functions(self) -> dict[str, Function]:
+        def as_data(function: Function) -> Function:
+            async def call(*args: Any) -> Any:
+                value: Any = await function(*args)
+                return asdict(value) if is_dataclass(type(value)) else value
+
+            return call
+
+        async def validate(data: bytes) -> list[Any]:
+            return list(map(asdict, (await offload(grammar.examine, data))[1]))
+
+        offered: dict[str, Function] = {
+            "start": self._request_start,
+            "write": partial(self.do, Workstream.write),
+            "edit": partial(self.do, Workstream.edit),
+            "read": partial(self.do, Workstream.read),
+            "validate": validate,
+            "run": self._request_run,
+            "current": self._current,
+            "fail": self._fail,
+            "status": self.report,
+            "watching": self._watching,
+            "divert": self._divert,
+        }
+        return {name: as_data(function) for name, function in offered.items()}
+
+    async def _request_start(self) -> Status:
+        self.work.require("begin planning", "idle", "planning", "complete")
+        if self.work.phase != "planning":
+            self.requested = "start"
+        return await self.report()
+
+    async def _request_run(self) -> Status:
+        if self.driver:
+            raise PlanError("busy", "the plan is running already")
+        self.work.require("run", "planning", "running", "review", "stopped")
+        if self.work.state.executing or await self.do(Workstream.approve) is not None:
+            self.live.options.choose()
+            self.requested = "run"
+        return await self.report()
+
+    async def _current(self) -> Batch | None:
+        running = not self._is_child and self.work.state.executing
+        return await self.do(Workstream.current) if running else None
+
+    async def _fail(self, reason: str) -> Status:
+        await self.do(Workstream.fail, "failed", f"the agent gave up: {reason}")
+        return await self.report()
+
+    async def _watching(self) -> bool:
+        """It takes no path, so that a replay finds its answer whatever a cell has named a file."""
+        planning = not self._is_child and self.work.phase == "planning"
+        return planning or Shelf(self.live.store.root).folder.exists()
+
+    async def _divert(self, path: bytes, data: bytes, editing: bool) -> str | None:
+        file, root = Path(os.fsdecode(path)), self.live.store.root
+        shelved = file.parent == Shelf(root).folder.resolve()
+        if not self._is_child and await self.do(Workstream.claims, file, None if editing else data):
+            return (await self.do(Workstream.write, data)).path
+        if shelved and is_leased(root, id_of(file.name)):
+            raise PlanError("busy", "the plan cannot be written while it runs")
+        return None
+
+
+def _in_brief(status: Status) -> str:
+    if not status.run_id:
+        return "planning" * (status.phase == "planning")
+    if not status.batch:
+        return f"plan {status.phase}"
+    return f"batch {status.batch}/{status.batches} {status.phase}".removesuffix(" running")

@@ -69,4 +69,7 @@ class Progress:
     def _correction(self, event: Event) -> None:
         display.say(f"[{event['text']}]")
 
-    _memory = _correction
+    def _summary(self, event: Event) -> None:
+        display.say(event["text"])
+
+    _memory = _plan = _correction

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NewType, Protocol
 
 from rlm.api.asynchronous import AsyncSession
+from rlm.api.systems.plan_driver import Stage
 from rlm_namespace.errors import UsageError
 
 Rest = NewType("Rest", str)
@@ -17,6 +18,10 @@ Tabs = Callable[[int | None], dict[str, str]]
 
 class User(Protocol):
     """Whoever typed the command."""
+
+    @property
+    def stage(self) -> Stage:
+        """Where this host runs a workstream."""
 
     async def confirm(self, question: str) -> bool: ...
 

@@ -5,6 +5,7 @@ import { type ExtensionAPI, type ExtensionContext, parseArgs } from "@earendil-w
 import { renderCall, renderResult } from "./cell.ts";
 import { messagesInView, type View } from "./compaction.ts";
 import { Peer } from "./peer.ts";
+import { takeHandoff, workstream } from "./workstream.ts";
 
 // As in `rlm.agent.replies`. pi needs them before Python starts, to draw a resumed session.
 const EXECUTE = {
@@ -23,7 +24,7 @@ const EXECUTE = {
 /** The last session and cell that this branch of the conversation has seen. */
 function lastMark(ctx: ExtensionContext) {
   const marks = ctx.sessionManager.getBranch().map((entry: any) => {
-    if (entry.customType === "rlm") return entry.details?.mark;
+    if (entry.customType === "rlm" || entry.type === "branch_summary") return entry.details?.mark;
     return entry.message?.toolName === "execute" ? entry.message.details?.mark : undefined;
   });
   return marks.findLast(Boolean) ?? null;
@@ -47,6 +48,12 @@ export function install(pi: ExtensionAPI, python: string) {
   let failure: unknown;
   let onUpdate: ((result: any) => void) | undefined;
   let onSettled: (() => void) | undefined;
+
+  const plans = workstream(pi, {
+    call: (ctx, method, params) => callInStep(ctx, undefined, method, params),
+    say,
+    serving: () => Boolean(peer && !failure),
+  });
 
   pi.registerFlag("rlm", { type: "boolean", description: "One tool: a Python kernel that lasts" });
 
@@ -112,6 +119,7 @@ export function install(pi: ExtensionAPI, python: string) {
 
   async function start(ctx: ExtensionContext) {
     peer = new Peer(python, ctx.cwd, {
+      ...plans.handlers,
       update: (result) => onUpdate?.(result),
       confirm: ({ question }) => ctx.hasUI && ctx.ui.confirm("rlm", question),
       warn: ({ text }) => say(ctx, text, "warning"),
@@ -129,17 +137,21 @@ export function install(pi: ExtensionAPI, python: string) {
     if (!tools.includes("execute")) pi.appendEntry("rlm-displaced-tools", tools);
     pi.setActiveTools(["execute"]);
     const id = ctx.sessionManager.getSessionId();
-    const started = await peer.call("start", { id, mark: lastMark(ctx) });
+    const started = await peer.call("start", { id, mark: lastMark(ctx), handoff: takeHandoff(), ui: ctx.hasUI });
     [prompt, synced] = [started.prompt, []];
     if (started.warning) {
       say(ctx, started.warning, "warning");
       pi.sendMessage({ customType: "rlm", content: `[${started.warning}]`, display: false });
     }
     for (const [name, description] of Object.entries<string>(started.commands)) {
-      const handler = (words: string, ctx: ExtensionContext) =>
-        command(`/${name} ${words}`, ctx).catch((error) => fail(ctx, error));
+      const handler = (words: string, ctx: any) => {
+        const run = () => command(`/${name} ${words}`, ctx);
+        const done = name === "workstream" ? plans.command(words, ctx, run) : run();
+        return done.catch((error) => fail(ctx, error));
+      };
       pi.registerCommand(name, { description, handler });
     }
+    await plans.showStatus(ctx);
   }
 
   /** pi restores a conversation's tools with it, also when it is resumed without the flag. */
@@ -152,8 +164,9 @@ export function install(pi: ExtensionAPI, python: string) {
   async function command(line: string, ctx: ExtensionContext) {
     const width = ctx.mode === "tui" && process.stdout.columns ? process.stdout.columns - 2 : null;
     await sync(ctx);
-    const { text, mark } = await peer!.call("command", { line, width, idle: ctx.isIdle() });
-    say(ctx, text, "info");
+    const idle = ctx.isIdle() && !ctx.hasPendingMessages();
+    const { text, mark } = await peer!.call("command", { line, width, idle });
+    if (text) say(ctx, text, "info");
     if (!mark) return;
     const content = `[The user ran ${line.trim()}. ${text}]`;
     pi.sendMessage({ customType: "rlm", content, display: false, details: { mark } });

@@ -12,6 +12,7 @@ from rlm.api.asynchronous import AsyncSession
 from rlm.api.options import Options
 from rlm.hosts import commands, text, tool, views
 from rlm.hosts.commands.table import Tabs
+from rlm.hosts.pi import workstream
 from rlm.hosts.pi.compaction import Compaction
 from rlm.hosts.pi.mirror import Mirror
 from rlm.hosts.pi.models import Json, PiModels, content
@@ -37,6 +38,7 @@ class _Host:
         self._desk: commands.Desk | None = None
         self._mirror: Mirror
         self.compaction: Compaction
+        self.stage: workstream.PiStage
         self._syncing = anyio.Lock()
 
     @property
@@ -44,13 +46,15 @@ class _Host:
         assert self._desk, "the extension calls `start` first"
         return self._desk.session
 
-    async def start(self, id: str, mark: Json | None) -> Json:
+    async def start(self, id: str, mark: Json | None, handoff: Json | None, ui: bool) -> Json:
         """`mark` is the last session and cell that pi's conversation has seen."""
         cwd, name = Path.cwd(), f"pi-{id}"
         root = StateRoot.locate(None, cwd)
         options = Options(cwd, _settings(root), (), trust=False, lender=self._models)
         warning = ""
-        if mark and not root.has(name):
+        if handoff:
+            await offload(workstream.fork, root, name, handoff)
+        elif mark and not root.has(name):
             try:
                 async with AsyncSession.open(mark["session"], read_only=True) as origin:
                     await origin._copy(name, mark["cell"])
@@ -61,6 +65,7 @@ class _Host:
         prompt = system_prompt(session._writable.mounts, cwd)
         self._mirror = await offload(Mirror, session._writable.store, prompt)
         self.compaction = Compaction(session._writable, self._mirror, self._peer)
+        self.stage = workstream.PiStage(session, self._mirror, self._peer, ui)
         return {
             "prompt": prompt,
             "commands": {n: c.summary for n, c in commands.COMMANDS.items() if n not in _PIS_OWN},
@@ -131,7 +136,7 @@ class _Host:
         if command.changes_session and not idle:
             raise UsageError(f"/{command.name} must wait for the turn to end; Esc ends it")
         assert self._desk
-        self._desk.width = width
+        self._desk.width, self.stage.idle = width, idle
         said = await command(self._desk, arguments)
         mark = {"session": self._session.name, "cell": self._session._store.field("cell")}
         return {"text": said, "mark": mark if command.changes_session else None}
@@ -187,6 +192,9 @@ async def serve() -> None:
         "interrupt": host.interrupt,
         "command": host.command,
         "follow": host.follow,
+        "plan_brief": lambda: host.stage.brief(),
+        "plan_is_due": lambda failed: host.stage.is_due(failed),
+        "plan_settled": lambda failure: host.stage.settled(failure),
     }
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(tool.close_on_signal, host.close)

@@ -5,7 +5,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
 import anyio
@@ -20,13 +20,16 @@ from prompt_toolkit.patch_stdout import StdoutProxy
 from prompt_toolkit.styles import Style
 from rich.text import Text
 
+from rlm.agent.answer import Answer
 from rlm.api.asynchronous import AsyncSession
+from rlm.api.systems.plan_driver import Driver, Failure, Stage
 from rlm.hosts import commands, text
 from rlm.hosts.commands import Desk
 from rlm.hosts.commands.table import Tabs
-from rlm.hosts.terminal import editing, layout, panel
+from rlm.hosts.terminal import editing, layout, panel, review
 from rlm.hosts.terminal.screen import Screen
 from rlm_namespace.errors import RLMError
+from rlm_subagents.errors import ModelError
 from rlm_subagents.frames import Frame
 
 _KEYS = """\
@@ -39,6 +42,7 @@ _STYLE = Style.from_dict({"bottom-toolbar": "noreverse dim"})
 class Terminal:
     def __init__(self, session: AsyncSession) -> None:
         self._desk = Desk(session, self)
+        self.stage = _Stage(self)
         self._reply: Callable[[str], None] | None = None
         self._screen = Screen(lambda words: sys.stdout.write(words), _width)
         self._waiting: deque[str] = deque()
@@ -212,15 +216,20 @@ class Terminal:
 
     async def _handle(self, line: str) -> None:
         self._screen.said(line)
+        failure = None
         try:
             if line.startswith(editing.CELL):
                 await self._run_cell(editing.code_in(line))
             elif editing.is_command(line):
                 await self._run_command(line)
             else:
-                await self._ask(line)
+                failure = Failure.of(await self._ask(line))
+        except ModelError as error:
+            failure = Failure.of(error)
+            self._screen.remark(str(error), "red")
         except RLMError as error:
             self._screen.remark(str(error), "red")
+        await Driver(self.stage).settled(failure)
 
     async def _run_cell(self, code: str) -> None:
         screen = self._screen
@@ -230,10 +239,16 @@ class Terminal:
     async def _run_command(self, line: str) -> None:
         command, arguments = commands.find(line)
         self._desk.width = _width()
-        said = await command(self._desk, arguments)
-        self._screen.remark(said + f"\n\n{_KEYS}" * (command.name == "help"), "")
+        if said := await command(self._desk, arguments):
+            self._screen.remark(said + f"\n\n{_KEYS}" * (command.name == "help"), "")
 
-    async def _ask(self, task: str | None) -> None:
+    async def _ask(self, task: str) -> Answer:
+        answer = await self._turn(task)
+        if answer.status != "completed":
+            self._screen.remark(f"Stopped: {answer.reason}.", "yellow")
+        return answer
+
+    async def _turn(self, task: str) -> Answer:
         session, screen = self._desk.session, self._screen
 
         def on_event(event: dict[str, object]) -> None:
@@ -248,10 +263,52 @@ class Terminal:
                 answer = await session.ask(on_event=on_event)
         finally:
             self._asking = False
-        if answer.status != "completed":
-            screen.remark(f"Stopped: {answer.reason}.", "yellow")
-        elif answer._load:
+            screen.end_turn()
+        if answer._load:
             screen.remark(answer.text[:4000], "")
+        return answer
+
+
+class _Stage(Stage):
+    """Runs a workstream's turns as the user's own are run, so that typing steers them."""
+
+    def __init__(self, terminal: Terminal) -> None:
+        self._terminal = terminal
+        super().__init__(terminal.session, lambda e: terminal._screen.on_event(e), self._edit)
+
+    @property
+    def session(self) -> AsyncSession:
+        return self._terminal.session
+
+    @session.setter
+    def session(self, session: AsyncSession) -> None:
+        session._attended = True
+        self._terminal._desk.session = session
+
+    @property
+    def busy(self) -> bool:
+        return self._terminal._screen.busy
+
+    @contextmanager
+    def waiting(self, text: str) -> Iterator[None]:
+        screen = self._terminal._screen
+        screen.remark(text)
+        screen.busy_since = time.monotonic()
+        try:
+            yield
+        finally:
+            screen.end_turn()
+
+    async def confirm(self, question: str) -> bool:
+        return await self._terminal.confirm(question)
+
+    async def turn(self, message: str) -> Failure | None:
+        return Failure.of(await self._terminal._turn(message))
+
+    async def _edit(self, title: str, draft: str) -> str:
+        await anyio.sleep(0.05)  # What was just said is still on its way to the screen.
+        async with in_terminal():
+            return await review.edit(title, draft)
 
 
 def _only_looks(line: str) -> bool:

@@ -73,6 +73,10 @@ class Screen:
             case "correction":
                 self._code = None
                 self.remark(event["text"])
+            case "plan":
+                self.remark(event["text"], "cyan")
+            case "summary":
+                self._show_markdown(event["text"])
             case "memory":
                 self.remark(event["text"], "yellow" if event["failed"] else "dim")
 

@@ -1,0 +1,70 @@
+"""A workstream's stage in pi, which owns the conversation. `workstream.ts` is the other half."""
+
+from rlm.api.asynchronous import AsyncSession
+from rlm.api.systems.plan_driver import Driver, Failure, Stage
+from rlm.hosts.pi.mirror import Mirror
+from rlm.hosts.pi.models import Json
+from rlm.hosts.pi.peer import Peer
+from rlm.plan import workstream
+from rlm.plan.shelf import Snapshot
+from rlm.plan.workstream import Approval
+from rlm.session.root import StateRoot
+
+
+def fork(root: StateRoot, name: str, handoff: Json) -> None:
+    """pi has forked its conversation, and started this process for the fork."""
+    workstream.fork(root, Approval(handoff["origin"], Snapshot(*handoff["snapshot"])), name)
+
+
+class PiStage(Stage):
+    def __init__(self, session: AsyncSession, mirror: Mirror, peer: Peer, has_ui: bool) -> None:
+        super().__init__(session, editor=self._edit if has_ui else None)
+        session._attended = True
+        self.idle = True
+        self._mirror = mirror
+        self._peer = peer
+
+    @property
+    def busy(self) -> bool:
+        return not self.idle
+
+    def say(self, text: str) -> None:
+        self._peer.send(method="planSay", params={"text": text})
+
+    async def confirm(self, question: str) -> bool:
+        return not self.editor or bool(await self._peer.call("confirm", question=question))
+
+    async def _edit(self, title: str, draft: str) -> str:
+        return str(await self._peer.call("planEdit", title=title, draft=draft))
+
+    async def enter(self, approval: Approval) -> bool:
+        """pi ends this process as it forks, so it does that once the command has returned."""
+        entry = self._mirror.entry_of(self.session._writable.plan.work.state.start)
+        await self._peer.call("planFork", entry=entry, handoff=approval._asdict())
+        return False
+
+    async def turn(self, message: str) -> Failure | None:
+        failure = await self._peer.call("planTurn", message=message)
+        return Failure(*failure) if failure else None
+
+    async def branch(self) -> None:
+        live = self.session._writable
+        await self._peer.call(
+            "planBranch",
+            entry=self._mirror.entry_of(live.plan.work.state.first),
+            summary=live.plan.work.cited_summary,
+            mark={"session": self.session.name, "cell": live.store.cell},
+        )
+        live.evaluator.outside_changes += 1
+
+    # What the extension calls
+
+    async def is_due(self, failed: bool) -> bool:
+        return self.session._writable.plan.is_due(failed)
+
+    async def settled(self, failure: list[str] | None) -> None:
+        self.idle = True
+        await Driver(self).settled(Failure(*failure) if failure else None)
+
+    async def brief(self) -> str:
+        return self.session._writable.plan.status()

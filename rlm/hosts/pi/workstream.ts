@@ -1,0 +1,136 @@
+/** Does in pi's conversation what the workstream's driver asks. `workstream.py` is the other half. */
+
+import type { ExtensionAPI, ExtensionCommandContext, ExtensionContext } from "@earendil-works/pi-coding-agent";
+
+type Failure = [code: string, reason: string] | null;
+
+interface Host {
+  /** A call to Python, which first learns of the whole conversation. */
+  call(ctx: ExtensionContext, method: string, params?: object): Promise<any>;
+  say(ctx: ExtensionContext, text: string, level: "info" | "warning" | "error"): void;
+  serving(): boolean;
+}
+
+// pi loads its extensions anew for a fork, so nothing else reaches the next instance.
+const HANDOFF = Symbol.for("rlm.workstream.handoff");
+const shared = globalThis as { [HANDOFF]?: object };
+const SENT = "rlm-batch-sent";
+const BEGUN = "rlm-batch-begun";
+
+/** The approval, if this session is the fork that a run has just asked for. */
+export function takeHandoff() {
+  const handoff = shared[HANDOFF] ?? null;
+  delete shared[HANDOFF];
+  return handoff;
+}
+
+function failureOf(ctx: ExtensionContext, aborted: boolean): Failure {
+  const branch: any[] = ctx.sessionManager.getBranch();
+  const reply = branch.findLast((entry) => entry.message?.role === "assistant")?.message;
+  if (aborted || reply?.stopReason === "aborted") return ["cancelled", "it was interrupted"];
+  if (reply?.stopReason === "stop") return null;
+  return ["failed", reply?.errorMessage ?? "the model's reply was cut off"];
+}
+
+export function workstream(pi: ExtensionAPI, host: Host) {
+  /** Of the command that drives the run. Only a command may fork or branch. */
+  let driving: ExtensionCommandContext | undefined;
+  let onSettled: ((failure: Failure) => void) | undefined;
+  let settledTurn: { failure: Failure } | undefined;
+  let fork: { entry: string | null; handoff: object } | undefined;
+  let summary: object | undefined;
+
+  const handlers = {
+    planSay: ({ text }: any) => driving && (host.say(driving, text, "info"), showStatus(driving)),
+    planFork: (asked: any) => Boolean((fork = asked)),
+    planEdit: async ({ title, draft }: any) => (await driving!.ui.editor(title, draft)) ?? "",
+
+    async planTurn({ message }: any) {
+      const ctx = driving!;
+      await ctx.waitForIdle();
+      if (!ctx.model || !ctx.modelRegistry.hasConfiguredAuth(ctx.model)) {
+        return ["failed", "pi has no model that it can sign in to; use /login"];
+      }
+      const settled = new Promise<Failure>((resolve) => (onSettled = resolve));
+      pi.appendEntry(SENT);
+      pi.sendUserMessage(message);
+      const failure = await settled;
+      await showStatus(ctx);
+      return failure;
+    },
+
+    async planBranch({ entry, summary: text, mark }: any) {
+      const ctx = driving!;
+      await ctx.waitForIdle();
+      const branch: any[] = ctx.sessionManager.getBranch();
+      const after = branch.slice(branch.findIndex(({ id }) => id === entry));
+      const begun = after.find(({ customType }) => customType === BEGUN);
+      // With the mark, the variables stay as they are.
+      summary = { summary: text, details: { mark } };
+      try {
+        const moved = begun && (await ctx.navigateTree(begun.id, { summarize: true }));
+        if (!moved || moved.cancelled) throw new Error("pi did not branch from the batch's start");
+      } finally {
+        summary = undefined;
+      }
+      await showStatus(ctx);
+      return true;
+    },
+  };
+
+  async function showStatus(ctx: ExtensionContext) {
+    const brief = await host.call(ctx, "plan_brief");
+    ctx.ui.setStatus("rlm-plan", brief || undefined);
+  }
+
+  /** `/workstream`. `run` sends the command to Python. */
+  async function command(words: string, ctx: ExtensionCommandContext, run: () => Promise<void>) {
+    if (driving) return run();
+    const turn = settledTurn;
+    [driving, settledTurn, fork] = [ctx, undefined, undefined];
+    try {
+      await (turn ? host.call(ctx, "plan_settled", turn) : run());
+      await showStatus(ctx);
+    } finally {
+      driving = undefined;
+    }
+    if (fork) await enterFork(ctx, fork, words);
+  }
+
+  async function enterFork(ctx: ExtensionCommandContext, to: typeof fork & {}, words: string) {
+    const withSession = (forked: any) =>
+      forked.sendUserMessage(`/workstream ${words}`, { expandPromptTemplates: true });
+    shared[HANDOFF] = to.handoff;
+    try {
+      const parentSession = ctx.sessionManager.getSessionFile();
+      const { cancelled } = await (to.entry
+        ? ctx.fork(to.entry, { position: "at", withSession })
+        : ctx.newSession({ parentSession, withSession }));
+      if (cancelled) host.say(ctx, "The fork was cancelled, and nothing has changed.", "info");
+    } finally {
+      takeHandoff();
+    }
+  }
+
+  // Going to a user's message would take it off the branch, so the batch needs an entry after it.
+  pi.on("message_start", ({ message }, ctx) => {
+    if (message.role !== "assistant" || !host.serving()) return;
+    const branch: any[] = ctx.sessionManager.getBranch();
+    const last = branch.findLast(({ customType }) => customType === SENT || customType === BEGUN);
+    if (last?.customType === SENT) pi.appendEntry(BEGUN);
+  });
+
+  pi.on("session_before_tree", () => (summary ? { summary: summary as any } : undefined));
+
+  pi.on("agent_settled", async ({ aborted }, ctx) => {
+    if (!host.serving()) return;
+    const [failure, resolve] = [failureOf(ctx, aborted), onSettled];
+    onSettled = undefined;
+    if (resolve) return resolve(failure);
+    if (driving || !(await host.call(ctx, "plan_is_due", { failed: Boolean(failure) }))) return;
+    settledTurn = { failure };
+    pi.sendUserMessage("/workstream run", { expandPromptTemplates: true });
+  });
+
+  return { handlers, command, showStatus };
+}

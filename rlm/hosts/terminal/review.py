@@ -1,0 +1,34 @@
+"""The editor in which a batch's summary is approved."""
+
+import sys
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.key_binding import KeyBindings
+from prompt_toolkit.output import create_output
+from prompt_toolkit.styles import Style
+
+_HELP = "Ctrl-S approve  Esc pause  Ctrl-G $EDITOR"
+
+
+async def edit(title: str, draft: str) -> str:
+    """Enter only breaks the line, as it may have been meant for the input that was here before."""
+    keys = KeyBindings()
+    keys.add("c-s")(lambda event: event.app.exit(result=event.current_buffer.text))
+    keys.add("c-g")(lambda event: event.current_buffer.open_in_editor())
+    for key in ("escape", "c-c", "c-d"):
+        keys.add(key)(lambda event: event.app.exit(result=""))
+    # The conversation's own `sys.stdout` prints above its input line.
+    with create_app_session(output=create_output(sys.__stdout__, always_prefer_tty=True)):
+        editor = PromptSession[str](
+            [("bold", f"\n{title}\n"), ("class:margin", "│ ")],
+            multiline=True,
+            prompt_continuation=[("class:margin", "│ ")],
+            bottom_toolbar=_HELP,
+            key_bindings=keys,
+            erase_when_done=True,
+            tempfile_suffix=".md",
+            style=Style.from_dict({"bottom-toolbar": "noreverse dim", "margin": "ansicyan"}),
+        )
+        editor.app.ttimeoutlen = editor.app.timeoutlen = 0.05
+        return await editor.prompt_async(default=draft, handle_sigint=False)

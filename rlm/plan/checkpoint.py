@@ -1,0 +1,41 @@
+"""A copy of a session's database, from before planning. Every call blocks.
+
+It fixes the conversation, the variables and the observations at once, so nothing that is made
+while planning can reach a fork, whatever table it is in. Values stay in the chunk store.
+"""
+
+import contextlib
+
+from rlm.plan.records import PlanError
+from rlm.session.reader import Reader
+from rlm_namespace.chunks import sync
+from rlm_namespace.database import Database
+
+_FILE = "checkpoint.db"
+
+
+def take(session: Reader) -> None:
+    drop(session)
+    session.database.copy_to(session.folder / _FILE)
+    sync(session.folder)
+
+
+def drop(session: Reader) -> None:
+    with session.root.explaining():
+        for file in session.folder.glob(f"{_FILE}*"):
+            file.unlink()
+
+
+def reopen(session: Reader) -> contextlib.closing[Reader]:
+    """The session as it was, which forks as any other does."""
+    cure = "reset the workstream, and plan again"
+    if not (path := session.folder / _FILE).exists():
+        raise PlanError("session_changed", f"the checkpoint of {session.name} is gone; {cure}")
+    then, oldest = Reader(session.root, session.name, Database(path)), session.field("oldest")
+    if oldest > then.history.head:
+        then.close()
+        raise PlanError("session_changed", f"`rlm gc --keep` dropped the checkpoint; {cure}")
+    with then.database.transaction():  # What `gc` took from the session is gone from here too.
+        then.history.thin(oldest)
+        then.database.query("UPDATE session SET oldest = ?", oldest)
+    return contextlib.closing(then)

@@ -1,0 +1,233 @@
+"""Reads a plan from Markdown, and ticks its boxes. All of it is pure."""
+
+import bisect
+import hashlib
+import itertools
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import regex
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+
+from rlm.plan.records import Batch, PlanError, Problem, Task
+
+MAX_BYTES = 1 << 20
+_MAX_NAME_BYTES = 120
+_MAX_REPORTED = 50
+# Only blocks matter here. The preset would drop what is nested more than ten lists deep.
+_PARSER = MarkdownIt("commonmark", {"maxNesting": 200}).enable("table").disable("inline")
+_BOX = re.compile(r"\[([ xX])\](?:\s+|$)")
+_NEARLY_A_BOX = re.compile(r"\W*(\d+[.)]\s*)?(\[\s*[^\]]?\s*\](?![(\[:])|[☐☑☒])")
+_SWALLOWED = re.compile(r"^(## |[-*+] \[[ xX]\])", re.MULTILINE)
+_FRONT_MATTER = re.compile(r"---[ \t]*\n[\w-]+:.*\n(?:.*\n)*?---[ \t]*\n")
+# In scripts such as Devanagari and Thai, vowels are marks.
+_WORD = regex.compile(r"(?:[\p{L}\p{N}][[\p{Mn}\p{Mc}]--\p{Variation_Selector}]*)+", regex.V1)
+
+
+class Heading(NamedTuple):
+    line: int
+    text: str
+    underlined: bool
+
+
+class Box(NamedTuple):
+    line: int
+    task: Task
+
+
+@dataclass(frozen=True)
+class Section:
+    heading: Heading
+    text: str
+    boxes: Sequence[Box]
+
+    @property
+    def key(self) -> str:
+        return folded(self.heading.text)
+
+    @property
+    def done(self) -> bool:
+        return all(box.task.done for box in self.boxes)
+
+
+@dataclass(frozen=True)
+class Plan:
+    data: bytes
+    title: str
+    preamble: str
+    sections: Sequence[Section]
+
+    @property
+    def filename(self) -> str:
+        return f"{name_for(self.title)}.md"
+
+    @property
+    def boxes(self) -> list[Box]:
+        return [box for section in self.sections for box in section.boxes]
+
+    @property
+    def pending(self) -> Section | None:
+        return next((section for section in self.sections if not section.done), None)
+
+    def batch(self, section: Section) -> Batch:
+        tasks, index = [box.task for box in section.boxes], self.sections.index(section) + 1
+        return Batch(self.preamble, section.text, tasks, index, len(self.sections))
+
+    def ticked(self, section: Section) -> bytes:
+        return self._marked((box for box in section.boxes if not box.task.done), b"x")
+
+    def cleared(self) -> bytes:
+        return self._marked(self.boxes, b" ")
+
+    def _marked(self, boxes: Iterable[Box], mark: bytes) -> bytes:
+        lines = self.data.splitlines(keepends=True)  # For bytes, it ends lines as Markdown does.
+        for box in boxes:
+            markers, bracket, rest = lines[box.line - 1].partition(b"[")
+            lines[box.line - 1] = markers + bracket + mark + rest[1:]
+        return b"".join(lines)
+
+
+def digest(*parts: str | bytes) -> str:
+    joined = b"\0".join(part.encode() if isinstance(part, str) else part for part in parts)
+    return hashlib.sha256(joined).hexdigest()
+
+
+def normalised(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def folded(text: str) -> str:
+    return normalised(normalised(text).casefold())
+
+
+def name_for(title: str) -> str:
+    name = "_".join(_WORD.findall(normalised(title)))
+    return name.encode()[:_MAX_NAME_BYTES].decode(errors="ignore").rstrip("_")
+
+
+def parse(data: bytes, called: str = "the plan") -> Plan:
+    plan, problems = examine(data)
+    if problems:
+        lines = [f"line {one.line}: {one.message}" for one in problems[:_MAX_REPORTED]]
+        lines += [f"and {len(problems) - len(lines)} more"] * (len(problems) > len(lines))
+        raise PlanError("invalid_plan", "\n  ".join([f"{called} is invalid:", *lines]))
+    return plan
+
+
+def examine(data: bytes) -> tuple[Plan, list[Problem]]:
+    """As much of the plan as can be read, and all that is wrong with it."""
+    if problem := _unreadable(data):
+        return Plan(data, "", "", []), [problem]
+    text = re.sub(r"\r\n?", "\n", data.decode("utf-8-sig"))
+    lines = text.split("\n")
+    # Its closing dashes would make a heading of it.
+    skipped = found[0] if (found := _FRONT_MATTER.match(text)) else ""
+    tokens = _PARSER.parse("\n" * skipped.count("\n") + text[len(skipped) :])
+    titles, headings, boxes = _headings(tokens, "h1"), _headings(tokens, "h2"), _boxes(tokens)
+
+    starts = [1, *(heading.line for heading in headings), len(lines) + 1]
+    preamble, *texts = ("\n".join(lines[a - 1 : b - 1]) for a, b in itertools.pairwise(starts))
+    cuts = [bisect.bisect_left(boxes, (line,)) for line in starts]
+    early, *shares = (boxes[a:b] for a, b in itertools.pairwise(cuts))
+    sections = list(map(Section, headings, map(str.rstrip, texts), shares))
+    problems = [
+        *_title_problems(titles, headings),
+        *_batch_problems(sections, early, len(text.rstrip().split("\n"))),
+        *_open_fences(tokens),
+    ]
+    title = normalised(titles[0].text) if titles else ""
+    plan = Plan(data, title, preamble.rstrip().lstrip("\n"), sections)
+    return plan, sorted(problems, key=lambda problem: problem.line)
+
+
+def _unreadable(data: bytes) -> Problem | None:
+    if len(data) > MAX_BYTES:
+        return Problem(1, "too_large", "a plan has at most 1 MiB")
+    try:
+        data.decode()
+        at = data.find(b"\0")
+    except UnicodeDecodeError as error:
+        at = error.start
+    if at < 0:
+        return None
+    line = len(data[: at + 1].splitlines())
+    return Problem(line, "not_utf8", "this is not UTF-8 text; save the plan as UTF-8")
+
+
+def _line(token: Token) -> int:
+    return token.map[0] + 1 if token.map else 1
+
+
+def _headings(tokens: Sequence[Token], tag: str) -> list[Heading]:
+    """One inside a quotation or a list item is part of that."""
+    return [
+        Heading(_line(opening), inline.content, opening.markup in ("=", "-"))
+        for opening, inline in itertools.pairwise(tokens)
+        if (opening.type, opening.tag, opening.level) == ("heading_open", tag, 0)
+    ]
+
+
+def _boxes(tokens: Sequence[Token]) -> list[Box]:
+    return [
+        Box(_line(inline), Task(normalised(inline.content[box.end() :]), box[1] != " "))
+        for item, block, inline in zip(tokens, tokens[1:], tokens[2:], strict=False)
+        if item.type == "list_item_open" and inline.type == "inline" and "#" not in block.markup
+        if (box := _BOX.match(inline.content))
+    ]
+
+
+def _title_problems(titles: Sequence[Heading], headings: Sequence[Heading]) -> Iterator[Problem]:
+    if not titles:
+        yield Problem(1, "no_title", "there is no title; begin with one, as in `# Title`")
+        return
+    title, *others = titles
+    if not name_for(title.text):
+        yield Problem(title.line, "empty_title", "the title needs a letter or a digit")
+    if headings and headings[0].line < title.line:
+        yield Problem(title.line, "late_title", "the title must come before the first batch")
+    for other in others:
+        message = f"a second title, after line {title.line}; a batch begins with `##`"
+        yield Problem(other.line, "extra_title", message)
+
+
+def _batch_problems(
+    sections: Sequence[Section], early: Sequence[Box], last_line: int
+) -> Iterator[Problem]:
+    for box in early:
+        message = "a checkbox before the first batch; move it under a `##` heading"
+        yield Problem(box.line, "preamble_task", message)
+    if not sections:
+        yield Problem(last_line, "no_batch", "there is no batch; begin one with `## Heading`")
+    seen: dict[str, int] = {}
+    for section in sections:
+        line = section.heading.line
+        if not section.key:
+            yield Problem(line, "empty_heading", "this batch's heading is empty")
+        elif (first := seen.setdefault(section.key, line)) != line:
+            message = f"this heading repeats line {first}; case and spacing do not count"
+            yield Problem(line, "duplicate_heading", message)
+        if not section.boxes:
+            yield Problem(line, "no_tasks", f"this batch has no checkbox; {_hint(section)}")
+
+
+def _hint(section: Section) -> str:
+    for number, line in enumerate(section.text.split("\n"), section.heading.line):
+        if _NEARLY_A_BOX.match(line[:200]):
+            return f"line {number} counts only as `- [ ] task`, outside code and HTML"
+    if section.heading.underlined:
+        return "if the dashes below it are a rule, put a blank line before them"
+    return "add one, as in `- [ ] task`"
+
+
+def _open_fences(tokens: Sequence[Token]) -> Iterator[Problem]:
+    """Markdown lets a fence run to the end of the file, which would hide the later batches."""
+    for fence in tokens[-1:]:
+        if fence.type == "fence" and fence.map and _SWALLOWED.search(fence.content):
+            inside = len(fence.content.removesuffix("\n").split("\n"))
+            if fence.map[1] - fence.map[0] == inside + 1:
+                message = "this code fence is never closed, so it hides all that follows"
+                yield Problem(_line(fence), "open_fence", message)

@@ -1,0 +1,51 @@
+"""Resumes a run again and again, and is killed each time at a later step of finishing a batch."""
+
+import os
+import signal
+import sys
+
+import anyio
+
+import rlm
+import rlm.agent.sdk  # Imported once, for all the processes.
+from rlm.api.systems.plan_driver import Driver, Stage
+from rlm.plan.shelf import Shelf
+from rlm.plan.workstream import Workstream
+
+STEPS = [
+    (Stage, "turn"),
+    (Workstream, "begin_review"),
+    (Workstream, "intend"),
+    (Workstream, "branch"),
+    (Shelf, "tick"),
+    (Workstream, "advance"),
+]
+
+
+def die_after(owner, name):
+    step = getattr(owner, name)
+
+    def dying(*arguments):
+        step(*arguments)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    async def dying_later(*arguments):
+        await step(*arguments)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    setattr(owner, name, dying_later if owner is Stage else dying)
+
+
+async def resume(name, model, base_url):
+    async with rlm.AsyncSession.open(name, model=model, base_url=base_url) as session:
+        await Driver(Stage(session), auto=True).run()
+
+
+if __name__ == "__main__":
+    for step in STEPS:
+        if not (child := os.fork()):
+            die_after(*step)
+            anyio.run(resume, *sys.argv[1:])
+            os._exit(0)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+        input()

@@ -1,0 +1,115 @@
+"""Writing and refining a plan."""
+
+import contextlib
+from pathlib import Path
+
+import pytest
+
+import rlm
+from rlm.plan.workstream import Workstream
+from rlm.session.root import StateRoot
+from rlm.session.writer import Writer
+from tests.plan.cast import FILE, PLAN, ticked
+from tests.support import run
+
+
+@pytest.fixture
+def planning(project):
+    """Opens sessions' workstreams, in planning, with no kernel."""
+    with contextlib.ExitStack() as stack:
+
+        def planning_(name="test"):
+            store = Writer(StateRoot.locate(None, project), name)
+            stack.callback(store.close)
+            (work := Workstream(store)).start()
+            return work
+
+        yield planning_
+
+
+def refusal(call, *arguments):
+    with pytest.raises(rlm.PlanError) as raised:
+        call(*arguments)
+    return raised.value.code
+
+
+def test_a_refinement_is_validated_first_and_cannot_change_the_title(planning):
+    work = planning()
+    assert refusal(work.read) == refusal(work.approve) == "no_binding"
+    saved = "\ufeff" + PLAN.replace("\n", "\r\n")
+    info = work.write(saved.encode())
+    assert (info.path, info.batches, info.tasks) == (str(FILE.absolute()), 3, 4)
+
+    assert refusal(work.edit, "- [ ] Write", "Write") == "invalid_plan"
+    assert refusal(work.edit, "absent", "x") == refusal(work.edit, "[ ]", "x") == "invalid_plan"
+    assert refusal(work.edit, "Rates\n", "Rates!\n") == "identity_changed"
+    assert refusal(work.write, PLAN.replace("Cache", "Other").encode()) == "identity_changed"
+    assert list(FILE.parent.iterdir()) == [FILE] and FILE.read_bytes() == saved.encode()
+
+    assert work.edit("changelog.", "changelog.\n- [ ] Tag it.").id == info.id
+    assert FILE.read_bytes() == (saved + "- [ ] Tag it.\r\n").encode()
+
+
+@pytest.mark.parametrize("title", ["cache exchange rates", "Cache: Exchange Rates"])
+def test_another_title_cannot_take_a_plans_name(planning, title):
+    planning("first").write(PLAN.encode())
+    second = planning("second")
+    assert (
+        refusal(second.write, PLAN.replace("Cache Exchange Rates", title).encode()) == "name_taken"
+    )
+    assert list(FILE.parent.iterdir()) == [FILE] and FILE.read_text() == PLAN
+    assert second.status().plan_id == ""
+
+
+def test_a_run_is_approved_only_for_the_one_bound_file(planning):
+    work = planning()
+    work.write(ticked(2).encode())
+    planning("other").write(b"# Another\n## A\n- [ ] a")
+    assert work.approve().snapshot.bitmap == "0"
+
+    FILE.write_text(PLAN.replace("Cache", "Other"))
+    assert refusal(work.approve) == "identity_changed"
+    FILE.write_text("spoilt")
+    assert refusal(work.approve) == work.status().code == "invalid_plan"
+    FILE.unlink()
+    assert refusal(work.approve) == work.status().code == "plan_missing"
+    work.write(ticked(4).encode())
+    assert work.approve() is None
+    Path(".rlm/sessions/test/checkpoint.db").unlink()
+    assert refusal(work.approve) == "session_changed"
+
+
+def test_reset_keeps_the_file_and_frees_the_title(planning):
+    work = planning()
+    work.write(PLAN.encode())
+    work.reset()
+    assert work.status().phase == "idle" and refusal(work.write, PLAN.encode()) == "wrong_phase"
+    work.start()
+    assert work.write(b"# Another\n## A\n- [ ] a").title == "Another" and FILE.read_text() == PLAN
+
+
+def test_cells_plan_and_ordinary_writes_are_redirected_only_while_planning(session, resume):
+    session.set("text", PLAN)
+    run(session, "tools.write('early.md', text)")
+    assert Path("early.md").read_text() == PLAN and not Path(".rlm/state.db").exists()
+    assert run(session, "[(p.line, p.code) for p in plan.validate('## A\\n- [ ] a')]") == (
+        "[(1, 'no_title')]"
+    )
+    caught = "try: plan.write(text)\nexcept plan.PlanError as error: print(error.code)"
+    assert session.execute(f"plan.start()\n{caught}").stdout == "wrong_phase\n"
+
+    session = resume(session)
+    assert str(FILE) in run(session, "tools.write('docs/PLAN.md', text)")
+    assert FILE.read_text() == PLAN and not Path("docs").exists()
+    failed = session.execute("tools.write('PLAN.md', text + '## Empty')").error
+    assert failed.type == "PlanError" and "line 14: this batch has no checkbox" in failed.message
+    edit = f"tools.edit({str(FILE)!r}, %r, %r)"
+    assert "title cannot change" in session.execute(edit % ("Rates\n", "Fees\n")).error.message
+    run(session, edit % ("a day", "an hour"), "tools.write('notes.md', '# Notes\\n## A\\nWords')")
+    run(session, "tools.write('early.md', '# Readme\\n- [ ] some day')", "kept = plan.status()")
+    assert Path("notes.md").exists() and "Readme" in Path("early.md").read_text()
+
+    session = resume(session)
+    assert run(session, "kept.phase, kept.tasks, 'an hour' in plan.read(), plan.current()") == (
+        "('planning', 4, True, None)"
+    )
