@@ -19,6 +19,7 @@ from rlm.session.transcript import Message
 from rlm_kernel.toolbox import text
 from rlm_namespace.errors import RLMError
 
+_CHECKS = ("plan_changed", "plan_missing", "plan_duplicated", "session_changed")
 _CITATION = '\n\n[The raw work of this batch: memory.raw("{}:{}")]'
 
 
@@ -184,7 +185,7 @@ class Workstream:
         self._lease = self._lease or take_lease(self._session.root, self._plan_id)
         if self.state.stop:
             # An answer that gave up must not pass for one that finished the batch.
-            unfinished = self.state.phase == "running"
+            unfinished = self.state.phase == "running" and self.state.stop not in _CHECKS
             last = self._session.transcript.head if unfinished else self.state.last
             self._become(stop="", last=last)
 

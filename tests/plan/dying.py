@@ -7,7 +7,7 @@ import sys
 import anyio
 
 import rlm
-import rlm.agent.sdk  # Imported once, for all the processes.
+from rlm.agent import providers, sdk
 from rlm.api.systems.plan_driver import Driver, Stage
 from rlm.plan.shelf import Shelf
 from rlm.plan.workstream import Workstream
@@ -42,6 +42,7 @@ async def resume(name, model, base_url):
 
 
 if __name__ == "__main__":
+    sdk.Client(providers.choose(*sys.argv[2:]))  # Its imports then serve every process.
     for step in STEPS:
         if not (child := os.fork()):
             die_after(*step)

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import rlm
-from rlm.api.systems.plan_driver import Driver, Stage
+from rlm.api.systems.plan_driver import Driver, Failure, Stage
 from rlm.plan import workstream
 from rlm.plan.workstream import Workstream, instructions
 from rlm.session import upkeep
@@ -82,7 +82,10 @@ async def planned(stage):
 
 def dump(path):
     with contextlib.closing(sqlite3.connect(path)) as database:
-        return "\n".join(database.iterdump())
+        tables = database.execute(
+            "SELECT name FROM sqlite_master WHERE rootpage AND type = 'table'"
+        )
+        return repr([list(database.execute(f"SELECT * FROM {name}")) for (name,) in list(tables)])
 
 
 def sessions():
@@ -295,20 +298,23 @@ async def test_a_kill_at_any_step_neither_skips_a_batch_nor_repeats_one(stage, s
     name, options = stage.session.name, server.options()
     await stage.session.close()
 
+    async def decline(message):
+        """Recovery finishes the batch that was cut short, and leaves the next to be killed."""
+        return Failure("cancelled", "")
+
+    stage.turn = decline
     command = [sys.executable, dying.__file__, name, *options.values()]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **pipes) as process:
         for done in range(1, len(names)):
             assert process.stdout.readline() == "-9\n"
             stage.session = await rlm.AsyncSession.open(name, **options)
-            # Finish the batch that the kill cut short, and stop before the next is answered.
-            server.respond = lambda r, at=names[done]: REFUSED if batch_in(r) == at else respond(r)
             status = await stage.run(auto=True)
             assert (status.batches_done, status.batch) == (done, done + 1)
             await stage.session.close()
-            server.respond = respond
             print(file=process.stdin, flush=True)
 
+    del stage.turn
     stage.session = await rlm.AsyncSession.open(name, **options)
     assert (await stage.run(auto=True)).phase == "complete"
     assert FILE.read_text() == text.replace("[ ]", "[x]")
