@@ -10,13 +10,13 @@ from typing import Any, Self, TypeVar
 import anyio
 
 from rlm.agent.answer import Answer
-from rlm.agent.events import Event, OnEvent, ignore
+from rlm.agent.events import OnEvent, ignore
 from rlm.api import asking
 from rlm.api.assembly import Live
 from rlm.api.handles import AsyncChild, ScriptPort
 from rlm.api.mounts import user_mounts
 from rlm.api.options import Options
-from rlm.api.systems.plan_driver import settle_unattended
+from rlm.api.systems.plan_driver import settle_cell, settle_turn
 from rlm.api.tree import Tree, grow
 from rlm.session import display, reports, values
 from rlm.session.cells import CellRecord
@@ -133,12 +133,8 @@ class AsyncSession:
     async def execute(
         self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
     ) -> CellResult:
-        def emit(event: Event) -> None:
-            if on_output and event["type"] == "plan":
-                on_output("progress", event["text"])
-
         result = await self._writable.evaluator.execute(code, timeout, on_output)
-        await settle_unattended(self, None, emit)
+        await settle_cell(self, lambda text: on_output and on_output("progress", text))
         return result
 
     async def ask(
@@ -154,9 +150,9 @@ class AsyncSession:
         try:
             answer = await asking.ask(self._writable, task, context, returns, max_steps, emit)
         except ModelError as error:
-            await settle_unattended(self, error, emit)
+            await settle_turn(self, error, emit)
             raise
-        await settle_unattended(self, answer, emit)
+        await settle_turn(self, answer, emit)
         return answer
 
     async def run(
@@ -250,6 +246,7 @@ class AsyncSession:
         if self._live is None or self._owner is None:
             self._store.close()
             return
+        self._live.plan.interrupt()
         with anyio.CancelScope(shield=True):
             try:
                 await self._tree.close()

@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import regex
@@ -74,7 +75,8 @@ class Plan:
         return next((section for section in self.sections if not section.done), None)
 
     def batch(self, section: Section) -> Batch:
-        tasks, index = [box.task for box in section.boxes], self.sections.index(section) + 1
+        tasks = [box.task for box in section.boxes]
+        index = bisect.bisect(self.sections, section.heading, key=lambda one: one.heading)
         return Batch(self.preamble, section.text, tasks, index, len(self.sections))
 
     def ticked(self, section: Section) -> bytes:
@@ -118,6 +120,7 @@ def parse(data: bytes, called: str = "the plan") -> Plan:
     return plan
 
 
+@lru_cache(maxsize=2)  # A run reads each revision at every check.
 def examine(data: bytes) -> tuple[Plan, list[Problem]]:
     """As much of the plan as can be read, and all that is wrong with it."""
     if problem := _unreadable(data):
@@ -127,7 +130,8 @@ def examine(data: bytes) -> tuple[Plan, list[Problem]]:
     # Its closing dashes would make a heading of it.
     skipped = found[0] if (found := _FRONT_MATTER.match(text)) else ""
     tokens = _PARSER.parse("\n" * skipped.count("\n") + text[len(skipped) :])
-    titles, headings, boxes = _headings(tokens, "h1"), _headings(tokens, "h2"), _boxes(tokens)
+    titles, headings = _headings(tokens, "h1"), _headings(tokens, "h2")
+    boxes = _boxes(tokens, lines)
 
     starts = [1, *(heading.line for heading in headings), len(lines) + 1]
     preamble, *texts = ("\n".join(lines[a - 1 : b - 1]) for a, b in itertools.pairwise(starts))
@@ -171,12 +175,12 @@ def _headings(tokens: Sequence[Token], tag: str) -> list[Heading]:
     ]
 
 
-def _boxes(tokens: Sequence[Token]) -> list[Box]:
+def _boxes(tokens: Sequence[Token], lines: Sequence[str]) -> list[Box]:
     return [
         Box(_line(inline), Task(normalised(inline.content[box.end() :]), box[1] != " "))
         for item, block, inline in zip(tokens, tokens[1:], tokens[2:], strict=False)
         if item.type == "list_item_open" and inline.type == "inline" and "#" not in block.markup
-        if (box := _BOX.match(inline.content))
+        if (box := _BOX.match(inline.content)) and "[" in lines[_line(inline) - 1]
     ]
 
 

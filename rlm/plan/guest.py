@@ -59,7 +59,10 @@ class Plans:
 
     def _divert(self, file: Path, content: str | bytes, editing: bool) -> str | None:
         target = file.resolve()
-        if target.suffix.lower() not in (".md", ".markdown") or not self._call("watching"):
+        if target.suffix.lower() not in (".md", ".markdown"):
+            return None
+        planning, shelf = self._call("watching")
+        if not planning and bytes(target.parent) != shelf:
             return None
         stored = self._call("divert", bytes(target), _encoded(content), editing)
         return stored and f"this is the workstream's plan, so it was validated and went to {stored}"

@@ -1,7 +1,6 @@
 """What is remembered of a session's workstream. Every call blocks."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import IO, Self
 
@@ -62,16 +61,12 @@ class Store:
         self._session = session
         self._path = session.root.path / "state.db"
 
-    @contextlib.contextmanager
-    def _shared(self) -> Iterator[Database]:
-        with contextlib.closing(Database(self._path)) as database, database.transaction():
-            database.migrate("plan", _SHARED)
-            yield database
-
     def _select(self, condition: str, *parameters: object) -> list[State]:
         if not self._path.exists():
             return []
-        with self._shared() as database:
+        with contextlib.closing(Database(self._path, read_only=True)) as database:
+            if not _has_tables(database, _SHARED):
+                return []
             rows = database.query(f"SELECT * FROM plan_sessions WHERE {condition}", *parameters)
         cut = -len(Snapshot._fields)
         return [replace(State(*row[:cut]), snapshot=Snapshot(*row[cut:])) for row in rows]
@@ -91,14 +86,14 @@ class Store:
     def save(self, state: State) -> None:
         *fields, snapshot = vars(state).values()
         marks = ", ".join("?" * (len(fields) + len(snapshot)))
-        with self._shared() as database:
+        with contextlib.closing(Database(self._path)) as database, database.transaction():
+            database.migrate("plan", _SHARED)
             database.query(f"REPLACE INTO plan_sessions VALUES ({marks})", *fields, *snapshot)
 
     def note(self, kind: str) -> str:
         database = self._session.database
-        if not database.value("SELECT 1 FROM formats WHERE owner = 'plan'"):
+        if not _has_tables(database, _OWN):
             return ""
-        database.migrate("plan", _OWN)
         return database.value("SELECT text FROM plan_notes WHERE kind = ?", kind) or ""
 
     def write_note(self, kind: str, text: str) -> None:
@@ -106,6 +101,13 @@ class Store:
         with database.transaction():
             database.migrate("plan", _OWN)
             database.query("REPLACE INTO plan_notes VALUES (?, ?)", kind, text)
+
+
+def _has_tables(database: Database, steps: list[str]) -> bool:
+    """They are made at the first write. A newer format is refused."""
+    if found := bool(database.value("SELECT 1 FROM sqlite_master WHERE name GLOB 'plan_*'")):
+        database.migrate("plan", steps)
+    return found
 
 
 def take_lease(root: StateRoot, plan_id: str) -> IO[str]:

@@ -19,6 +19,7 @@ from rlm.session.transcript import Message
 from rlm_kernel.toolbox import text
 from rlm_namespace.errors import RLMError
 
+_TO_BEGIN = "planning begins with /workstream plan, or after a turn that calls plan.start()"
 _CHECKS = ("plan_changed", "plan_missing", "plan_duplicated", "session_changed")
 _CITATION = '\n\n[The raw work of this batch: memory.raw("{}:{}")]'
 
@@ -59,7 +60,7 @@ class Workstream:
         self._session = session
         self._store = Store(session)
         self._shelf = Shelf(session.root)
-        self._lease: IO[str] | None = None
+        self.lease: IO[str] | None = None
         self.state = self._store.load()
         """Only the session's one writer changes it."""
 
@@ -74,13 +75,13 @@ class Workstream:
 
     def require(self, action: str, *phases: str) -> None:
         if self.phase not in phases:
-            cure = "; begin with /workstream plan" * (self.phase == "idle")
+            cure = f"; {_TO_BEGIN}" * (self.phase == "idle")
             raise PlanError("wrong_phase", f"cannot {action} in the phase `{self.phase}`{cure}")
 
     @property
     def _plan_id(self) -> str:
         if not self.state.snapshot.plan_id:
-            cure = "begin with /workstream plan" if self.phase == "idle" else "have one written"
+            cure = _TO_BEGIN if self.phase == "idle" else "have one written"
             raise PlanError("no_binding", f"this session has no plan; {cure}")
         return self.state.snapshot.plan_id
 
@@ -110,9 +111,9 @@ class Workstream:
         self.release()
 
     def release(self) -> None:
-        if self._lease:
-            self._lease.close()
-        self._lease = None
+        if self.lease:
+            self.lease.close()
+        self.lease = None
 
     # Planning
 
@@ -182,7 +183,7 @@ class Workstream:
     # Running
 
     def resume(self) -> None:
-        self._lease = self._lease or take_lease(self._session.root, self._plan_id)
+        self.lease = self.lease or take_lease(self._session.root, self._plan_id)
         if self.state.stop:
             # An answer that gave up must not pass for one that finished the batch.
             unfinished = self.state.phase == "running" and self.state.stop not in _CHECKS
@@ -232,7 +233,11 @@ class Workstream:
         return since[next(found, len(since)) :]
 
     def _left_behind(self) -> PlanError:
-        return PlanError("session_changed", "the conversation has moved off this batch's branch")
+        return PlanError(
+            "session_changed",
+            "the conversation has left this batch's branch; go back to it, or else run the plan "
+            f"again from {self.state.origin}",
+        )
 
     # Review
 

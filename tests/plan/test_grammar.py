@@ -109,6 +109,7 @@ def test_what_only_looks_like_a_box_is_pointed_at(line):
         "Code:\n\n    ## Y\n    - [ ] z",
         "<!--\n## Y\n\n- [ ] z\n-->",
         "> ## Y",
+        "- \xa0\n  [ ] z",
         "| a |\n|---|\n| - [ ] z |",
         "- [x](https://example.com)\n- `[ ]` z\n- \\[ ] z\n- then [ ] z",
     ],

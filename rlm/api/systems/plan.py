@@ -90,8 +90,8 @@ class PlanSystem(System):
 
     def status(self) -> str:
         try:
-            if self._shown[0] is not (state := self.work.state):
-                self._shown = state, _in_brief(self.work.status())
+            if self._shown[0] != (now := (self.work.state, self.work.lease)):
+                self._shown = now, _in_brief(self.work.status())
         except StoreError:
             return "plan unreadable"
         return self._shown[1]
@@ -151,10 +151,10 @@ class PlanSystem(System):
         await self.do(Workstream.fail, "failed", f"the agent gave up: {reason}")
         return await self.report()
 
-    async def _watching(self) -> bool:
-        """It takes no path, so that a replay finds its answer whatever a cell has named a file."""
+    async def _watching(self) -> tuple[bool, bytes]:
+        """Whether any write may be a plan, and the folder in which one always may."""
         planning = not self._is_child and self.work.phase == "planning"
-        return planning or Shelf(self.live.store.root).folder.exists()
+        return planning, bytes(Shelf(self.live.store.root).folder.resolve())
 
     async def _divert(self, path: bytes, data: bytes, editing: bool) -> str | None:
         file, root = Path(os.fsdecode(path)), self.live.store.root

@@ -82,6 +82,7 @@ class Stage:
         return True
 
     async def leave(self, origin: "AsyncSession") -> None:
+        origin._writable.plan.driver = None  # Or closing it would interrupt the run.
         await origin.close()
 
     async def turn(self, message: str) -> Failure | None:
@@ -185,7 +186,8 @@ class Driver:
             return False
         self._live.options.choose()  # A run that cannot begin should leave no fork behind.
         if entered := await stage.enter(approval):
-            stage.say(arrival(stage.session, origin.name))
+            said = f"Now in {stage.session.name}, a fork of {origin.name} at its checkpoint."
+            stage.say(f"{said} {unrestored(stage.session)}".strip())
         return entered
 
     async def _drive(self) -> None:
@@ -216,7 +218,7 @@ class Driver:
                 return False
         work = await plan.do(Workstream.begin_review)
         if not (self._auto or stage.editor):
-            stage.say(f"{title} waits for its review.")
+            stage.say(f"{title} waits for its review, in the session {stage.session.name}.")
             return False
         summary = plan.work.summary or await self._draft(work)
         if stage.editor and not self._auto:
@@ -251,7 +253,7 @@ class Driver:
             await self._stage.branch()
         summary = plan.work.summary
         await plan.do(Workstream.advance)
-        self._stage.emit({"type": "summary", "text": summary})
+        self._stage.emit({"type": "plan_summary", "text": summary})
 
     async def _fail(self, failure: Failure) -> None:
         if self._plan.work.state.executing:
@@ -260,19 +262,13 @@ class Driver:
 
     async def _say_stopped(self) -> None:
         status = await self._plan.report()
-        if status.code.startswith("plan_"):
-            cure = "Restore it, and /workstream run resumes"
-        elif status.code == "session_changed":
-            cure = f"Go back, or run the plan again from {self._plan.work.state.origin}"
-        else:
-            cure = "/workstream run resumes"
+        cure = "Once it is restored, " * status.code.startswith("plan_") + "/workstream run resumes"
         self._stage.say(f"The run stopped: {status.reason.rstrip('.')}. {cure}.")
 
 
-def arrival(fork: "AsyncSession", origin: str) -> str:
-    lost = reports.listing(list(fork.restore_report.lost))
-    said = f"Now in {fork.name}, a fork of {origin} at its checkpoint."
-    return said + f" Not restored: {lost}." * bool(lost)
+def unrestored(fork: "AsyncSession") -> str:
+    lost = list(fork.restore_report.lost)
+    return f"Not restored: {reports.listing(lost)}." if lost else ""
 
 
 class _Unattended(Stage):
@@ -282,10 +278,14 @@ class _Unattended(Stage):
         pass
 
 
-async def settle_unattended(
+async def settle_cell(session: "AsyncSession", say: Callable[[str], object]) -> None:
+    await settle_turn(session, None, lambda event: event["type"] == "plan" and say(event["text"]))
+
+
+async def settle_turn(
     session: "AsyncSession", ending: Answer | RLMError | None, emit: OnEvent
 ) -> None:
-    """What follows a turn or a cell where no host sees to it."""
+    """Do what has become due, unless a host sees to that."""
     failure, live = Failure.of(ending) if ending else None, session._live
     if session._attended or session._closed or not (live and live.plan.is_due(bool(failure))):
         return

@@ -69,7 +69,7 @@ class Progress:
     def _correction(self, event: Event) -> None:
         display.say(f"[{event['text']}]")
 
-    def _summary(self, event: Event) -> None:
-        display.say(event["text"])
+    def _plan_summary(self, event: Event) -> None:
+        display.say(f"[Approved and ticked]\n{event['text']}")
 
     _memory = _plan = _correction

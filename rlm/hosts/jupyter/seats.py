@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from rlm.api.asynchronous import AsyncSession
+from rlm.api.systems.plan_driver import settle_cell
 from rlm.hosts.jupyter.outputs import Outputs
 from rlm.session.cells import CellRecord
 from rlm.session.reader import Reader
@@ -34,6 +35,7 @@ class Owner:
         evaluator = self._session._writable.evaluator
         result = await evaluator.execute(code, math.inf, outputs.write, on_display=outputs.display)
         notices = list(result.notices)
+        await settle_cell(self._session, notices.append)
         try:
             await evaluator.flush()  # Once a cell reads as finished, a restart cannot lose it.
         except StoreError as error:

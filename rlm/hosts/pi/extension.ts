@@ -151,7 +151,7 @@ export function install(pi: ExtensionAPI, python: string) {
       };
       pi.registerCommand(name, { description, handler });
     }
-    await plans.showStatus(ctx);
+    await plans.catchUp(ctx);
   }
 
   /** pi restores a conversation's tools with it, also when it is resumed without the flag. */

@@ -10,6 +10,7 @@ from rlm.agent.prompt import system_prompt
 from rlm.agent.replies import BadCall, Call
 from rlm.api.asynchronous import AsyncSession
 from rlm.api.options import Options
+from rlm.api.systems.plan_driver import unrestored
 from rlm.hosts import commands, text, tool, views
 from rlm.hosts.commands.table import Tabs
 from rlm.hosts.pi import workstream
@@ -69,7 +70,7 @@ class _Host:
         return {
             "prompt": prompt,
             "commands": {n: c.summary for n, c in commands.COMMANDS.items() if n not in _PIS_OWN},
-            "warning": warning,
+            "warning": unrestored(session) if handoff else warning,
         }
 
     async def sync(

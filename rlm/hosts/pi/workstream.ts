@@ -1,7 +1,13 @@
 /** Does in pi's conversation what the workstream's driver asks. `workstream.py` is the other half. */
 
-import type { ExtensionAPI, ExtensionCommandContext, ExtensionContext } from "@earendil-works/pi-coding-agent";
+import type {
+  ExtensionAPI,
+  ExtensionCommandContext,
+  ExtensionContext,
+  ReplacedSessionContext,
+} from "@earendil-works/pi-coding-agent";
 
+type Fork = { entry: string | null; handoff: object };
 type Failure = [code: string, reason: string] | null;
 
 interface Host {
@@ -37,13 +43,17 @@ export function workstream(pi: ExtensionAPI, host: Host) {
   let driving: ExtensionCommandContext | undefined;
   let onSettled: ((failure: Failure) => void) | undefined;
   let settledTurn: { failure: Failure } | undefined;
-  let fork: { entry: string | null; handoff: object } | undefined;
+  let fork: Fork | undefined;
   let summary: object | undefined;
 
   const handlers = {
-    planSay: ({ text }: any) => driving && (host.say(driving, text, "info"), showStatus(driving)),
-    planFork: (asked: any) => Boolean((fork = asked)),
+    planFork: (asked: Fork) => (fork = asked),
     planEdit: async ({ title, draft }: any) => (await driving!.ui.editor(title, draft)) ?? "",
+
+    async planSay({ text }: any) {
+      host.say(driving!, text, "info");
+      await catchUp(driving!);
+    },
 
     async planTurn({ message }: any) {
       const ctx = driving!;
@@ -55,7 +65,7 @@ export function workstream(pi: ExtensionAPI, host: Host) {
       pi.appendEntry(SENT);
       pi.sendUserMessage(message);
       const failure = await settled;
-      await showStatus(ctx);
+      await catchUp(ctx);
       return failure;
     },
 
@@ -73,12 +83,13 @@ export function workstream(pi: ExtensionAPI, host: Host) {
       } finally {
         summary = undefined;
       }
-      await showStatus(ctx);
+      await catchUp(ctx);
       return true;
     },
   };
 
-  async function showStatus(ctx: ExtensionContext) {
+  /** Python sees the conversation as it is now, and the footer shows the run. */
+  async function catchUp(ctx: ExtensionContext) {
     const brief = await host.call(ctx, "plan_brief");
     ctx.ui.setStatus("rlm-plan", brief || undefined);
   }
@@ -90,26 +101,25 @@ export function workstream(pi: ExtensionAPI, host: Host) {
     [driving, settledTurn, fork] = [ctx, undefined, undefined];
     try {
       await (turn ? host.call(ctx, "plan_settled", turn) : run());
-      await showStatus(ctx);
+      await catchUp(ctx);
     } finally {
       driving = undefined;
     }
     if (fork) await enterFork(ctx, fork, words);
   }
 
-  async function enterFork(ctx: ExtensionCommandContext, to: typeof fork & {}, words: string) {
-    const withSession = (forked: any) =>
-      forked.sendUserMessage(`/workstream ${words}`, { expandPromptTemplates: true });
+  async function enterFork(ctx: ExtensionCommandContext, to: Fork, words: string) {
+    // pi tidies its screen once this returns, so the run begins afterwards.
+    let forked: ReplacedSessionContext | undefined;
+    const withSession = async (context: ReplacedSessionContext) => void (forked = context);
+    const parentSession = ctx.sessionManager.getSessionFile();
     shared[HANDOFF] = to.handoff;
-    try {
-      const parentSession = ctx.sessionManager.getSessionFile();
-      const { cancelled } = await (to.entry
-        ? ctx.fork(to.entry, { position: "at", withSession })
-        : ctx.newSession({ parentSession, withSession }));
-      if (cancelled) host.say(ctx, "The fork was cancelled, and nothing has changed.", "info");
-    } finally {
-      takeHandoff();
-    }
+    const forking = to.entry
+      ? ctx.fork(to.entry, { position: "at", withSession })
+      : ctx.newSession({ parentSession, withSession });
+    await forking.finally(takeHandoff);
+    if (forked) await forked.sendUserMessage(`/workstream ${words}`, { expandPromptTemplates: true });
+    else host.say(ctx, "The fork was cancelled, and nothing has changed.", "info");
   }
 
   // Going to a user's message would take it off the branch, so the batch needs an entry after it.
@@ -132,5 +142,5 @@ export function workstream(pi: ExtensionAPI, host: Host) {
     pi.sendUserMessage("/workstream run", { expandPromptTemplates: true });
   });
 
-  return { handlers, command, showStatus };
+  return { handlers, command, catchUp };
 }

@@ -75,8 +75,8 @@ class Screen:
                 self.remark(event["text"])
             case "plan":
                 self.remark(event["text"], "cyan")
-            case "summary":
-                self._show_markdown(event["text"])
+            case "plan_summary":
+                self.show(Text("Approved and ticked:", "cyan"), layout.markdown(event["text"]), "")
             case "memory":
                 self.remark(event["text"], "yellow" if event["failed"] else "dim")
 
