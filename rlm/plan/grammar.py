@@ -89,7 +89,7 @@ class Plan:
         lines = self.data.splitlines(keepends=True)  # For bytes, it ends lines as Markdown does.
         for box in boxes:
             markers, bracket, rest = lines[box.line - 1].partition(b"[")
-            lines[box.line - 1] = markers + bracket + mark + rest[1:]
+            lines[box.line - 1] = markers + bracket + mark + rest[rest.index(b"]") :]
         return b"".join(lines)
 
 
@@ -129,7 +129,8 @@ def examine(data: bytes) -> tuple[Plan, list[Problem]]:
     lines = text.split("\n")
     # Its closing dashes would make a heading of it.
     skipped = found[0] if (found := _FRONT_MATTER.match(text)) else ""
-    tokens = _PARSER.parse("\n" * skipped.count("\n") + text[len(skipped) :])
+    body = text[len(skipped) :].replace("\xa0", " ")  # Pasted or mistyped, it looks the same.
+    tokens = _PARSER.parse("\n" * skipped.count("\n") + body)
     titles, headings = _headings(tokens, "h1"), _headings(tokens, "h2")
     boxes = _boxes(tokens, lines)
 
@@ -141,6 +142,7 @@ def examine(data: bytes) -> tuple[Plan, list[Problem]]:
     problems = [
         *_title_problems(titles, headings),
         *_batch_problems(sections, early, len(text.rstrip().split("\n"))),
+        *_unspaced_headings(tokens),
         *_open_fences(tokens),
     ]
     title = normalised(titles[0].text) if titles else ""
@@ -225,6 +227,15 @@ def _hint(section: Section) -> str:
     if section.heading.underlined:
         return "if the dashes below it are a rule, put a blank line before them"
     return "add one, as in `- [ ] task`"
+
+
+def _unspaced_headings(tokens: Sequence[Token]) -> Iterator[Problem]:
+    """Markdown reads one as text, which would quietly join two batches."""
+    for block, inline in itertools.pairwise(tokens):
+        lines = inline.content.split("\n") if block.type == "paragraph_open" else []
+        for number, line in enumerate(lines, _line(inline)):
+            if re.match(r"##\w", line):
+                yield Problem(number, "unspaced_heading", "a heading needs a space after `##`")
 
 
 def _open_fences(tokens: Sequence[Token]) -> Iterator[Problem]:

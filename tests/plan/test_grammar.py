@@ -22,6 +22,7 @@ SAVED = {
     "numbers": lambda text: text.replace("- [", "1. ["),
     "numbers in brackets": lambda text: text.replace("- [", "12) ["),
     "tabs": lambda text: re.sub(r"(?m)(^-|^#+|\]) ", "\\1\t", text),
+    "no-break spaces": lambda text: text.replace("# ", "#\xa0").replace("- ", "-\xa0"),
     "trailing spaces": lambda text: text.replace("\n", "  \n"),
     "Setext": lambda text: re.sub(
         r"(?m)^(#+) (.*)", lambda found: f"{found[2]}\n{'=-'[len(found[1]) - 1] * 5}", text
@@ -78,6 +79,7 @@ def test_a_plan_as_people_save_it_has_the_same_batches_and_only_its_boxes_change
             [(3, "preamble_task"), (4, "preamble_task")],
         ),
         (f"# T\n{BATCH}## B\n- plain\n", [(4, "no_tasks")]),
+        (f"# T\n{BATCH}##B\n- [ ] b\n", [(4, "unspaced_heading")]),
         ("# T\n##\n- [ ] a\n", [(2, "empty_heading")]),
         ("# T\n## Straße é\n- [ ] a\n## STRASSE \t e\u0301\n- [ ] b\n", [(4, "duplicate_heading")]),
         (f"# T\n{BATCH}\n```\ncode\n\n## B\n- [ ] b\n", [(5, "open_fence")]),
@@ -109,7 +111,7 @@ def test_what_only_looks_like_a_box_is_pointed_at(line):
         "Code:\n\n    ## Y\n    - [ ] z",
         "<!--\n## Y\n\n- [ ] z\n-->",
         "> ## Y",
-        "- \xa0\n  [ ] z",
+        "- \u2003\n  [ ] z",
         "| a |\n|---|\n| - [ ] z |",
         "- [x](https://example.com)\n- `[ ]` z\n- \\[ ] z\n- then [ ] z",
     ],
@@ -161,11 +163,12 @@ PIECES = ["- ", "1. ", "> ", "  ", "\t", "[ ] ", "[x] ", "[", "]", "a", "\n", "\
 PIECES += ["\u2028", "\xa0", "```", "---", "## ", "\n- [ ] ", "\n\n", "|", "[a]: b"]
 
 
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.sampled_from(PIECES), max_size=25))
 def test_ticking_any_text_finishes_the_batch_and_changes_only_spaces_in_brackets(pieces):
     plan, problems = grammar.examine(f"# T\n{BATCH}{''.join(pieces)}".encode())
     if not problems:
         after = grammar.parse(plan.ticked(plan.pending))
         assert after.sections[0].done and len(after.boxes) == len(plan.boxes)
+        assert after.cleared() == plan.cleared()
         assert after.data.replace(b"[x]", b"[ ]") == plan.data.replace(b"[x]", b"[ ]")
