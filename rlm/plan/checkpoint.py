@@ -10,6 +10,7 @@ from rlm.plan.records import PlanError
 from rlm.session.reader import Reader
 from rlm_namespace.chunks import sync
 from rlm_namespace.database import Database
+from rlm_subagents.ledger import Ledger, spent_in
 
 _FILE = "checkpoint.db"
 
@@ -38,4 +39,6 @@ def reopen(session: Reader) -> contextlib.closing[Reader]:
     with then.database.transaction():  # What `gc` took from the session is gone from here too.
         then.history.thin(oldest)
         then.database.query("UPDATE session SET oldest = ?", oldest)
+    # Planning counts towards a cap, or each fork would have that much to spend again.
+    Ledger(then.database, failed=lambda cell: False).record_spend(spent_in(session.database))
     return contextlib.closing(then)

@@ -250,10 +250,6 @@ class Workstream:
         return work
 
     @property
-    def steered(self) -> bool:
-        return self._session.transcript.head != self.state.last
-
-    @property
     def summary(self) -> str:
         """The one that was approved for this range, if a check then stopped the run."""
         return self._store.note("summary")

@@ -139,6 +139,7 @@ async def test_a_batch_sees_the_reading_and_the_summaries_and_nothing_later(stag
     assert "Summary of Check" in said(third[0]) and "Raw work on" not in said(third[0])
 
     assert dump(planner) == before
+    assert stage.session._tree.budget.spent.total_tokens == server.tokens
     assert "TALK-MARKER" not in dump(stage.session._store.database.path)
     assert any("Not restored: gen" in event.get("text", "") for event in stage.events)
     assert await stage.plan.do(Workstream.whole_text) == ticked(4)
@@ -363,5 +364,7 @@ def test_with_nobody_to_ask_the_agents_request_runs_one_batch_and_parks(open_ses
     assert session.ask("Plan and run").text == "Go."
     fork = open_session(session.execute("print(plan.status().fork, end='')").stdout)
     assert fork.execute("plan.status().phase, plan.current().index").result == "('review', 1)"
+    fork.rewind(0)
+    assert fork.execute("1").status == "ok", "a cell never has the run take a turn"
     assert [one.last for one in server.requests].count("Plan and run") == 1
     assert len(turns(server)) == 1 and "LATER-MARKER" not in json.dumps(turns(server)[0].body)

@@ -73,15 +73,13 @@ class PlanSystem(System):
             return Status(session=self.live.store.name, phase="idle")
         return replace(await self.do(Workstream.status), requested=self.requested)
 
-    def is_due(self, failed: bool) -> bool:
-        """Whether the turn or the cell that just ended leaves a driver anything to do."""
+    def is_due(self, *, turn: bool) -> bool:
+        """Whether what just ended, a turn or not, leaves a driver anything to do."""
         if self.driver or self._is_child or self.live.talking.locked():
             return False
         try:
-            return bool(self.requested) or (
-                self.work.phase == "review" and (failed or self.work.steered)
-            )
-        except StoreError:  # It must not cost a cell its result. The plan's own calls report it.
+            return bool(self.requested) or (turn and self.work.phase == "review")
+        except StoreError:  # It must not cost a turn its answer. The plan's own calls report it.
             return False
 
     def interrupt(self) -> None:

@@ -38,10 +38,10 @@ class Failure(NamedTuple):
     reason: str
 
     @classmethod
-    def of(cls, ending: Answer | RLMError) -> "Failure | None":
+    def of(cls, ending: Answer | RLMError | None) -> "Failure | None":
         if isinstance(ending, Answer):
             return None if ending.status == "completed" else cls(ending.status, ending.reason)
-        return cls(_code(ending), str(ending))
+        return cls(_code(ending), str(ending)) if ending else None
 
 
 _INTERRUPTED = Failure("cancelled", "it was interrupted")
@@ -157,10 +157,10 @@ class Driver:
                     await self._drive()
         return None
 
-    async def settled(self, failure: Failure | None) -> None:
-        """After a turn or a cell that was not the run's own: do what has become due."""
+    async def settled(self, failure: Failure | None = None, *, turn: bool = True) -> None:
+        """After a turn that was not the run's own, or after a cell: do what has become due."""
         plan = self._plan
-        if not plan.is_due(bool(failure)) or self._stage.busy:
+        if not plan.is_due(turn=turn) or self._stage.busy:
             return
         requested, plan.requested = plan.requested, ""
         try:
@@ -286,12 +286,12 @@ async def settle_turn(
     session: "AsyncSession", ending: Answer | RLMError | None, emit: OnEvent
 ) -> None:
     """Do what has become due, unless a host sees to that."""
-    failure, live = Failure.of(ending) if ending else None, session._live
-    if session._attended or session._closed or not (live and live.plan.is_due(bool(failure))):
+    turn, live = ending is not None, session._live
+    if session._attended or session._closed or not (live and live.plan.is_due(turn=turn)):
         return
     stage = _Unattended(session, emit)
     try:
-        await Driver(stage).settled(failure)
+        await Driver(stage).settled(Failure.of(ending), turn=turn)
     finally:
         if stage.session is not session:
             await stage.session.close()

@@ -194,7 +194,7 @@ async def serve() -> None:
         "command": host.command,
         "follow": host.follow,
         "plan_brief": lambda: host.stage.brief(),
-        "plan_is_due": lambda failed: host.stage.is_due(failed),
+        "plan_is_due": lambda: host.stage.is_due(),
         "plan_settled": lambda failure: host.stage.settled(failure),
     }
     async with anyio.create_task_group() as tasks:

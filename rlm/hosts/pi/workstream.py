@@ -59,8 +59,8 @@ class PiStage(Stage):
 
     # What the extension calls
 
-    async def is_due(self, failed: bool) -> bool:
-        return self.session._writable.plan.is_due(failed)
+    async def is_due(self) -> bool:
+        return self.session._writable.plan.is_due(turn=True)
 
     async def settled(self, failure: list[str] | None) -> None:
         self.idle = True

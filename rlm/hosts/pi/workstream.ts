@@ -137,7 +137,7 @@ export function workstream(pi: ExtensionAPI, host: Host) {
     const [failure, resolve] = [failureOf(ctx, aborted), onSettled];
     onSettled = undefined;
     if (resolve) return resolve(failure);
-    if (driving || !(await host.call(ctx, "plan_is_due", { failed: Boolean(failure) }))) return;
+    if (driving || !(await host.call(ctx, "plan_is_due"))) return;
     settledTurn = { failure };
     pi.sendUserMessage("/workstream run", { expandPromptTemplates: true });
   });

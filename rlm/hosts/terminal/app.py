@@ -29,7 +29,6 @@ from rlm.hosts.commands.table import Tabs
 from rlm.hosts.terminal import editing, layout, panel, review
 from rlm.hosts.terminal.screen import Screen
 from rlm_namespace.errors import RLMError
-from rlm_subagents.errors import ModelError
 from rlm_subagents.frames import Frame
 
 _KEYS = """\
@@ -195,7 +194,7 @@ class Terminal:
         self._warned = False
         if self._screen.busy and not self._waiting and _only_looks(line):
             self._tasks.start_soon(self._handle, line)
-        elif self._asking and not line.startswith(editing.CELL) and not editing.is_command(line):
+        elif self._asking and _is_task(line):
             self._screen.said(line)
             self._desk.session._tree.member.inbox.append(line)
         else:
@@ -216,20 +215,18 @@ class Terminal:
 
     async def _handle(self, line: str) -> None:
         self._screen.said(line)
-        failure = None
+        ending: Answer | RLMError | None = None
         try:
             if line.startswith(editing.CELL):
                 await self._run_cell(editing.code_in(line))
             elif editing.is_command(line):
                 await self._run_command(line)
             else:
-                failure = Failure.of(await self._ask(line))
-        except ModelError as error:
-            failure = Failure.of(error)
-            self._screen.remark(str(error), "red")
+                ending = await self._ask(line)
         except RLMError as error:
+            ending = error if _is_task(line) else None
             self._screen.remark(str(error), "red")
-        await Driver(self.stage).settled(failure)
+        await Driver(self.stage).settled(Failure.of(ending), turn=ending is not None)
 
     async def _run_cell(self, code: str) -> None:
         screen = self._screen
@@ -309,6 +306,10 @@ class _Stage(Stage):
         await anyio.sleep(0.05)  # What was just said is still on its way to the screen.
         async with in_terminal():
             return await review.edit(title, draft)
+
+
+def _is_task(line: str) -> bool:
+    return not (line.startswith(editing.CELL) or editing.is_command(line))
 
 
 def _only_looks(line: str) -> bool:

@@ -16,6 +16,7 @@ async def edit(title: str, draft: str) -> str:
     keys = KeyBindings()
     keys.add("c-s")(lambda event: event.app.exit(result=event.current_buffer.text))
     keys.add("c-g")(lambda event: event.current_buffer.open_in_editor())
+    keys.add("escape", "enter")(lambda event: event.current_buffer.newline())
     for key in ("escape", "c-c", "c-d"):
         keys.add(key)(lambda event: event.app.exit(result=""))
     # The conversation's own `sys.stdout` prints above its input line.
