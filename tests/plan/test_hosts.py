@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import rlm
+from rlm.session.root import StateRoot
 from tests.model_server import cell
 from tests.pi import pi, rpc
 from tests.plan.cast import FILE, PLAN, batch_in, respond, said, ticked, turns
@@ -15,6 +16,7 @@ from tests.support import cli, run, start_cli, wait_until
 
 WRITE = cell(f"secret = 'TALK-MARKER'; tools.write('PLAN.md', {PLAN!r})")
 SAVE, ESCAPE = "\x13", "\x1b"
+KILLER = 'export default (pi) => pi.on("session_tree", () => process.kill(process.pid, "SIGKILL"))'
 # It cancels the first fork, as any extension may.
 VETO = """let first = true;
 export default (pi) => pi.on("session_before_fork", () => ({ cancel: first && !(first = false) }));
@@ -155,9 +157,20 @@ def test_three_batches_under_pi(server, agent_folder):
     check_requests(server)
 
 
-def test_pi_runs_unattended_from_a_checkpoint_before_any_talk(server, agent_folder):
+def test_pi_runs_unattended_and_recovers_from_a_kill_between_branching_and_ticking(
+    server, agent_folder
+):
+    (killer := agent_folder / "extensions/killer.js").write_text(KILLER)
     server.script = [WRITE, "Planned."]
-    done = pi("--rlm", "-p", "/workstream plan", "Plan it", "/workstream run --review=auto")
+    killed = pi("--rlm", "-p", "/workstream plan", "Plan it", "/workstream run --review=auto")
+    assert killed.returncode == -signal.SIGKILL and FILE.read_text() == PLAN
+    killer.unlink()
+    root = StateRoot(FILE.parents[1])
+    wait_until(lambda: not any(map(root.in_use, root.names())))
+
+    done = pi("--rlm", "-c", "-p", "/workstream run --review=auto")
     assert done.returncode == 0 and "The plan is complete" in done.stderr
-    assert FILE.read_text() == ticked(4) and "Plan it" not in said(turns(server)[-1])
+    last = said(turns(server)[-1])
+    assert FILE.read_text() == ticked(4) and last.count("Summary of Build") == 1
+    assert "Plan it" not in last and "Raw work" not in last
     assert list(map(batch_in, turns(server))) == ["Build", "Check", "Ship"]
