@@ -36,9 +36,10 @@ def reopen(session: Reader) -> contextlib.closing[Reader]:
     if oldest > then.history.head:
         then.close()
         raise PlanError("session_changed", f"`rlm gc --keep` dropped the checkpoint; {cure}")
-    with then.database.transaction():  # What `gc` took from the session is gone from here too.
+    # What `gc` took, what was spent and the choice of a sandbox do not go back in time.
+    with then.database.transaction():
         then.history.thin(oldest)
-        then.database.query("UPDATE session SET oldest = ?", oldest)
-    # Planning counts towards a cap, or each fork would have that much to spend again.
-    Ledger(then.database, failed=lambda cell: False).record_spend(spent_in(session.database))
+        update = "UPDATE session SET oldest = ?, sandboxed = ?"
+        then.database.query(update, oldest, session.field("sandboxed"))
+        Ledger(then.database, failed=lambda cell: False).record_spend(spent_in(session.database))
     return contextlib.closing(then)

@@ -18,6 +18,7 @@ from rlm.api.systems.plan_driver import Driver, Failure, Stage
 from rlm.plan import workstream
 from rlm.plan.workstream import Workstream, instructions
 from rlm.session import upkeep
+from rlm.session.reader import Reader
 from tests.model_server import Reply, cell
 from tests.plan import dying
 from tests.plan.cast import FILE, PLAN, batch_in, is_draft, respond, said, ticked, turns
@@ -330,6 +331,14 @@ async def test_two_processes_cannot_drive_one_plan(planned, server):
     second = cli("plan", "run", "-s", "planner", "--review=auto", *server.flags())
     assert second.returncode == 1 and "the plan is being run by process" in second.stderr
     assert len(sessions()) == 2 and len(turns(server)) == 1
+
+
+async def test_a_fork_stays_in_a_sandbox_that_began_after_the_checkpoint(planned):
+    store = planned.session._store
+    store.database.query("UPDATE session SET sandboxed = 1")
+    workstream.fork(store.root, await planned.plan.do(Workstream.approve), "fork")
+    with contextlib.closing(Reader.read(store.root, "fork")) as fork:
+        assert fork.field("sandboxed")
 
 
 async def test_a_checkpoint_outlasts_gc_or_says_that_it_did_not(stage):

@@ -11,6 +11,7 @@ from typer import Argument, Option
 from rlm.hosts.cli import display
 from rlm.hosts.cli import options as flags
 from rlm.hosts.cli.options import Exit
+from rlm.hosts.cli.settings import ALL, Given, taking
 from rlm.hosts.text import inert
 
 if TYPE_CHECKING:
@@ -64,25 +65,18 @@ def _change(name: str, step: Callable[["Driver"], Awaitable[str]], **options: An
     print(anyio.run(change))
 
 
+@taking(ALL)
 def run(
+    given: Given,
     session: flags.Name = None,
     latest: flags.Continue = False,
     review: Annotated[
         Literal["editor", "auto"], Option(help="Who approves each batch's summary.")
     ] = "editor",
-    model: flags.Model = None,
-    base_url: flags.BaseUrl = None,
-    max_cost: flags.MaxCost = None,
-    max_tokens: flags.MaxTokens = None,
-    max_time: flags.MaxTime = None,
-    concurrency: flags.Concurrency = None,
-    cluster: flags.Cluster = None,
-    pass_env: flags.PassEnv = None,
     trust: flags.Trust = False,
     json: Annotated[bool, Option("--json", help="Print one event a line.")] = False,
 ) -> None:
     """Fork a planning session and run its plan, or resume a fork."""
-    given = flags.settings(locals())
     import anyio
 
     from rlm.api.asynchronous import AsyncSession
