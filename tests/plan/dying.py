@@ -11,6 +11,7 @@ from rlm.agent import providers, sdk
 from rlm.api.systems.plan_driver import Driver, Stage
 from rlm.plan.shelf import Shelf
 from rlm.plan.workstream import Workstream
+from rlm.session.evaluator import Evaluator
 
 STEPS = [
     (Stage, "turn"),
@@ -43,6 +44,7 @@ async def resume(name, model, base_url):
 
 if __name__ == "__main__":
     sdk.Client(providers.choose(*sys.argv[2:]))  # Its imports then serve every process.
+    Evaluator.warm = lambda self: None  # No batch has a cell.
     for step in STEPS:
         if not (child := os.fork()):
             die_after(*step)

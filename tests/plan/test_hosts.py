@@ -93,18 +93,23 @@ def test_the_command_line_parks_without_a_terminal_and_finishes_with_auto(server
     fork = json.loads(cli("plan", "status", "-s", "planner", "--json").stdout)["fork"]
     assert f"rlm plan run -s {fork} --review=auto" in parked.stderr and FILE.read_text() == PLAN
 
-    released = threading.Event()
-    server.script = [respond, lambda request: released.wait(30) and "Too late."]
-    process = start_cli("plan", "run", "-s", fork, "--review=auto", *server.flags())
-    wait_until(lambda: len(turns(server)) == 2)
-    process.send_signal(signal.SIGINT)
-    assert "it was interrupted" in process.communicate()[0] and process.returncode == 130
-    released.set()
-
     done = cli("plan", "run", "-c", "--review=auto", "--json", *server.flags())
     ended = json.loads(done.stdout.splitlines()[-1])
     assert (done.returncode, ended["phase"], ended["session"]) == (0, "complete", fork)
     assert cli("plan", "todos").stdout == FILE.read_text() == ticked(4)
+
+
+@pytest.mark.long
+def test_ctrl_c_stops_a_run_on_the_command_line(server, session):
+    run(session, "plan.start()", f"plan.write({PLAN!r})")
+    session.close()
+    released = threading.Event()
+    server.script = [lambda request: released.wait(30) and "Too late."]
+    process = start_cli("plan", "run", "-c", "--review=auto", *server.flags())
+    wait_until(lambda: turns(server))
+    process.send_signal(signal.SIGINT)
+    assert "it was interrupted" in process.communicate()[0] and process.returncode == 130
+    released.set()
 
 
 def test_check_lists_batches_or_names_each_problems_line():

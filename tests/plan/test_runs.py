@@ -18,6 +18,7 @@ from rlm.api.systems.plan_driver import Driver, Failure, Stage
 from rlm.plan import workstream
 from rlm.plan.workstream import Workstream, instructions
 from rlm.session import upkeep
+from rlm.session.evaluator import Evaluator
 from rlm.session.reader import Reader
 from tests.model_server import Reply, cell
 from tests.plan import dying
@@ -32,6 +33,12 @@ TWIN = FILE.with_name(FILE.name.lower())
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture(autouse=True)
+def _kernels_start_with_their_first_cell(monkeypatch):
+    """Most of these runs have none."""
+    monkeypatch.setattr(Evaluator, "warm", lambda self: None)
 
 
 class Reviewed(Stage):
