@@ -35,7 +35,8 @@ def _library(package):
             for member in {*vars(owner), *inspect.get_annotations(owner)} if ours else ():
                 if member.startswith("_"):
                     continue
-                if inspect.isroutine(found := getattr(value, member, None)):
+                found = getattr(value, member, None)
+                if inspect.isfunction(found) or inspect.ismethod(found):
                     yield from _callable(f"{path}.{member}", inspect.signature(found))
                 else:
                     yield f"{path}.{member}"

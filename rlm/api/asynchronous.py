@@ -17,6 +17,7 @@ from rlm.api.assembly import Live
 from rlm.api.handles import AsyncChild, ScriptPort
 from rlm.api.mounts import user_mounts
 from rlm.api.options import Options
+from rlm.api.systems.plan_driver import settle_cell, settle_turn
 from rlm.api.tree import Tree, grow
 from rlm.session import display, reports, values
 from rlm.session.cells import CellRecord
@@ -31,6 +32,7 @@ from rlm_kernel.results import CellResult
 from rlm_kernel.toolbox.records import Variable
 from rlm_namespace.errors import UsageError
 from rlm_subagents import handle
+from rlm_subagents.errors import ModelError
 from rlm_subagents.frames import ACTIVE
 from rlm_subagents.handle import Child
 
@@ -81,6 +83,8 @@ class AsyncSession:
         self._owner: asyncio.Task[None] | None = None
         self._closing = anyio.Event()
         self._closed = False
+        self._attended = False
+        """Whether a host with a user does what a turn leaves for the workstream."""
 
     @classmethod
     def open(
@@ -142,7 +146,9 @@ class AsyncSession:
     async def execute(
         self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
     ) -> CellResult:
-        return await self._writable.evaluator.execute(code, timeout, on_output)
+        result = await self._writable.evaluator.execute(code, timeout, on_output)
+        await settle_cell(self, lambda text: on_output and on_output("progress", text))
+        return result
 
     async def ask(
         self,
@@ -154,7 +160,13 @@ class AsyncSession:
         on_event: OnEvent | None = None,
     ) -> Answer:
         emit = on_event or ignore
-        return await asking.ask(self._writable, task, context, returns, max_steps, emit)
+        try:
+            answer = await asking.ask(self._writable, task, context, returns, max_steps, emit)
+        except ModelError as error:
+            await settle_turn(self, error, emit)
+            raise
+        await settle_turn(self, answer, emit)
+        return answer
 
     async def run(
         self,
@@ -188,6 +200,7 @@ class AsyncSession:
     def interrupt(self) -> None:
         if self._live:
             self._live.interrupt()
+            self._live.plan.interrupt()
 
     async def flush(self) -> None:
         if not self._reader.database.read_only:
@@ -235,7 +248,9 @@ class AsyncSession:
 
     async def _open_copy(self, name: str) -> "AsyncSession":
         root, options = self._store.root, self._live.options if self._live else self._options()
-        return await self._start(root, name, options, create=False, trust=self._trust)
+        copy = await self._start(root, name, options, create=False, trust=self._trust)
+        copy._attended = self._attended
+        return copy
 
     async def close(self) -> None:
         if self._closed:
@@ -244,6 +259,7 @@ class AsyncSession:
         if self._live is None or self._owner is None:
             self._store.close()
             return
+        self._live.plan.interrupt()
         with anyio.CancelScope(shield=True):
             try:
                 await self._tree.close()
