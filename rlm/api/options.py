@@ -29,7 +29,9 @@ class Options:
     """Variables for children's kernels, by how the name of the child's session begins."""
 
     def environment_of(self, session: str) -> dict[str, str]:
-        matching = (found for start, found in self.environments.items() if session.startswith(start))
+        matching = (
+            found for start, found in self.environments.items() if session.startswith(start)
+        )
         return {name: value for variables in matching for name, value in variables.items()}
 
     def choose(self, model: str | None = None, *, for_child: bool = False) -> Choice:

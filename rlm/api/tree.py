@@ -41,13 +41,15 @@ class Tree:
 
 
 @contextlib.asynccontextmanager
-async def grow(store: Writer, options: Options) -> AsyncIterator[Tree]:
+async def grow(
+    store: Writer, options: Options, clients: Clients | None = None
+) -> AsyncIterator[Tree]:
     settings = options.settings
     caps = settings.max_tokens, settings.max_cost, settings.max_time
     limits = Limits(*(math.inf if cap is None else cap for cap in caps))
     async with contextlib.AsyncExitStack() as resources:
         resources.callback(store.close)
-        ledger, clients = ledger_of(store), Clients(options.lender)
+        ledger, clients = ledger_of(store), clients or Clients(options.lender)
         resources.push_async_callback(clients.aclose)
         runner: Runner = _Local(store, options, clients, resources)
         if settings.cluster:

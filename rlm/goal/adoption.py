@@ -73,6 +73,7 @@ async def _rebase_conflict(site: Site) -> None:
         message = prompts.commit_message(run, task)
         resolution = await git.snapshot(site.merging, conflict.onto, message)
         if conflict.answer and not await git.marked(resolution, [conflict.onto, task.commit]):
+            await git.add(site.worktree(task), resolution, run.branch_of(task))
             task.base, task.commit = conflict.onto, resolution
     run.conflict = None
     site.record("merge_restarted", task)

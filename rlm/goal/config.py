@@ -9,7 +9,7 @@ from typing import Any
 from rlm.config import option
 from rlm_kernel.ceilings import Ceilings
 
-TOKENS_WITHOUT_PRICES = 5_000_000
+_TOKENS_WITHOUT_PRICES = 5_000_000
 CAPS = ("max_cost", "max_tokens", "max_time")
 
 
@@ -70,8 +70,9 @@ class GoalConfig:
     generated: dict[str, str] = field(default_factory=dict, metadata={"trust": True})
     limits: RoleLimits = field(default_factory=RoleLimits)
 
-    def without_prices(self) -> "GoalConfig":
-        return dataclasses.replace(self, max_tokens=self.max_tokens or TOKENS_WITHOUT_PRICES)
+    def given_prices(self, *, unpriced: bool) -> "GoalConfig":
+        most = self.max_tokens or (_TOKENS_WITHOUT_PRICES if unpriced else None)
+        return dataclasses.replace(self, max_tokens=most)
 
 
 def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

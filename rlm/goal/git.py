@@ -7,7 +7,7 @@ and of the programs that config names, only those that were there when the run w
 import os
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -29,7 +29,7 @@ _SETTINGS = {
 _PROGRAMS = (
     r"^(filter\..+|hook\..+|merge\..+\.driver|branch\..+\.mergeoptions|remote\..+\.promisor)$"
 )
-_RUN_PROGRAMS = ("status", "reset", "checkout", "update-index", "write-tree", "cherry-pick", "merge")
+_TOUCH_FILES = {"status", "reset", "checkout", "update-index", "write-tree", "cherry-pick", "merge"}
 _PLAIN_MERGE = "git merge-file %A %O %B"
 # Set by a hook or an alias that called us, they would aim every command at the user's checkout.
 _REDIRECTS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
@@ -64,7 +64,7 @@ class Git:
         if self._trusted is not None:
             if not any(key.endswith(".promisor") for key in self._trusted):
                 environment["GIT_ALLOW_PROTOCOL"] = "none"  # Only a partial clone fetches.
-            if command in _RUN_PROGRAMS:
+            if command in _TOUCH_FILES:
                 planted = await self._programs(at)
                 settings |= {key: _PLAIN_MERGE * key.endswith(".driver") for key in planted}
                 settings |= self._trusted
@@ -79,7 +79,7 @@ class Git:
         self, *arguments: str | Path, at: Path | None = None, input: bytes = b"", ok: int = 0
     ) -> bytes:
         # In a session of its own, git finishes even if we are killed, and leaves no lock.
-        run = partial(
+        run: Callable[[], subprocess.CompletedProcess[bytes]] = partial(
             subprocess.run,
             ["git", "-C", at or self._top, *arguments],
             input=input,
@@ -274,7 +274,7 @@ class Git:
 
     async def _identify(self) -> None:
         if self._identity is None:
-            identity = {}
+            identity: dict[str, str] = {}
             for key, fallback in (("name", "rlm"), ("email", "rlm@localhost")):
                 if not await self._text("config", f"user.{key}", ok=1):
                     names = (f"GIT_{who}_{key.upper()}" for who in ("AUTHOR", "COMMITTER"))

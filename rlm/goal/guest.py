@@ -22,11 +22,9 @@ class Goal:
         `checks` are shell commands that must pass. `overrides` are those of goal.config(), such as
         max_cost=2 or worker_model="provider/name". An active goal is halted and replaced.
         """
-        run = Run(**self._call("set", condition, checks, overrides))
-        if wait:
-            ended = self.wait(run.id)
-            return Run(**{name: ended[name] for name in vars(run)})
-        return run
+        many = checks if isinstance(checks, str) else list(checks or ())
+        run = Status.from_data(self._call("set", condition, many, overrides)).run
+        return self.wait(run.id).run if wait else run
 
     def status(self, run_id: str | None = None) -> Status:
         """How a run stands: .state, .reason, .tasks, .cost and more. The latest, unless named."""
@@ -42,17 +40,17 @@ class Goal:
 
     def resume(self, run_id: str | None = None, **overrides: Any) -> Run:
         """Restart a run from its latest checkpoint."""
-        return Run(**self._call("resume", run_id, overrides))
+        return Status.from_data(self._call("resume", run_id, overrides)).run
 
     def continue_(
         self, run_id: str | None = None, note: str | None = None, **overrides: Any
     ) -> Run:
         """Go on after a person has stepped in: adopt their commits, and give agents the `note`."""
-        return Run(**self._call("continue", run_id, note, overrides))
+        return Status.from_data(self._call("continue", run_id, note, overrides)).run
 
     def runs(self, limit: int = 20) -> list[Run]:
         """This project's runs, the latest first."""
-        return [Run(**run) for run in self._call("runs", limit)]
+        return [Status.from_data(data).run for data in self._call("runs", limit)]
 
     def report(self, run_id: str | None = None) -> str:
         """A run's report, in Markdown."""

@@ -1,5 +1,6 @@
 """Reads what follows `/goal` or `rlm goal`: a subcommand or a condition, with flags among it."""
 
+import difflib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -32,6 +33,16 @@ class Phrase:
     """The condition, or the note."""
     run_id: str | None
     flags: dict[str, Any]
+
+    @property
+    def doubts(self) -> list[str]:
+        """A misspelt flag is text like any other, which its writer should hear of."""
+        return [
+            f"{name} was kept as text. Did you mean {meant}?"
+            for name in re.findall(r"(?<!\S)--[\w-]+", self.text)
+            for meant in difflib.get_close_matches(name, FLAGS, 1, 0.85)
+            if meant != name
+        ]
 
 
 class _Word(NamedTuple):

@@ -13,7 +13,7 @@ _DERIVE = (
 )
 _REPLANS = {
     "targeted": "Plan at most {} new tasks that close these gaps, and no others.",
-    "full": "Patching has failed. Plan the whole goal afresh from these files, in at most {} tasks.",
+    "full": "Patching has failed. Plan the whole goal afresh from here, in at most {} tasks.",
 }
 
 

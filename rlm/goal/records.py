@@ -1,10 +1,20 @@
 """What `goal` returns. Variables hold these, so their names are part of the stored format."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from rlm_kernel.toolbox.records import Record
 from rlm_namespace.tables import html_table
+
+RUNS = "goal-runs"
+"""The folder that holds one for each run."""
+_STAGES = {
+    "plan": "planning",
+    "replan": "planning again",
+    "sweep": "tidying",
+    "review": "in review",
+    "deliver": "delivering",
+}
 
 
 @dataclass(frozen=True)
@@ -25,7 +35,7 @@ class TaskStatus(Record):
     state: str
     wave: int
     reason: str
-    """Why it is blocked or skipped."""
+    """What it must mend, or why it is blocked or skipped."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,13 +55,17 @@ class Status(Run):
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Status":
         tasks = tuple(TaskStatus(**task) for task in data["tasks"])
-        lists = {"tasks": tasks, "checks": tuple(data["checks"]), "gaps": tuple(data["gaps"])}
-        return cls(**data | lists)
+        lists: dict[str, Any] = {name: tuple(data[name]) for name in ("checks", "gaps")}
+        return cls(**data | lists | {"tasks": tasks})
+
+    @property
+    def run(self) -> Run:
+        return Run(*(self[field.name] for field in fields(Run)))
 
     @property
     def progress(self) -> str:
         merged = sum(task.state == "merged" for task in self.tasks)
-        stage = f"wave {self.wave}/{self.waves}" if self.phase in ("work", "merge") else self.phase
+        stage = _STAGES.get(self.phase, f"wave {self.wave}/{self.waves}")
         words = stage if self.state == "running" else self.state
         return f"{words}, {merged}/{len(self.tasks)} tasks" if self.tasks else words
 

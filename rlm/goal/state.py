@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rlm.goal.config import GoalConfig
+from rlm.goal.records import Status, TaskStatus
 from rlm.goal.replies import TaskSpec
 from rlm_subagents.usage import Usage
 
@@ -153,3 +154,22 @@ class Checkpoint:
 
     def in_state(self, *states: TaskState) -> list[Task]:
         return [task for task in self.tasks.values() if task.state in states]
+
+    def status(self, meter: Meter) -> Status:
+        tasks = tuple(
+            TaskStatus(t.id, t.spec.title, t.state, t.wave, "\n".join(t.findings))
+            for t in self.tasks.values()
+        )
+        return Status(
+            *(self.id, self.condition, self.state, self.reason, self.branch, self.started),
+            phase=self.phase,
+            wave=self.wave,
+            waves=max((task.wave for task in tasks), default=0),
+            tasks=tasks,
+            checks=tuple(self.checks),
+            gaps=tuple(self.gaps),
+            seconds=meter.seconds,
+            cost=meter.total.cost,
+            tokens=meter.total.total_tokens,
+            session=self.session,
+        )

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
+from rlm.goal.records import RUNS
 from rlm.goal.state import Checkpoint, Meter
 from rlm.session.root import StateRoot
 from rlm_namespace.database import Database
@@ -17,7 +18,6 @@ from rlm_namespace.errors import UntrustedError, UsageError
 from rlm_namespace.signing import Signer
 from rlm_subagents import frames
 
-RUNS = "goal-runs"
 Event = dict[str, Any]
 _FORMAT = 1
 _SILENCE_SECONDS = 30
@@ -53,6 +53,10 @@ class Lease(NamedTuple):
     @property
     def local(self) -> bool:
         return self.machine == socket.gethostname()
+
+    @property
+    def killable(self) -> bool:
+        return self.detached and self.local
 
     @property
     def held(self) -> bool:
@@ -108,7 +112,9 @@ class Store:
             last = self._database.value("SELECT max(seq) FROM goal_events WHERE run = ?", run.id)
             event = {"seq": (last or 0) + 1, "time": now, "type": type, "task": task, "data": data}
             query("INSERT OR REPLACE INTO goal_runs VALUES (?, ?, ?, ?, ?)", *row)
-            query("INSERT INTO goal_events VALUES (?, ?, ?)", run.id, event["seq"], json.dumps(event))
+            query(
+                "INSERT INTO goal_events VALUES (?, ?, ?)", run.id, event["seq"], json.dumps(event)
+            )
         self._export(run)
         return event
 
@@ -145,7 +151,9 @@ class Store:
             logged = log.read()
             if (whole := logged.rfind(b"\n") + 1) < len(logged):
                 log.truncate(whole)
-            log.writelines(f"{line}\n".encode() for line in self._lines(run.id, logged.count(b"\n")))
+            log.writelines(
+                f"{line}\n".encode() for line in self._lines(run.id, logged.count(b"\n"))
+            )
 
     # The lease
 

@@ -9,9 +9,9 @@ from rlm.goal.git import GitError
 from rlm.goal.ports import AgentFailed
 from rlm.goal.replies import Review, Work
 from rlm.goal.site import SetupFailed, Site
-from rlm.goal.state import Debt, Task
+from rlm.goal.state import Debt, Task, TaskState
 
-_UNDER_WAY = ("working", "reviewing", "reworking")
+_UNDER_WAY: tuple[TaskState, ...] = ("working", "reviewing", "reworking")
 
 
 async def work(site: Site) -> None:

@@ -1,5 +1,121 @@
+"""`rlm goal`."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
 import typer
+from typer.core import TyperCommand
+
+from rlm.hosts.cli import display
+from rlm.hosts.cli.options import Exit, state_root
+from rlm_namespace.errors import RLMError, UsageError
+
+if TYPE_CHECKING:
+    from rlm.api.systems.goal_control import Goals
+    from rlm.goal.phrase import Phrase
+
+_SETTINGS = {"--base-url": "base_url", "--pass-env": "pass_env"}
+_EXITS = {"achieved": Exit.DONE, "unmet": Exit.FAILED, "budget_limited": Exit.OUT_OF_BUDGET}
+_POLL_SECONDS = 0.1
+
+
+class _Verbatim(TyperCommand):
+    """Its words may look like flags, so they are all left to `phrase`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        asks_for_help = args[:1] in (["-h"], ["--help"]) or args[1:] in (["-h"], ["--help"])
+        return super().parse_args(ctx, ["--help"] if asks_for_help else ["--", *args])
 
 
 def register(app: typer.Typer) -> None:
-    pass
+    app.command("goal", cls=_Verbatim)(goal)
+
+
+def goal(words: Annotated[list[str] | None, typer.Argument(hidden=True)] = None) -> None:
+    """Have agents work unattended, in git worktrees, until a condition holds.
+
+    \b
+    rlm goal CONDITION             start, and wait for the ending
+    rlm goal                       show the latest run
+    rlm goal clear                 stop it
+    rlm goal resume [RUN]          restart from the checkpoint, or wait again
+    rlm goal continue [RUN] [NOTE] go on after you have stepped in
+    rlm goal runs [RUN]            list runs, or print one's report
+
+    \b
+    Flags may stand anywhere before `--`:
+    --check COMMAND                must pass at the end; repeatable
+    --max-cost, --max-tokens, --max-time, --max-parallel, --setup,
+                                   and any other key of [goal]
+    --model, --ROLE-model, --base-url, --pass-env, --trust, --json
+
+    It exits 0 for achieved, 1 for unmet, 3 for halted and 4 for budget_limited.
+    """
+    import anyio
+
+    from rlm.api.options import Options
+    from rlm.api.systems.goal_control import Goals
+    from rlm.goal.phrase import parse_arguments
+    from rlm.settings import load_settings
+
+    phrase = parse_arguments(words or [], _SETTINGS, ("--trust", "--json"))
+    root, flags = state_root(), phrase.flags
+    trust, json = flags.pop("trust", False), flags.pop("json", False)
+    given = {name: flags.pop(name, None) for name in _SETTINGS.values()}
+    given["model"] = flags.get("model")
+
+    def options() -> Options:
+        return Options(Path.cwd(), load_settings(root.path, given, trust=trust), (), trust)
+
+    with contextlib.closing(Goals(root, options)) as goals:
+        raise typer.Exit(anyio.run(_obey, goals, phrase, json))
+
+
+async def _obey(goals: "Goals", phrase: "Phrase", json: bool) -> Exit:
+    from rlm.hosts import goal_views
+    from rlm.hosts.commands.goal import STARTS, look, shown, start
+
+    if phrase.verb not in STARTS:
+        found = await look(goals, phrase)
+        if json:
+            display.print_json(found if phrase.verb == "runs" else next(iter(found), None))
+        else:
+            print(await shown(goals, phrase, found, display.width()))
+        return Exit.DONE
+    try:
+        id = (await start(goals, phrase)).id
+    except RLMError as error:  # Exit code 1 would say `unmet`.
+        raise UsageError(str(error)) from None
+    for remark in (*phrase.doubts, f"goal {id}; it goes on if you leave"):
+        display.say(f"[{remark}]")
+    await _follow(goals, id, json)
+    status = await goals.status(id)
+    if json:
+        display.print_json({"type": "status", **dataclasses.asdict(status)})
+    else:
+        print(goal_views.status(status, await goals.advice(id), display.width()))
+    return _EXITS.get(status.state, Exit.HALTED)
+
+
+async def _follow(goals: "Goals", id: str, json: bool) -> None:
+    import anyio
+
+    from rlm.hosts import goal_views
+
+    starts = (e["seq"] for e in await goals.events(id) if e["type"] in ("admitted", "resumed"))
+    seen, active = max(starts) - 1, True
+    try:
+        while active:
+            await anyio.sleep(_POLL_SECONDS)
+            active = goals.is_active(id)
+            for event in await goals.events(id, seen):
+                seen = event["seq"]
+                if json:
+                    display.print_json(event)
+                elif line := goal_views.event(event):
+                    display.say(line)
+    except anyio.get_cancelled_exc_class():
+        display.say("[it goes on: `rlm goal resume` waits again, and `rlm goal clear` stops it]")
+        raise

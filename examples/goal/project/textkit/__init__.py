@@ -1,0 +1,3 @@
+"""Measures English prose."""
+
+from textkit.lexer import words as words

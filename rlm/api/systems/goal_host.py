@@ -1,0 +1,129 @@
+"""Gives a run's engine a root session and a budget. As a script, it is the detached process."""
+
+import contextlib
+import dataclasses
+import os
+import signal
+import sys
+import time
+import traceback
+from functools import partial
+from pathlib import Path
+
+import anyio
+
+from rlm.api.options import Options
+from rlm.api.systems.goal_agents import Children, RunClients, environments
+from rlm.api.systems.goal_control import open_store
+from rlm.api.tree import grow
+from rlm.goal.config import ROLES
+from rlm.goal.engine import Engine, conclude
+from rlm.goal.git import Git
+from rlm.goal.ports import Ports
+from rlm.goal.shell import run_command
+from rlm.goal.state import Checkpoint, Meter
+from rlm.goal.store import Store
+from rlm.session.root import StateRoot
+from rlm.session.threads import offload
+from rlm.session.writer import Writer
+from rlm.settings import Settings, load_settings
+from rlm_namespace.errors import RLMError, describe
+
+_BEAT_SECONDS = 0.25
+
+
+async def serve(root: StateRoot, id: str, caller: Options) -> None:
+    """Take a run whose lease this process holds to an ending."""
+    with contextlib.closing(open_store(root)) as store:
+        try:
+            await _serve(root, store, *store.load(id, signed=True), caller)
+        except Exception as error:
+            while isinstance(error, ExceptionGroup):
+                error = error.exceptions[0]
+            with contextlib.suppress(RLMError):  # It then reads as having died.
+                if not isinstance(error, RLMError):
+                    store.write(id, "crash.log", traceback.format_exc())
+                run, meter = store.load(id, signed=True)
+                if run.state == "running":
+                    conclude(store, run, meter, "halted", describe(error))
+        finally:
+            with contextlib.suppress(RLMError):
+                store.release_lease(id)
+
+
+async def _serve(
+    root: StateRoot, store: Store, run: Checkpoint, meter: Meter, caller: Options
+) -> None:
+    top = Path(run.origin.top)
+    options = dataclasses.replace(
+        caller,
+        cwd=top / run.origin.prefix,
+        settings=load_settings(root.path, run.settings, trust=caller.trust),
+        environments=environments(run, root),
+    )
+    clients = RunClients(options.lender)
+    models = {options.choose(run.config.models.of(role)) for role in ROLES}
+    run.unpriced = None in [(await clients.get(model)).price(1, 1) for model in models]
+    run.config = run.config.given_prices(unpriced=run.unpriced)
+    if run.config.max_tokens:
+        clients.unknown_price = 0.0
+    settings = dataclasses.replace(
+        options.settings,
+        max_cost=run.config.max_cost,
+        max_tokens=run.config.max_tokens,
+        max_time=None,  # `_watch` keeps the time, which runs on across resumes.
+        concurrency=max(options.settings.concurrency, run.config.max_parallel),
+        cluster=None,
+    )
+    options = dataclasses.replace(options, settings=settings)
+    session = await offload(partial(Writer, root, run.session, create=True, trust=options.trust))
+    async with grow(session, options, clients) as tree, anyio.create_task_group() as tasks:
+        launcher = Children(tree, run, clients, partial(store.write, run.id))
+        git, shell = Git(top, run.origin.programs), partial(run_command, settings)
+        engine = Engine(run, meter, Ports(launcher, git, shell, time.monotonic, store))
+        engine.site.record("engine_started", pid=os.getpid())
+        if run.unpriced:
+            engine.site.record("unpriced", max_tokens=run.config.max_tokens)
+        tasks.start_soon(_watch, engine, store)
+        try:
+            await engine.run()
+        finally:
+            tasks.cancel_scope.cancel()
+            with anyio.CancelScope(shield=True):
+                await tree.close()
+
+
+async def _watch(engine: Engine, store: Store) -> None:
+    run = engine.site.run
+    while True:
+        meter, lease = engine.site.meter, store.lease()
+        store.beat(run.id, meter)
+        if not lease or lease.run != run.id or lease.stop:
+            engine.stop("halted", lease.stop if lease and lease.stop else "it lost its lease")
+        if meter.seconds >= run.config.max_time:
+            engine.stop(
+                "budget_limited", f"max_time is {run.config.max_time:g} s, which has passed"
+            )
+        await anyio.sleep(_BEAT_SECONDS)
+
+
+async def _stop_on_signal(store: Store, id: str) -> None:
+    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        async for number in signals:
+            store.ask_to_stop(id, f"its engine was sent {number.name}")
+
+
+async def _main(root: StateRoot, id: str, trust: bool) -> None:
+    sys.stdin.read()
+    with contextlib.closing(open_store(root)) as store:
+        if not (lease := store.lease()) or lease.pid != os.getpid():
+            return  # Whoever started us died before handing it over.
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(_stop_on_signal, store, id)
+            await serve(root, id, Options(Path.cwd(), Settings(), (), trust))
+            tasks.cancel_scope.cancel()
+
+
+if __name__ == "__main__":
+    anyio.run(_main, StateRoot(Path(sys.argv[1])), sys.argv[2], "--trust" in sys.argv[3:])
+    os._exit(0)  # `clear` waits for this process, and unloading the SDKs takes long.
