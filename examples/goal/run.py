@@ -18,7 +18,7 @@ from pathlib import Path
 
 from model import ScriptedModel
 
-GOAL = "`python3 -m textkit FILE` prints the file's reading ease and its longest sentence"
+GOAL = "`python3 -m textkit FILE` prints its reading ease and its longest sentence"
 GIT = ("git", "-c", "user.name=example", "-c", "user.email=example@localhost")
 
 

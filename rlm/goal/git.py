@@ -7,7 +7,7 @@ and of the programs that config names, only those that were there when the run w
 import os
 import shutil
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -78,15 +78,15 @@ class Git:
     async def _bytes(
         self, *arguments: str | Path, at: Path | None = None, input: bytes = b"", ok: int = 0
     ) -> bytes:
-        # In a session of its own, git finishes even if we are killed, and leaves no lock.
-        run: Callable[[], subprocess.CompletedProcess[bytes]] = partial(
-            subprocess.run,
-            ["git", "-C", at or self._top, *arguments],
-            input=input,
-            capture_output=True,
-            env=await self._environment(arguments[0], at),
-            start_new_session=True,
-        )
+        command: list[str | Path] = ["git", "-C", at or self._top, *arguments]
+        env = await self._environment(arguments[0], at)
+
+        def run() -> subprocess.CompletedProcess[bytes]:
+            # In a session of its own, git finishes even if we are killed, and leaves no lock.
+            return subprocess.run(
+                command, input=input, capture_output=True, env=env, start_new_session=True
+            )
+
         try:
             done = await offload(run)
         except FileNotFoundError:

@@ -56,7 +56,8 @@ class Status(Run):
     def from_data(cls, data: dict[str, Any]) -> "Status":
         tasks = tuple(TaskStatus(**task) for task in data["tasks"])
         lists: dict[str, Any] = {name: tuple(data[name]) for name in ("checks", "gaps")}
-        return cls(**data | lists | {"tasks": tasks})
+        lists["tasks"] = tasks
+        return cls(**data | lists)
 
     @property
     def run(self) -> Run:

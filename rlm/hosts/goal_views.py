@@ -26,8 +26,7 @@ _LINES = {
     "merged": "merged by {by}",
     "swept": "tidied up: {resolved}",
     "sweep_discarded": "discarded the tidying: {reason}",
-    "checked": "failing checks: {failed}",
-    "reviewed": "gaps: {gaps}",
+    "reviewed": "reviewed the goal; gaps: {gaps}",
     "adopted": "adopted the work on {branch}",
 }
 
@@ -41,7 +40,7 @@ def event(one: Mapping[str, Any]) -> str:
         for name, value in one["data"].items()
     }
     line = _LINES.get(one["type"], "").format(**data)
-    return text.one_line(f"  {one['task']} {line}" if one["task"] and line else line, 200)
+    return text.one_line(f"{one['task']} {line}" if one["task"] and line else line, 200)
 
 
 def status(found: Status, advice: str, width: int | None) -> str:
