@@ -54,7 +54,7 @@ class Engine:
         site, ending = self.site, await self._until_the_end()
         disposable = [*site.scratch.glob("*"), *([] if site.run.conflict else [site.merging])]
         for path in disposable:
-            with contextlib.suppress(RLMError):
+            with contextlib.suppress(RLMError, OSError):
                 await site.git.remove(path)
         conclude(site.ports.journal, site.run, site.meter, ending.state, ending.reason)
 

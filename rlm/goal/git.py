@@ -5,10 +5,10 @@ and of the programs that config names, only those that were there when the run w
 """
 
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 
 import anyio
@@ -29,7 +29,9 @@ _SETTINGS = {
 _PROGRAMS = (
     r"^(filter\..+|hook\..+|merge\..+\.driver|branch\..+\.mergeoptions|remote\..+\.promisor)$"
 )
-_TOUCH_FILES = {"status", "reset", "checkout", "update-index", "write-tree", "cherry-pick", "merge"}
+_READ_FILES = ("status", "diff-files", "update-index", "write-tree")
+_WRITE_FILES = ("reset", "checkout", "cherry-pick", "merge")
+_OLDEST = (2, 31)  # Before it, settings in the environment were ignored.
 _PLAIN_MERGE = "git merge-file %A %O %B"
 # Set by a hook or an alias that called us, they would aim every command at the user's checkout.
 _REDIRECTS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
@@ -64,7 +66,7 @@ class Git:
         if self._trusted is not None:
             if not any(key.endswith(".promisor") for key in self._trusted):
                 environment["GIT_ALLOW_PROTOCOL"] = "none"  # Only a partial clone fetches.
-            if command in _TOUCH_FILES:
+            if command in _READ_FILES + _WRITE_FILES:
                 planted = await self._programs(at)
                 settings |= {key: _PLAIN_MERGE * key.endswith(".driver") for key in planted}
                 settings |= self._trusted
@@ -109,6 +111,9 @@ class Git:
 
     async def origin(self) -> Origin:
         """Refuses a checkout from which no run can start."""
+        version = await self._text("version")
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
+            raise UsageError(f"a goal needs git 2.31 or later, and this is {version}")
         try:
             top = await self._text("rev-parse", "--show-toplevel")
         except GitError as error:
@@ -197,16 +202,19 @@ class Git:
     # The run's worktrees
 
     async def add(self, path: Path, commit: str, branch: str = "") -> None:
-        await self.remove(path)
+        """A fresh worktree, in place of any that is there."""
+        await offload(_delete, path)
         async with self._worktrees:
-            on = ("-B", branch) if branch else ("--detach",)
-            await self._bytes("worktree", "add", "--force", "--no-checkout", *on, path, commit)
+            flags = "--force", "--force", "--no-checkout", "--detach"
+            await self._bytes("worktree", "add", *flags, path, commit)
+        if branch:
+            await self.settle(path, branch, commit)
         await self._bytes("reset", "--hard", at=path)  # There, other config may be included.
 
     async def remove(self, path: Path) -> None:
         """`worktree prune` would also forget worktrees that are not ours."""
         if path.exists():
-            await offload(partial(shutil.rmtree, path, ignore_errors=True))
+            await offload(_delete, path)
             async with self._worktrees:
                 await self._bytes("worktree", "remove", "--force", "--force", path, ok=128)
 
@@ -230,16 +238,23 @@ class Git:
         if new and (record := await self._private(path)).exists():
             new -= set(record.read_bytes().split(b"\0"))
         # `git add` would run git in each submodule, under that one's config.
-        tracked = await self._bytes("ls-files", "-z", at=path)
-        names = tracked + b"".join(name + b"\0" for name in new if not name.endswith(b"/"))
-        flags = "--add", "--remove", "--replace", "--ignore-skip-worktree-entries", "-z", "--stdin"
-        await self._bytes("update-index", *flags, at=path, input=names)
+        flags = "-z", "--name-status", "--no-renames", "--ignore-submodules=dirty"
+        fields = (await self._bytes("diff-files", *flags, at=path)).split(b"\0")[:-1]
+        changes = list(zip(fields[::2], fields[1::2], strict=True))
+        gone = {name for kind, name in changes if kind == b"D"}
+        await self._update_index(path, gone, "--force-remove")
+        kept = {name for _, name in changes} - gone | {n for n in new if not n.endswith(b"/")}
+        await self._update_index(path, kept, "--add", "--remove", "--replace")
         tree = await self._text("write-tree", at=path)
         if tree == await self._text("rev-parse", f"{parent}^{{tree}}"):
             return parent
         await self._identify()
         words = message.replace("\0", "").encode(errors="replace")
         return await self._text("commit-tree", "--no-gpg-sign", "-p", parent, tree, input=words)
+
+    async def _update_index(self, path: Path, names: set[bytes], *flags: str) -> None:
+        if listing := b"".join(name + b"\0" for name in names):
+            await self._bytes("update-index", *flags, "-z", "--stdin", at=path, input=listing)
 
     async def settle(self, path: Path, branch: str, commit: str) -> None:
         """Put a worktree on `branch` at its snapshot, wherever an agent had taken it."""
@@ -280,3 +295,11 @@ class Git:
                     names = (f"GIT_{who}_{key.upper()}" for who in ("AUTHOR", "COMMITTER"))
                     identity |= {name: os.environ.get(name) or fallback for name in names}
             self._identity = identity
+
+
+def _delete(path: Path) -> None:
+    """Tests and build tools leave read-only folders behind, which `rmtree` cannot empty."""
+    shutil.rmtree(path, ignore_errors=True)
+    if path.exists():
+        subprocess.run(["chmod", "-R", "u+rwX", path], capture_output=True)
+        shutil.rmtree(path)

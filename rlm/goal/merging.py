@@ -131,15 +131,19 @@ class _Ladder:
         self._problems = decisions.failures(results)
         return not self._problems and await self._land(tier, await self._snapshot())
 
+    async def _faults(self, candidate: str) -> list[str]:
+        site, run, task = self._site, self._run, self._task
+        earlier = [other for other in run.in_state("merged") if other.wave == task.wave]
+        if candidate == task.commit and not earlier:
+            return []  # These commands passed on this very commit, or it was not approved.
+        if marked := await self._git.marked(candidate, [run.head, task.commit]):
+            return [f"Conflict markers remain in {', '.join(marked)}"]
+        commands = [command for one in (*earlier, task) for command in one.spec.commands]
+        return decisions.failures(await site.test(commands, candidate, site.scratch / "gate"))
+
     async def _land(self, tier: str, candidate: str) -> bool:
         site, run, task = self._site, self._run, self._task
-        if marked := await self._git.marked(candidate, [run.head, task.commit]):
-            self._problems = [f"Conflict markers remain in {', '.join(marked)}"]
-            return False
-        wave = [*(other for other in run.in_state("merged") if other.wave == task.wave), task]
-        commands = [command for one in wave for command in one.spec.commands]
-        results = await site.test(commands, candidate, site.scratch / "gate")
-        self._problems = decisions.failures(results)
+        self._problems = await self._faults(candidate)
         if self._problems:
             return False
         run.head, run.conflict, task.merged_by, task.merged_as = candidate, None, tier, candidate

@@ -1,6 +1,7 @@
 """A run's checkpoint: all that an engine needs in order to take it up."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from rlm.goal.config import GoalConfig
@@ -84,6 +85,10 @@ class Origin:
     commit: str
     programs: dict[str, str]
     """The filters and merge drivers that its config named."""
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.top, self.prefix)
 
 
 @dataclass

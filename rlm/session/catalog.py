@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import time
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ from rlm.session.reader import Reader
 from rlm.session.root import StateRoot
 from rlm_namespace.errors import RLMError, UsageError
 from rlm_subagents.frames import FRAME
+
+_GOAL = re.compile(r"goal-\d{8}-\d{6}-[0-9a-f]{4}")
 
 
 class Summary(NamedTuple):
@@ -45,8 +48,9 @@ def _summary(root: StateRoot, name: str) -> Summary:
         return Summary(name, str(error))
 
 
-def last_used(root: StateRoot) -> str:
-    if not (found := summaries(root)):
+def last_used(root: StateRoot, *, to_look: bool = False) -> str:
+    """The root of a goal's run can be looked at, but it is nobody's conversation."""
+    if not (found := [s for s in summaries(root) if to_look or not _GOAL.fullmatch(s.name)]):
         raise UsageError(f"there are no sessions in {root.path} yet")
     return found[0].name
 

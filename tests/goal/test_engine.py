@@ -112,11 +112,14 @@ def test_a_worker_may_commit_switch_delete_or_wreck_its_worktree(bench, repo):
         git("switch", "-qc", "elsewhere", at=call.cwd)
         commit(call.cwd, {"a.txt": "done"})
         (call.cwd / "shared.txt").unlink()
+        (call.cwd / "old").rename(call.cwd / "new")
+        (call.cwd / "old").symlink_to("new")
         return call.writes({"shared.txt/ü *.txt": "", "__pycache__/x.pyc": ""})
 
+    commit(repo, {"old/f": ""})
     bench.roles["worker"] = worker
     assert bench.start(task("a")).state == "achieved"
-    assert git("ls-files", "-z").split("\0")[:-1] == ["a.txt", "shared.txt/ü *.txt"]
+    assert git("ls-files", "-z").split("\0")[:-1] == ["a.txt", "new/f", "old", "shared.txt/ü *.txt"]
 
 
 def test_an_outage_halts_the_run_without_using_an_attempt(bench):

@@ -13,7 +13,7 @@ from rlm.goal.guest import Goal
 from rlm.goal.records import RUNS, Status
 from rlm.session.calls import Function
 from rlm_kernel.mounts import Mount, waits
-from rlm_namespace.errors import RLMError
+from rlm_namespace.errors import RLMError, UsageError
 
 if TYPE_CHECKING:
     from rlm.api.assembly import Live
@@ -39,6 +39,8 @@ class GoalSystem(System):
         from rlm.api.systems.goal_control import Goals
 
         live = self.live
+        if live.store.database.shared_disk:
+            raise UsageError("a child on a cluster cannot use goals; its root session can")
         return Goals(live.store.root, lambda: live.options, live.store.name, self._host)
 
     def _host(self, id: str) -> None:

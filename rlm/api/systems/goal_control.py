@@ -193,6 +193,8 @@ class Goals:
         run, meter = self._store.load(id, signed=not options.trust)
         if run.state == "achieved":
             raise UsageError(f"run {id} is achieved, so there is nothing to go on with")
+        if not run.origin.folder.is_dir():
+            raise UsageError(f"run {id} was set in {run.origin.folder}, which is gone")
         if checks := _commands(given.pop("checks", ())):
             if run.checks and checks != run.checks:
                 raise UsageError(f"the checks of run {id} are frozen; set a new goal")
@@ -222,21 +224,23 @@ class Goals:
             store.take_lease(run.id)
             store.save(run, meter, event, None, data)
         try:
-            self._host(run.id) if self._host and run.borrowed else self._detach(run.id, options)
+            self._host(run.id) if self._host and run.borrowed else self._detach(run, options)
         except BaseException:
             store.release_lease(run.id)
             raise
         return run.status(meter)
 
-    def _detach(self, id: str, options: Options) -> None:
+    def _detach(self, run: Checkpoint, options: Options) -> None:
         module = f"{__package__}.goal_host"
-        arguments = [self._root.path, id, *["--trust"] * options.trust]
-        with self._root.explaining(), (self._store.folder(id) / "engine.log").open("ab") as log:
+        arguments = [self._root.path, run.id, *["--trust"] * options.trust]
+        with self._root.explaining(), (self._store.folder(run.id) / "engine.log").open("ab") as log:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, *map(str, arguments)],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
+                cwd=run.origin.folder,
+                env=os.environ | {"RLM_CONFIG_DIR": str(config_dir().absolute())},
                 start_new_session=True,
             )
         assert process.stdin

@@ -54,10 +54,9 @@ async def serve(root: StateRoot, id: str, caller: Options) -> None:
 async def _serve(
     root: StateRoot, store: Store, run: Checkpoint, meter: Meter, caller: Options
 ) -> None:
-    top = Path(run.origin.top)
     options = dataclasses.replace(
         caller,
-        cwd=top / run.origin.prefix,
+        cwd=run.origin.folder,
         settings=load_settings(root.path, run.settings, trust=caller.trust),
         environments=environments(run, root),
     )
@@ -79,7 +78,7 @@ async def _serve(
     session = await offload(partial(Writer, root, run.session, create=True, trust=options.trust))
     async with grow(session, options, clients) as tree, anyio.create_task_group() as tasks:
         launcher = Children(tree, run, clients, partial(store.write, run.id))
-        git, shell = Git(top, run.origin.programs), partial(run_command, settings)
+        git, shell = Git(Path(run.origin.top), run.origin.programs), partial(run_command, settings)
         engine = Engine(run, meter, Ports(launcher, git, shell, time.monotonic, store))
         engine.site.record("engine_started", pid=os.getpid())
         if run.unpriced:

@@ -57,17 +57,22 @@ def goal(words: Annotated[list[str] | None, typer.Argument(hidden=True)] = None)
 
     from rlm.api.options import Options
     from rlm.api.systems.goal_control import Goals
-    from rlm.goal.phrase import parse_arguments
+    from rlm.goal.phrase import RUN_ID, parse_arguments
+    from rlm.goal.records import RUNS
+    from rlm.session.root import StateRoot
     from rlm.settings import load_settings
 
     phrase = parse_arguments(words or [], _SETTINGS, ("--trust", "--json"))
-    root, flags = state_root(), phrase.flags
+    cwd, flags = Path.cwd(), phrase.flags
+    # Whoever has just resolved a conflict is standing in one of the run's worktrees.
+    above = [f.parent.parent for f in cwd.parents if f.parent.name == RUNS and RUN_ID.match(f.name)]
+    root = StateRoot(above[0]) if above and phrase.verb != "set" else state_root()
     trust, json = flags.pop("trust", False), flags.pop("json", False)
     given = {name: flags.pop(name, None) for name in _SETTINGS.values()}
     given["model"] = flags.get("model")
 
     def options() -> Options:
-        return Options(Path.cwd(), load_settings(root.path, given, trust=trust), (), trust)
+        return Options(cwd, load_settings(root.path, given, trust=trust), (), trust)
 
     with contextlib.closing(Goals(root, options)) as goals:
         raise typer.Exit(anyio.run(_obey, goals, phrase, json))

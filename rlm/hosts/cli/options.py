@@ -77,6 +77,10 @@ def named(name: str | None, latest: bool) -> str | None:
 
 def looked_at(name: str | None) -> str:
     """Commands that only look fall back on the session that was used last."""
+    from rlm.session.catalog import last_used
+
+    if name is None:
+        return last_used(state_root(), to_look=True)
     return named(name, latest=True) or ""
 
 

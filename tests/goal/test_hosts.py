@@ -1,0 +1,235 @@
+"""Real engines, kernels and git, with a scripted model."""
+
+import ast
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import anyio
+import psutil
+import pytest
+
+from rlm.api.options import Options
+from rlm.api.systems import goal_control
+from rlm.api.systems.goal_control import Goals
+from rlm.config import config_dir
+from rlm.goal.shell import run_command
+from rlm.session.catalog import last_used
+from rlm.session.root import StateRoot
+from rlm.settings import Settings, load_settings
+from rlm_namespace.errors import RLMError
+from tests import pi
+from tests.goal.harness import ACHIEVED, APPROVE, git, plan, task, write
+from tests.model_server import cell
+from tests.support import cli, is_gone, run, wait_until
+
+PONG = "grep -x pong hello.txt"
+STUCK = """
+import os, signal, subprocess
+daemon = subprocess.Popen(["sleep", "600"], start_new_session=True)
+tools.write(os.environ["RLM_STATE_DIR"] + "/pids", f"{os.getpid()} {daemon.pid}")
+daemon.wait()
+"""
+
+
+def team(worker=None):
+    """Whatever it is asked, it claims success. Its worker first runs that cell."""
+    claims = plan(task("hello", command=PONG), checks=[PONG]) | APPROVE | ACHIEVED | {"summary": ""}
+
+    def respond(request):
+        works = worker and request.task.startswith("You are a worker") and not request.step
+        return cell(worker) if works else json.dumps(claims)
+
+    return respond
+
+
+def call(method, *arguments, trust=False, **given):
+    root = StateRoot.locate(None, Path.cwd())
+    settings = load_settings(root.path, given, trust=trust)
+    goals = Goals(root, lambda: Options(Path.cwd(), settings, (), trust))
+    try:
+        return anyio.run(getattr(goals, method), *arguments)
+    finally:
+        goals.close()
+
+
+def stuck_processes(repo):
+    """The engine, and all that it has started, once its worker is stuck."""
+    pids = wait_until(
+        lambda: (file := repo / ".rlm/pids").exists() and file.read_text().split(), 60
+    )
+    engine = next(e["data"]["pid"] for e in call("events") if e["type"] == "engine_started")
+    family = [engine, *(child.pid for child in psutil.Process(engine).children(recursive=True))]
+    assert set(map(int, pids)) < set(family)
+    (repo / ".rlm/pids").unlink()
+    return family
+
+
+def test_the_example_reaches_achieved_through_a_rework_a_conflict_and_a_kill(project):
+    example = Path(__file__).parents[2] / "examples/goal/run.py"
+    done = subprocess.run([sys.executable, example, "kept"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    steps = "t2 rework", "t2 merged by merger", "exited with 3", "wave 3: t5", "achieved, 5/5 tasks"
+    places = [done.stdout.index(step) for step in (*steps, "├─ worker t5", "reading ease: 109.0")]
+    assert places == sorted(places)
+    assert git("rev-list", "--count", "main", at="kept") == "7"
+
+
+def test_a_cell_sets_a_goal_that_outlives_its_session_and_resumes_under_a_higher_cap(
+    repo, server, open_session
+):
+    server.respond = team("""
+import os, resource
+tools.write("hello.txt", "pong\\n")
+try: goal.set("another")
+except Exception as error: print(error)
+print(os.environ["RLM_STATE_DIR"], resource.getrlimit(resource.RLIMIT_CPU)[0], llm_query("Hi")[0])
+""")
+    session = open_session(**server.options("anthropic"))
+    limits = {"worker": {"cpu_seconds": 77}}
+    run(session, f"first = goal.set('hello.txt holds pong', max_cost=1e-6, limits={limits})")
+    assert run(session, "goal.wait(timeout=0).state") == "'running'"
+    session.close()
+    assert (cli("goal", "resume").returncode, server.requests) == (4, [])
+
+    session = open_session()
+    assert "needs a higher cap" in session.execute("goal.continue_()").error.message
+    run(session, "goal.resume(first.id, max_cost=2, reviewer_model='anthropic/unpriced')")
+    status = ast.literal_eval(run(session, "dict(goal.wait()) | {'tasks': 0}"))
+    assert (status["state"], (repo / "hello.txt").read_text()) == ("achieved", "pong\n")
+    assert status["tokens"] == server.tokens and status["cost"] > 0
+    seen = next(r.last for r in server.requests if r.messages[-1][0] == "tool")
+    assert "cannot start" in seen and f"{repo}/.rlm 77 {{" in seen
+    assert [r.body["model"] for r in server.requests].count("unpriced") == 1
+    assert "| worker | 3 |" in run(session, "goal.report()")
+    assert (
+        run(session, "goal.runs()[0].id == first.id, goal.events(since=1)[0]['seq']") == "(True, 2)"
+    )
+    assert "<td" in run(session, "goal.status()._repr_html_()")
+    assert len(list(repo.glob(".rlm/goal-runs/*/agents/worker-*.md"))) == 1
+
+
+def test_a_goal_replaces_the_terminals_and_a_model_that_only_claims_success_ends_unmet(
+    repo, server, start
+):
+    server.respond = team(STUCK)
+    terminal = start(*server.flags(), columns=90)
+    terminal.enter("/goal stop the leak")
+    family = stuck_processes(repo)
+    terminal.sees("goal wave 1/1, 0/1 tasks")
+
+    server.respond = team()
+    done = cli("goal", "hello.txt", "--max-rework", 0, "holds pong", "--json", *server.flags())
+    assert all(map(is_gone, family)) and call("runs")[1].reason == "replaced by another goal"
+    status = json.loads(done.stdout.splitlines()[-1])
+    assert (done.returncode, status["state"]) == (1, "unmet")
+    assert status["condition"] == "hello.txt holds pong"
+    assert [one["state"] for one in status["tasks"]] == ["blocked"] * 3
+    assert git("status", "--porcelain") == "" and git("rev-list", "--count", "main") == "1"
+    terminal.sees("goal unmet, 0/3 tasks")
+    terminal.enter("/goal runs")
+    terminal.sees("halted  stop the leak")
+
+    worktree = repo / ".rlm/goal-runs" / status["id"] / "worktrees/hello"
+    assert "**unmet**" in cli("goal", "runs", status["id"], cwd=worktree).stdout
+    assert last_used(StateRoot(repo / ".rlm")) != status["session"]
+
+
+def test_clear_kills_an_engine_that_hangs_and_all_that_it_started(repo, server, monkeypatch):
+    server.respond = team(STUCK)
+    call("set", "it works", [], {}, **server.options())
+    family = stuck_processes(repo)
+    os.kill(family[0], signal.SIGSTOP)
+    monkeypatch.setattr(goal_control, "_GRACE_SECONDS", 0.3)
+    status = call("clear")
+    assert (status.state, status.reason, all(map(is_gone, family))) == ("halted", "cleared", True)
+    assert "cleared" in (repo / ".rlm/goal-runs" / status.id / "report.md").read_text()
+
+
+def test_under_pi_a_run_uses_pis_sign_in_and_halts_resumably_as_pi_exits(
+    repo, server, agent_folder
+):
+    server.respond = team(STUCK)
+    with pi.rpc() as rpc:
+        assert "is running" in rpc.command("/goal hello.txt holds pong --worker-model small")
+        family = stuck_processes(repo)
+    assert (call("status").state, "exited" in call("status").reason) == ("halted", True)
+    assert all(map(is_gone, family))
+
+    server.respond = team("tools.write('hello.txt', 'pong')")
+    with pi.rpc() as rpc:
+        rpc.command("/goal resume")
+        assert call("wait", None, 60).state == "achieved"
+        assert "achieved, 1/1 tasks" in rpc.command("/goal")
+    assert {r.headers["authorization"] for r in server.requests} == {"Bearer pis-own-key"}
+    assert {r.body["model"] for r in server.requests} == {"big", "small"}
+
+
+def test_a_folder_that_is_no_repository_is_refused_and_left_empty(project, server):
+    done = cli("goal", "it works", *server.flags())
+    assert (done.returncode, server.requests, list(project.iterdir())) == (2, [], [])
+    assert "needs a git repository" in done.stderr
+    assert call("runs") == [] and list(project.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("files", "arguments", "problem"),
+    [
+        ({"shared.txt": "mine"}, {}, "uncommitted changes to shared.txt"),
+        ({".rlm/config.toml": "[goal]\nmax_cots = 1"}, {}, "Did you mean max_cost"),
+        ({".rlm/config.toml": "[goal]\nsetup = 'make'"}, {}, "sets goal.setup.*--trust"),
+        ({".rlm/config.toml": "goal.generated.lock = 'make'"}, {}, "sets goal.generated.*--trust"),
+        ({}, {"max_parallel": 0}, "max_parallel cannot be 0"),
+        ({}, {"max_cost": "nan"}, "max_cost cannot be"),
+        ({}, {"limits": {"boss": {}}}, "no setting 'goal.limits.boss'"),
+        ({}, {"base_url": "http://127.0.0.1:1"}, "no setting 'goal.base_url'"),
+        ({}, {"merger_model": "nobody/x"}, "not a model name"),
+    ],
+)
+def test_a_refusal_spends_nothing_and_touches_nothing(repo, server, files, arguments, problem):
+    write(repo, files)
+    before = {path: path.stat().st_mtime_ns for path in repo.rglob("*")}
+    with pytest.raises(RLMError, match=problem):
+        call("set", "it works", ["true"], arguments, **server.options())
+    assert {path: path.stat().st_mtime_ns for path in repo.rglob("*")} == before
+    assert server.requests == []
+
+
+def test_settings_merge_field_by_field_and_name_their_sources(project):
+    user, ours = config_dir() / "config.toml", project / ".rlm/config.toml"
+    user.write_text(
+        "[goal]\nmax_cost = 1\nmodels = {planner = 'u/p', worker = 'u/w'}\n"
+        "limits.worker = {memory_mb = 1, cpu_seconds = 2}"
+    )
+    write(project, {ours: "[goal]\nmodels.worker = 'p/w'\nlimits.worker.cpu_seconds = 3"})
+    found = call("config", {"max_cost": "4", "merger_model": "k/m"}, model="s/m")
+    expected = {
+        "max_cost": (4, "argument"),
+        "max_time": (7200, "default"),
+        "models.worker": ("p/w", str(ours)),
+        "models.arbiter": ("u/p", "default"),
+        "models.merger": ("k/m", "argument"),
+        "models.reviewer": ("s/m", "default"),
+        "limits.worker.memory_mb": (1, str(user)),
+        "limits.worker.cpu_seconds": (3, str(ours)),
+    }
+    assert {name: tuple(found[name].values()) for name in expected} == expected
+
+
+def test_a_command_gets_no_key_and_leaves_no_process_when_it_times_out(project, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up")
+    command = 'sleep 600 & echo "$!$OPENAI_API_KEY"; wait'
+    check = anyio.run(run_command, Settings(), command, project, 1.5)
+    assert "check_timeout" in check.failure and is_gone(int(check.output))
+
+
+@pytest.mark.real_model
+def test_a_live_model_achieves_hello_txt(repo):
+    """Opt in with GOAL_TEST_FLAGS, such as `--model openai/NAME --base-url URL`."""
+    if not (flags := os.environ.get("GOAL_TEST_FLAGS", "").split()):
+        pytest.skip("GOAL_TEST_FLAGS names no model")
+    done = cli("goal", "hello.txt holds the line pong", "--check", PONG, "--max-time", 170, *flags)
+    assert (done.returncode, (repo / "hello.txt").read_text().strip()) == (0, "pong"), done.stdout
