@@ -79,7 +79,7 @@ class _Ladder:
         brief = prompts.merge(self._task, self._others, self._problems, [*self._generated], ruling)
         try:
             reply = await self._site.ask("merger", self._task.id, self._path, brief, Resolution)
-            failure = "" if reply.resolved else f"the merger gave up: {reply.summary}"
+            failure = "" if reply.resolved else f"The merger gave up. {reply.summary}".strip()
         except AgentFailed as error:
             failure = str(error)
         if failure:
@@ -105,7 +105,7 @@ class _Ladder:
 
     def _hand_over(self) -> NoReturn:
         task, files = self._task, self._files or self._task.paths
-        why = "; ".join(problem.partition("\n")[0] for problem in self._problems)
+        why = "; ".join(dict.fromkeys(p.partition("\n")[0].rstrip(".") for p in self._problems))
         reason = (
             f"task {task.id} cannot be merged ({why}). Resolve {', '.join(files)} in "
             f"{self._path}, and continue."

@@ -55,7 +55,7 @@ def advice(run: Checkpoint) -> str:
     if run.state == "achieved":
         return "" if run.delivered else f"Merge the work: `git merge {run.branch}`."
     if run.state == "budget_limited":
-        return f"Raise the cap: `rlm goal resume {run.id}` with --max-cost, -tokens or -time."
+        return f"Go on with `rlm goal resume {run.id}` and a higher cap, such as --max-cost."
     if run.state == "unmet":
         return f"Commit to `{run.branch}`, or give advice: `rlm goal continue {run.id} [NOTE]`."
     if run.conflict or not run.checks:

@@ -23,14 +23,14 @@ _FORMAT = 1
 _SILENCE_SECONDS = 30
 _MIGRATIONS = [
     """
-    CREATE TABLE goal_runs (
+    CREATE TABLE IF NOT EXISTS goal_runs (
         id TEXT PRIMARY KEY, touched REAL NOT NULL,
         checkpoint BLOB NOT NULL, seal BLOB NOT NULL, meter BLOB NOT NULL
     );
-    CREATE TABLE goal_events (
+    CREATE TABLE IF NOT EXISTS goal_events (
         run TEXT NOT NULL, seq INT NOT NULL, event TEXT NOT NULL, PRIMARY KEY (run, seq)
     );
-    CREATE TABLE goal_lease (
+    CREATE TABLE IF NOT EXISTS goal_lease (
         id INTEGER PRIMARY KEY CHECK (id = 1), run TEXT NOT NULL, machine TEXT, pid INT,
         since REAL, detached INT, heartbeat REAL, stop TEXT
     )

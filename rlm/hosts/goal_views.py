@@ -34,7 +34,7 @@ _LINES = {
 def event(one: Mapping[str, Any]) -> str:
     """Empty for one that is not worth a line."""
     data = {
-        name: ", ".join(item.partition("\n")[0] for item in value) or "none"
+        name: ", ".join(dict.fromkeys(item.partition("\n")[0] for item in value)) or "none"
         if isinstance(value, list)
         else value
         for name, value in one["data"].items()

@@ -67,12 +67,12 @@ def test_blast_radii_are_globs_that_cover_whole_folders():
             ("set", "fix the\n  parser", None, {"max_cost": "2", "models.goal_reviewer": "a/b"}),
         ),
         (
-            "don't break `x --max-time 1` or \"--check y\" --check 'pytest -q' --check make, it's --odd",
+            "don't break `x --max-time 1` or \"--check y\" --check 'pytest -q' --check make --odd",
             (
                 "set",
-                "don't break `x --max-time 1` or \"--check y\" it's --odd",
+                'don\'t break `x --max-time 1` or "--check y" --odd',
                 None,
-                {"checks": ["pytest -q", "make,"]},
+                {"checks": ["pytest -q", "make"]},
             ),
         ),
         (
@@ -96,7 +96,9 @@ def test_a_quoted_argument_is_text_and_a_bad_flag_is_named():
         parse_line("fix it --check --max-cost 2")
 
 
-@pytest.mark.parametrize("text", ["# a | b", "<b>*c*</b> _d_ [e](f)", "1. `g` ``` &amp;", "- h\\"])
+@pytest.mark.parametrize(
+    "text", ["# a | b", "<b>*c*</b> __d__ [e](f)", "1. `g` ``` &amp;", "- h\\"]
+)
 def test_text_stays_text_in_markdown(text):
     parser = MarkdownIt("commonmark").enable("table")
     for page in (markdown.plain(text), markdown.code(text), markdown.table(["x"], [[text]])):

@@ -126,7 +126,7 @@ class Goals:
     def _named(self, run_id: str | None) -> str:
         if not (ids := self._ids(1)):
             raise UsageError(f"no goal has been set in {self._root.path.parent}")
-        return ids[0] if run_id is None else str(getattr(run_id, "id", run_id))
+        return ids[0] if run_id is None else str(run_id)
 
     def _status(self, id: str) -> Status:
         run, meter = self._load(id)
