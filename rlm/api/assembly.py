@@ -100,6 +100,8 @@ class Live:
         emit: OnEvent,
     ) -> Stop:
         """Hold `talking`."""
+        if task and not self.store.transcript.head:
+            notes = [*notes, *await self.esr.first_prompt(task)]
         stop = await self.agent.ask(
             task, notes, model, steps or self.options.settings.max_steps, emit
         )

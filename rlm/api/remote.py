@@ -10,11 +10,14 @@ from typing import Any
 from rlm.agent.models import Clients
 from rlm.api.children import run_child, store_opener
 from rlm.api.options import Options, Seat
+from rlm.api.systems.esr.project import Project
+from rlm.api.systems.esr.service import Service
 from rlm.session.root import StateRoot
 from rlm.session.writer import Writer
+from rlm_kernel import wire
 from rlm_kernel.host.bridge import invoke
 from rlm_kernel.mounts import AnyFunction, Mount
-from rlm_namespace.errors import UsageError
+from rlm_namespace.errors import RLMError, UsageError
 from rlm_subagents.link import Ending, Job, Link, Runner
 
 
@@ -80,11 +83,21 @@ async def cluster_runner(
     await cluster.connect()
 
     async def run(job: Job, link: Link) -> Ending:
-        async def with_functions(method: str, /, *args: Any) -> Any:
+        graph = Service(Project.of(store.root, options.cwd, options.settings), job.id)
+
+        async def parent(method: str, /, *args: Any) -> Any:
             if method == "function":
                 return await invoke(args[0], own[args[0]], args[1], args[2])
+            if method == "esr":
+                try:
+                    return None, await graph(*args)
+                except RLMError as error:  # The link would drop a refusal's code.
+                    return wire.encode_error(error), None
+            if method == "restarted":  # A worker died, perhaps within a transaction.
+                await graph.drop_transactions()
             return await link(method, *args)
 
-        return await cluster(job, with_functions)
+        async with contextlib.aclosing(graph):
+            return await cluster(job, parent)
 
     return run

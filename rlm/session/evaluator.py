@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 
@@ -34,6 +35,8 @@ class Evaluator:
         self._report: reports.RestoreReport | None = None
         self.outside_changes = 0
         """Counts the changes to variables that no tool call made."""
+        self.while_cell_runs: AsyncExitStack | None = None
+        """Holds what must be let go when the running cell ends, however it ends."""
         self._blueprint = blueprint
         self._committed = anyio.Event()
         self._committed.set()
@@ -128,7 +131,9 @@ class Evaluator:
         self._on_output = on_output
         outcome = Outcome("cancelled", failures=self.failures)  # If so while it waited its turn.
         if not clock.interrupted:
-            outcome = await kernel.execute(code, capture, clock)
+            async with AsyncExitStack() as self.while_cell_runs:
+                outcome = await kernel.execute(code, capture, clock)
+                self.while_cell_runs = None
         self._on_output = None
         capture.notices += self._new_failures(outcome) + outcomes.explain(outcome, clock)
         result = outcomes.result_of(outcome, capture, time.perf_counter() - started)

@@ -116,6 +116,8 @@ def preload(settings: dict[str, Any], runtime: Runtime) -> list[str]:
         for name, member in vars(type(half)).items():
             if isinstance(member, type) and not name.startswith("_"):
                 vars(preloaded[prefix.rstrip(".")])[name] = member
+        if draw := getattr(half, "_repr_mimebundle_", None):
+            vars(preloaded[prefix.rstrip(".")])["_repr_mimebundle_"] = draw
     for path, parameters, doc in settings["host_functions"]:
         install(path, functools.partial(runtime.call, path), _signature(parameters), doc)
 

@@ -1,0 +1,96 @@
+"""The calls that use the caller's files, packs or functions, and so run in the caller's process."""
+
+import abc
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from rlm_esr import checks, interchange, nodes, packs
+from rlm_esr.records import ESRError
+
+if TYPE_CHECKING:
+    from rlm_esr.drawing import Drawing
+
+_DRAWN = 150
+
+
+class Local(abc.ABC):
+    def __init__(self) -> None:
+        self._nodes: dict[str, nodes.Node] = {}
+
+    @abc.abstractmethod
+    def _call(self, op: str, /, **arguments: Any) -> Any:
+        """Call a method of `Engine`, wherever that is."""
+
+    def import_state(self, path: str | os.PathLike[str], replace: bool = False) -> dict[str, int]:
+        """Read an esr-state.json, all or nothing. Returns the counts."""
+        counts: dict[str, int] = self._call("_load", state=interchange.read(path), replace=replace)
+        return counts
+
+    def export_state(self, path: str | os.PathLike[str]) -> None:
+        """Write the graph as an esr-state.json."""
+        interchange.write(path, self._call("_state"))
+
+    def show(self, entity_id: str | None = None, depth: int = 1) -> "Drawing":
+        """The graph, or one entity's neighbourhood: a picture in a notebook, a tree elsewhere."""
+        from rlm_esr.drawing import Drawing
+
+        return Drawing(self._call("_snapshot", entity_id=entity_id, depth=depth, limit=_DRAWN))
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
+        return self.show()._repr_mimebundle_()
+
+    # Packs
+
+    def list_packs(self) -> list[packs.PackInfo]:
+        """The domain packs that can be found now."""
+        return [pack.info for pack in packs.discover()]
+
+    def detect_pack(self, prompt: str) -> packs.Match:
+        """The pack that suits a prompt best, with its score from 0 to 1."""
+        pack, score = packs.best(checks.text("prompt", prompt))
+        return packs.Match(score=score, **pack.info)
+
+    def expand_with_pack(self, goal: str, pack_name: str | None = None) -> packs.Expansion:
+        """Turn a goal into a pack's tasks, artifacts and constraints, once. Its task is .root."""
+        goal = checks.filled("goal", goal)
+        pack = packs.best(goal)[0] if pack_name is None else packs.named(pack_name)
+        plan = pack.expand(goal)
+        with checks.at(f"pack {pack.info.name}"):
+            applied = self._call("_expand", pack=pack.info.name, goal=goal, plan=plan)
+        return packs.Expansion(
+            pack=pack.info.name, **applied, **packs.renamed(plan, applied["ids"])
+        )
+
+    def validate_with_pack(self, pack_name: str, context: str) -> packs.Validation:
+        """A pack's review of some text, such as a goal with its design. It changes nothing."""
+        return packs.named(pack_name).validate(checks.text("context", context))
+
+    # Nodes
+
+    def add_node(
+        self,
+        node_id: str,
+        task_id: str,
+        fn: Callable[..., Any],
+        inputs: Mapping[str, Any] | None = None,
+        depends_on: Iterable[str] = (),
+        max_retries: int = 0,
+    ) -> None:
+        """Declare a step of a task for `run`, or replace one. `fn` returns JSON data.
+
+        Each parameter of `fn` is named for an input or a dependency, and gets its value or
+        output. One named `inputs` or `deps` gets all of those, as a dict.
+        """
+        node = nodes.Node.checked(node_id, task_id, fn, inputs, depends_on, max_retries)
+        if (role := self._call("get_entity", entity_id=task_id)["role"]) != "Task":
+            raise ESRError("wrong_role", f"{task_id!r} is a {role}, and not a Task")
+        nodes.refuse_cycle(self._nodes, node)
+        self._nodes[node.id] = node
+
+    def run(self, max_steps: int = 100) -> dict[str, nodes.NodeResult]:
+        """Run the nodes that changed, on threads. Returns each node's .state, .output and .error.
+
+        It starts at most `max_steps` nodes, and another call carries on.
+        """
+        return nodes.Run(dict(self._nodes), self._call).finish(checks.whole("max_steps", max_steps))

@@ -1,0 +1,276 @@
+"""`esr.db`: its tables, its rows and its transactions. The rules are elsewhere."""
+
+import fcntl
+import json
+import os
+import sqlite3
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from rlm_esr.records import OPEN_STATES, Artifact, Entity, ESRError, Relation
+from rlm_namespace.database import Database
+from rlm_namespace.errors import StoreError
+
+PATIENCE = 30.0
+IS_OPEN_TASK = f"role = 'Task' AND state IN {OPEN_STATES}"
+_ENTITY = "id, role, state, confidence, label, metrics, version, updated_at"
+_OWNER = "TEXT NOT NULL REFERENCES entities (id) ON DELETE CASCADE"
+_MIGRATIONS = [
+    f"""
+    CREATE TABLE entities (
+        id TEXT PRIMARY KEY, role TEXT, state TEXT, confidence REAL, label TEXT, metrics TEXT,
+        version INT, updated_at TEXT, height INT NOT NULL DEFAULT 0
+    );
+    CREATE INDEX open_tasks ON entities (id) WHERE {IS_OPEN_TASK};
+    CREATE TABLE relations (
+        source {_OWNER}, type TEXT, target {_OWNER}, metadata TEXT, UNIQUE (source, type, target)
+    );
+    CREATE INDEX incoming ON relations (target, type, source);
+    CREATE TABLE artifacts (id {_OWNER} PRIMARY KEY, type TEXT, version INT, sections TEXT);
+    CREATE TABLE memory_refs (
+        entity_id {_OWNER}, provider TEXT, ref_id TEXT, kind TEXT, title TEXT, created_at TEXT,
+        metadata TEXT, UNIQUE (entity_id, provider, ref_id)
+    );
+    CREATE TABLE evaluations (
+        entity_id {_OWNER}, evaluator {_OWNER}, confidence REAL, metrics TEXT, created_at TEXT
+    );
+    CREATE INDEX verdicts ON evaluations (entity_id, evaluator);
+    CREATE INDEX evaluators ON evaluations (evaluator);
+    CREATE TABLE outputs (task_id {_OWNER}, key TEXT, output TEXT, PRIMARY KEY (task_id, key));
+    CREATE TABLE expansions (
+        pack TEXT, goal TEXT, root TEXT REFERENCES entities (id) ON DELETE CASCADE, suffix TEXT,
+        PRIMARY KEY (pack, goal)
+    );
+    CREATE INDEX expansion_roots ON expansions (root);
+    CREATE TABLE events (
+        revision INTEGER PRIMARY KEY, op TEXT, args TEXT, actor TEXT, session TEXT, at TEXT
+    );
+    CREATE TABLE notes (
+        id INTEGER PRIMARY KEY, entity_id TEXT, content TEXT, tags TEXT, session_id TEXT,
+        created_at TEXT, origin TEXT
+    );
+    CREATE INDEX notes_by_entity ON notes (entity_id, created_at);
+    CREATE UNIQUE INDEX imported_notes ON notes (origin) WHERE origin IS NOT NULL;
+    CREATE TABLE journal (
+        id INTEGER PRIMARY KEY, entity_id TEXT, transition TEXT, created_at TEXT, origin TEXT
+    );
+    CREATE INDEX journal_by_entity ON journal (entity_id, created_at);
+    CREATE UNIQUE INDEX imported_journal ON journal (origin) WHERE origin IS NOT NULL
+    """
+]
+
+
+class Busy(StoreError):
+    """Another writer kept the lock for too long."""
+
+
+def create(path: Path, fill: Callable[[Path], object] = lambda draft: None) -> None:
+    """Make the database unless it is there. It appears whole, however many processes race."""
+    if path.exists():
+        return
+    draft = Path(f"{path}.new")
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+        with open(os.open(f"{path}.lock", flags, 0o666)) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if path.exists():
+                return
+            try:
+                _delete(draft, path)  # SQLite would apply a deleted database's log to this one.
+                with closing(Database(draft)) as database:
+                    database.migrate("esr", _MIGRATIONS)
+                fill(draft)
+                draft.replace(path)
+            finally:
+                _delete(draft)
+    except OSError as error:
+        raise StoreError(f"cannot create {path}: {error.strerror}") from None
+
+
+def _delete(*databases: Path) -> None:
+    for path in databases:
+        for suffix in ("", "-wal", "-shm"):
+            Path(f"{path}{suffix}").unlink(missing_ok=True)
+
+
+class Store(Database):
+    """With no path, it lives in memory."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._in_memory = path is None
+        self._patience = PATIENCE
+        self._turn = threading.RLock()
+        self._after_commit: list[Callable[[], object]] = []
+        if path:
+            create(path)
+        super().__init__(path or Path("esr.db"))
+        try:
+            if path and not self.value("SELECT version FROM formats WHERE owner = 'esr'"):
+                raise self.damaged("it holds no graph")
+            self.migrate("esr", _MIGRATIONS)
+        except BaseException:
+            self.close()
+            raise
+
+    def _connect(self, options: str, first: str = "") -> sqlite3.Connection:
+        # The file is in WAL mode from birth, and opening must not write to a damaged one.
+        mode = "mode=memory" if self._in_memory else "mode=rw"
+        connection = super()._connect(mode, "PRAGMA foreign_keys = ON")
+        connection.create_function("casefold", 1, str.casefold, deterministic=True)
+        return connection
+
+    # Transactions
+
+    def wait_at_most(self, seconds: float) -> None:
+        self._patience = seconds
+        self.query(f"PRAGMA busy_timeout = {int(seconds * 1000)}")
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """One consistent view, which blocks no writer."""
+        with self._scope("BEGIN"):
+            yield
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """All or nothing, also inside another."""
+        with self._scope("BEGIN IMMEDIATE"):
+            yield
+
+    def after_commit(self, action: Callable[[], object]) -> None:
+        self._after_commit.append(action)
+
+    def begin(self, statement: str = "BEGIN IMMEDIATE") -> tuple[bool, int]:
+        """Returns what `end` needs. Unlike `writing`, the two may run on different threads."""
+        outermost = not self._connection.in_transaction
+        try:
+            if self._durable is None:
+                # A commit survives a kill without waiting for the disk.
+                self.query("PRAGMA synchronous = NORMAL")
+                self._durable = False
+            self.query(statement if outermost else "SAVEPOINT step")
+        except StoreError as error:
+            if getattr(error.__cause__, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY:
+                raise self._busy() from None
+            raise
+        return outermost, len(self._after_commit)
+
+    def end(self, begun: tuple[bool, int], *, commit: bool) -> None:
+        outermost, pending = begun
+        if not commit:
+            del self._after_commit[pending:]
+        if not outermost:
+            if self._connection.in_transaction:  # A full disk ends the whole transaction.
+                if not commit:
+                    self.query("ROLLBACK TO step")
+                self.query("RELEASE step")
+            return
+        actions, self._after_commit = self._after_commit, []
+        try:
+            if commit:
+                self.query("COMMIT")
+        finally:
+            with self._errors():
+                self._connection.rollback()
+        for action in actions:
+            action()
+
+    @contextmanager
+    def _scope(self, statement: str) -> Iterator[None]:
+        if not self._turn.acquire(timeout=self._patience):
+            raise self._busy()
+        try:
+            with self._errors():
+                begun = self.begin(statement)
+            try:
+                yield
+            except BaseException:
+                self.end(begun, commit=False)
+                raise
+            self.end(begun, commit=True)
+        finally:
+            self._turn.release()
+
+    def _busy(self) -> Busy:
+        return Busy(
+            f"{self.path} is still locked after {PATIENCE:g} s. Another writer has a transaction "
+            "open; inside one, wait for no thread or child that writes."
+        )
+
+    # Rows
+
+    def decoded(self, column: Any) -> Any:
+        try:
+            return json.loads(column)
+        except (TypeError, ValueError):
+            raise self.damaged("a row cannot be decoded") from None
+
+    def insert(self, table: str, row: Mapping[str, Any], *, or_: str = "ABORT") -> int | None:
+        """The new row's id, or `None` if it was ignored."""
+        values = [json.dumps(v) if isinstance(v, dict | list | tuple) else v for v in row.values()]
+        columns, marks = ", ".join(row), ", ".join("?" * len(row))
+        statement = f"INSERT OR {or_} INTO {table} ({columns}) VALUES ({marks})"
+        with self._lock, self._errors():
+            cursor = self._connection.execute(statement, values)
+            return cursor.lastrowid if cursor.rowcount else None
+
+    @property
+    def revision(self) -> int:
+        return int(self.value("SELECT max(revision) FROM events") or 0)
+
+    def entities(self, clauses: str = "", *parameters: Any) -> list[Entity]:
+        rows = self.query(f"SELECT {_ENTITY} FROM entities {clauses}", *parameters)
+        return [
+            Entity(
+                entity_id=id,
+                role=role,
+                state=state,
+                confidence=confidence,
+                label=label,
+                metrics=self.decoded(metrics),
+                version=version,
+                updated_at=updated_at,
+            )
+            for id, role, state, confidence, label, metrics, version, updated_at in rows
+        ]
+
+    def find(self, entity_id: str) -> Entity | None:
+        return next(iter(self.entities("WHERE id = ?", entity_id)), None)
+
+    def entity(self, entity_id: str) -> Entity:
+        if not (found := self.find(entity_id)):
+            raise ESRError("not_found", f"there is no entity {entity_id!r}")
+        return found
+
+    def add_entity(self, entity: Mapping[str, Any], height: int = 0) -> None:
+        row = {"id" if key == "entity_id" else key: value for key, value in entity.items()}
+        self.insert("entities", row | {"height": height})
+
+    def save_entity(self, entity: Entity) -> None:
+        self.query(
+            "UPDATE entities SET state = ?, confidence = ?, metrics = ?, version = ?, "
+            "updated_at = ? WHERE id = ?",
+            *(entity.state, entity.confidence, json.dumps(entity.metrics)),
+            *(entity.version, entity.updated_at, entity.entity_id),
+        )
+
+    def relations(self, condition: str = "1", *parameters: Any) -> list[Relation]:
+        statement = f"SELECT source, type, target FROM relations WHERE {condition}"
+        rows = sorted(self.query(statement, *parameters))
+        return [Relation(source=s, type=kind, target=t) for s, kind, t in rows]
+
+    def is_linked(self, source: str, type: str, target: str) -> bool:
+        return bool(self.relations("source = ? AND type = ? AND target = ?", source, type, target))
+
+    def artifacts(self, clauses: str = "", *parameters: Any) -> list[Artifact]:
+        rows = self.query(
+            f"SELECT id, type, version, sections FROM artifacts {clauses}", *parameters
+        )
+        return [
+            Artifact(id=id, type=type, version=version, sections=self.decoded(sections))
+            for id, type, version, sections in rows
+        ]

@@ -1,0 +1,125 @@
+"""The state graph and entity memory, in a live session."""
+
+import itertools
+import time
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from typing import TYPE_CHECKING, Any
+
+from rlm.api.systems.base import System
+from rlm.api.systems.esr.project import Project, SessionRecord
+from rlm.api.systems.esr.service import Service
+from rlm.session.calls import Function
+from rlm.session.threads import offload
+from rlm_esr import ESRError, Graph, context, packs, providers
+from rlm_esr.guest import GraphCalls, NoteCalls
+from rlm_kernel import wire
+from rlm_kernel.mounts import Mount
+from rlm_namespace.errors import RLMError
+
+if TYPE_CHECKING:
+    from rlm.api.assembly import Live
+
+_FEATURED = ("create_entity", "update_state", "link_relation", "complete_task", "get_context")
+_LESSON = files(__package__).joinpath("lesson.md").read_text(encoding="utf-8").strip()
+_EMPTIED = f"{context.MARK}\nThe graph is now empty."
+_AUTO_EXPAND_ABOVE = 0.5
+_STATUS_SECONDS = 0.5
+
+
+class EsrSystem(System):
+    name = "esr"
+    mounts = (
+        Mount("esr", guest=GraphCalls, featured=_FEATURED, lesson=_LESSON),
+        Mount("memory", guest=NoteCalls, featured=("store", "recall")),
+    )
+
+    def __init__(self, live: "Live") -> None:
+        super().__init__(live)
+        self.project = Project.of(live.store.root, live.options.cwd, live.options.settings)
+        # Machines that share only a disk cannot share a database in WAL mode.
+        remote = live.store.database.shared_disk
+        self._service = None if remote else Service(self.project, live.store.name)
+        self._record = SessionRecord(live.store.database)
+        self._numbers = itertools.count(1)
+        self._watcher: Graph | None = None
+        self._status, self._looked = "", 0.0
+
+    async def call(self, op: str, /, *, actor: str = "user", **arguments: Any) -> Any:
+        """Call a method of the graph, or `memory.` and a method of its notes."""
+        return await self._ask("call", op, arguments, None, actor)
+
+    async def provider(self) -> tuple[str, str]:
+        """Where entity memory lives, and why."""
+        return (await offload(providers.choose, self.project.provider))[:2]
+
+    def functions(self) -> dict[str, Function]:
+        async def call(op: str, arguments: Mapping[str, Any], transaction: int | None) -> Any:
+            return await self._ask("call", op, arguments, transaction, "cell")
+
+        async def end(transaction: int, commit: bool) -> None:
+            await self._ask("end", transaction, commit)
+
+        return {"call": call, "begin": self._begin, "end": end}
+
+    async def _begin(self, outer: int | None) -> int:
+        if (cell := self.live.evaluator.while_cell_runs) is None:
+            raise ESRError("invalid_value", "a transaction can begin only while a cell runs")
+        number = outer or next(self._numbers)
+        if not outer:
+            cell.push_async_callback(self._ask, "drop", number)
+        await self._ask("begin", number)
+        return number
+
+    async def _ask(self, *request: Any) -> Any:
+        if self._service:
+            value, changes = await self._service(*request)
+        else:
+            error, reply = await self.live.link("esr", *request)
+            if error:
+                raise wire.decode_error(error)
+            value, changes = reply
+        if changes:
+            self._record.add(changes)
+            self._looked = 0
+        return value
+
+    async def first_prompt(self, prompt: str) -> list[str]:
+        """Expand it with the pack that suits it, if the settings say so. Returns notes."""
+        if not self.project.settings.auto_expand or self.live.seat.depth or not prompt.strip():
+            return []
+        try:
+            pack, score = await offload(packs.best, prompt)
+            if score > _AUTO_EXPAND_ABOVE:
+                plan, name = await offload(pack.expand, prompt), pack.info.name
+                await self.call("_expand", actor="pack", pack=name, goal=prompt, plan=plan)
+        except RLMError as error:
+            return [f"The task was not expanded into the graph: {error}"]
+        return []
+
+    async def briefing(self, told: Sequence[str]) -> list[str]:
+        last = next((note for note in reversed(told) if note.startswith(context.MARK)), "")
+        try:
+            note = await self.call("_briefing", include_memory=self.project.settings.include_memory)
+        except RLMError as error:
+            note = f"{context.MARK}\nThe graph cannot be read: {error}"
+        note = note or (last and _EMPTIED)
+        return [note] if note != last else []
+
+    def status(self) -> str:
+        if time.monotonic() > self._looked + _STATUS_SECONDS and self.project.path.exists():
+            self._looked = time.monotonic()
+            try:
+                # A connection of its own never waits for a writer.
+                self._watcher = self._watcher or Graph(self.project.path)
+                count = self._watcher._open_tasks()
+                self._status = f"{count:,} open task{'s' * (count > 1)}" * bool(count)
+            except RLMError:
+                self._status = "esr.db is unreadable"
+        return self._status
+
+    async def close(self) -> None:
+        if self._watcher:
+            self._watcher.close()
+        if self._service:
+            await self._service.aclose()

@@ -1,0 +1,106 @@
+"""A project's graph: its settings, its file, and what a new one starts from."""
+
+import contextlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from rlm.memory.settings import MemorySettings
+from rlm.session.reader import Reader
+from rlm.session.root import DATABASE, StateRoot
+from rlm.settings import Settings
+from rlm_esr import ESRError, Graph, Policy, store
+from rlm_esr.records import Change
+from rlm_namespace.database import Database
+from rlm_namespace.errors import RLMError
+
+_PI_STATE = Path(".pi-esr-memory", "esr-state.json")
+_RECENT_SESSIONS = 200
+_MIGRATIONS = ["CREATE TABLE esr_changes (at TEXT, revision INT, op TEXT, args TEXT)"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EsrSettings(Policy):
+    auto_expand: bool = False
+    include_memory: bool = False
+
+
+@dataclass(frozen=True)
+class Project:
+    root: StateRoot
+    cwd: Path
+    settings: EsrSettings
+    provider: str
+
+    @classmethod
+    def of(cls, root: StateRoot, cwd: Path, settings: Settings) -> Self:
+        provider = settings.memory.read(MemorySettings).provider
+        return cls(root, cwd, settings.esr.read(EsrSettings), provider)
+
+    @property
+    def path(self) -> Path:
+        return self.root.path / "esr.db"
+
+    def open(self, actor: str, session: str, *, inherit: bool = True) -> Graph:
+        """If it is new, it inherits pi-esr's state, or else what recent sessions did."""
+        if not self.path.exists():
+            with self.root.explaining():
+                self.root.prepare()
+            if inherit:
+                store.create(self.path, self._inherit)
+        return Graph(
+            self.path, policy=self.settings, provider=self.provider, actor=actor, session=session
+        )
+
+    def _inherit(self, draft: Path) -> None:
+        with Graph(draft, actor="recovery") as graph, graph.transaction():
+            if (file := self.cwd / _PI_STATE).exists():
+                try:
+                    graph.import_state(file)
+                except ESRError as error:
+                    cure = "A new graph starts from that file, so mend it or move it away."
+                    raise ESRError(error.code, f"{error}. {cure}") from None
+                return
+            for _, _, op, args in sorted(self._recorded()):
+                with contextlib.suppress(ESRError):  # It built on what no session recorded.
+                    graph._repeat(op, json.loads(args))
+
+    def _recorded(self) -> set[tuple[str, int, str, str]]:
+        """A set, because a fork has a copy of its origin's."""
+        found = set()
+        for name in sorted(self.root.names(), key=self._last_written)[-_RECENT_SESSIONS:]:
+            # Most have no such table, and one that cannot be read has nothing to give.
+            with (
+                contextlib.suppress(RLMError),
+                contextlib.closing(Reader.read(self.root, name)) as s,
+            ):
+                found |= set(s.database.query("SELECT at, revision, op, args FROM esr_changes"))
+        return found
+
+    def _last_written(self, name: str) -> float:
+        try:
+            return (self.root.folder(name) / DATABASE).stat().st_mtime
+        except OSError:
+            return 0
+
+
+class SessionRecord:
+    """A session's own copy of its changes, from which a lost graph is made again."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._ready = False
+
+    def add(self, changes: Iterable[Change]) -> None:
+        database = self._database
+        with contextlib.suppress(RLMError):  # The graph has them, whatever becomes of the copy.
+            if not self._ready:
+                with database.transaction(durable=False):
+                    database.migrate("esr_changes", _MIGRATIONS)
+                self._ready = True
+            with database.transaction(durable=False):
+                for one in changes:
+                    row = one["at"], one["revision"], one["op"], json.dumps(one["args"])
+                    database.query("INSERT INTO esr_changes VALUES (?, ?, ?, ?)", *row)

@@ -1,0 +1,137 @@
+"""Serves one session's calls to the graph, in the process at the root of its tree."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import anyio
+
+from rlm.api.systems.esr.project import Project
+from rlm.session.threads import offload
+from rlm_esr import ESRError, Graph
+from rlm_esr.engine import Engine
+from rlm_esr.notes import Notes
+from rlm_esr.records import Change
+from rlm_esr.store import PATIENCE, Busy
+
+_ONE_WAIT = 0.05
+# Nothing that opens the caller's paths or runs its code, since a cell may be in a sandbox.
+_OPS = {
+    *(name for name in vars(Engine) if not name.startswith("_")),
+    *("_snapshot", "_briefing", "_state", "_load", "_expand"),
+    *("_artifact_versions", "_recall_output", "_keep_output"),
+    *(f"memory.{name}" for name in vars(Notes) if name[0] != "_" and name != "import_notes"),
+    *("memory._add", "memory._provider", "memory._overview"),
+}
+Reply = tuple[Any, list[Change]]
+"""A value, and the changes that were committed on the way."""
+
+
+class _Connection:
+    """Opened by its first use. It serves one call at a time, from any thread."""
+
+    def __init__(self, project: Project, session: str) -> None:
+        self.levels: list[tuple[bool, int]] = []
+        """Of the transaction that is open, outermost first."""
+        self._project, self._session = project, session
+        self._graph: Graph | None = None
+        self._committed: list[Change] = []
+        self._closed = False
+        self._lock = threading.Lock()
+
+    async def use(self, work: Callable[[Graph], Any], *, inherit: bool = True) -> Reply:
+        """It waits for the write lock in short spells, so that a stopped cell need not."""
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            try:
+                return await offload(self._use, work, inherit)
+            except Busy:
+                if time.monotonic() > deadline:
+                    raise
+
+    def _use(self, work: Callable[[Graph], Any], inherit: bool) -> Reply:
+        with self._lock:
+            if self._closed:
+                raise _over()
+            if self._graph is None:
+                self._graph = self._project.open("", self._session, inherit=inherit)
+                self._graph._store.wait_at_most(_ONE_WAIT)
+                self._graph._on_change = self._committed.append
+            value, changes = work(self._graph), self._committed[:]
+            self._committed.clear()
+            return value, changes
+
+    def close(self) -> None:
+        """SQLite undoes what was not committed."""
+        with self._lock:
+            self._closed = True
+            if self._graph:
+                self._graph.close()
+
+
+class Service:
+    """Each transaction has a connection of its own, so that other calls stay out of it."""
+
+    def __init__(self, project: Project, session: str) -> None:
+        self._project, self._session = project, session
+        self._shared = _Connection(project, session)
+        self._transactions: dict[int, _Connection] = {}
+
+    async def __call__(self, method: str, /, *args: Any) -> Reply:
+        reply: Reply = await getattr(self, f"_{method}")(*args)
+        return reply
+
+    async def _call(
+        self, op: str, arguments: Mapping[str, Any], transaction: int | None, actor: str
+    ) -> Reply:
+        if op not in _OPS:
+            raise ESRError("invalid_value", f"the graph has no call {op!r}")
+
+        def work(graph: Graph) -> Any:
+            graph._actor = actor
+            return graph._call(op, **arguments)
+
+        connection = self._shared if transaction is None else self._open(transaction)
+        # A file that is imported into a new graph comes instead of what it would inherit.
+        return await connection.use(work, inherit=op != "_load")
+
+    async def _begin(self, transaction: int) -> Reply:
+        if transaction not in self._transactions:
+            self._transactions[transaction] = _Connection(self._project, self._session)
+        connection = self._transactions[transaction]
+        return await connection.use(lambda graph: connection.levels.append(graph._store.begin()))
+
+    async def _end(self, transaction: int, commit: bool) -> Reply:
+        connection = self._open(transaction)
+        try:
+            return await connection.use(
+                lambda graph: graph._store.end(connection.levels.pop(), commit=commit)
+            )
+        finally:
+            if not connection.levels:
+                await self._drop(transaction)
+
+    async def _drop(self, transaction: int) -> Reply:
+        if connection := self._transactions.pop(transaction, None):
+            with anyio.CancelScope(shield=True):
+                await offload(connection.close)
+        return None, []
+
+    def _open(self, transaction: int) -> _Connection:
+        if transaction not in self._transactions:
+            raise _over()
+        return self._transactions[transaction]
+
+    async def drop_transactions(self) -> None:
+        for transaction in list(self._transactions):
+            await self._drop(transaction)
+
+    async def aclose(self) -> None:
+        await self.drop_transactions()
+        with anyio.CancelScope(shield=True):
+            await offload(self._shared.close)
+
+
+def _over() -> ESRError:
+    return ESRError("invalid_value", "the transaction is over; none lasts longer than its cell")
