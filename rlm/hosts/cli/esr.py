@@ -1,5 +1,164 @@
+"""`rlm esr`."""
+
+import contextlib
+import enum
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
+from typer import Argument, Option
+
+from rlm.hosts import esr_views
+from rlm.hosts.cli import display
+from rlm.hosts.cli.options import Exit, Json, state_root
+from rlm.hosts.text import inert, table
+from rlm_namespace.errors import UsageError
+
+if TYPE_CHECKING:
+    from rlm.api.systems.esr.project import Project
+    from rlm_esr import Graph
+
+File = Annotated[Path, Argument(metavar="FILE")]
+
+
+class Format(enum.StrEnum):
+    TREE = "tree"
+    MERMAID = "mermaid"
+    JSON = "json"
+    SVG = "svg"
+    CONTEXT = "context"
+
+
+def _project() -> "Project":
+    from rlm.api.systems.esr.project import Project
+    from rlm.settings import load_settings
+
+    root = state_root()
+    # The settings that need trust, such as a server's address, are not used here.
+    return Project.of(root, Path.cwd(), load_settings(root.path, {}, trust=True))
+
+
+@contextlib.contextmanager
+def opened(*, writing: bool = False) -> Iterator["Graph"]:
+    """Looking makes no state folder where there is nothing to look at."""
+    from rlm_esr import Graph
+
+    project = _project()
+    real = writing or project.has_state()
+    with project.open("user", "cli") if real else Graph(provider=project.provider) as graph:
+        yield graph
+
+
+def show(
+    entity: Annotated[str | None, Argument(help="Only this entity and its neighbours.")] = None,
+    depth: Annotated[int, Option(min=0, metavar="N", help="How far from the entity.")] = 1,
+    format: Annotated[Format, Option("--format", help="`context` is what a model sees.")] = (
+        Format.TREE
+    ),
+    json: Json = False,
+) -> None:
+    """Print the graph."""
+    from rlm_esr.drawing import Drawing
+
+    with opened() as graph:
+        if json or format == Format.JSON:
+            display.print_json(graph._snapshot(entity, depth))
+        elif format == Format.CONTEXT:
+            print(graph.get_context(entity_id=entity, depth=depth))
+        elif format == Format.SVG:
+            print(graph.show(entity, depth).svg())
+        else:
+            drawing = Drawing(graph._snapshot(entity, depth))
+            print(drawing.mermaid() if format == Format.MERMAID else drawing.tree())
+
+
+def clear(yes: Annotated[bool, Option("-y", "--yes", help="Do not ask first.")] = False) -> None:
+    """Empty the graph."""
+    if not yes and not sys.stdin.isatty():
+        raise UsageError("this empties the project's graph for every session; pass --yes")
+    if not yes and not typer.confirm(esr_views.CLEAR_QUESTION, err=True):
+        raise typer.Exit(Exit.FAILED)
+    with opened() as graph:
+        graph.clear()
+    display.say(esr_views.CLEARED)
+
+
+def import_(
+    file: File,
+    replace: Annotated[bool, Option("--replace", help="Discard what the graph holds.")] = False,
+    json: Json = False,
+) -> None:
+    """Read an esr-state.json, all or nothing."""
+    from rlm_esr import interchange
+
+    state = interchange.read(file)
+    with _project().open("user", "cli", inherit=False) as graph:
+        report_import(graph._load(state, replace), json)
+
+
+def report_import(counts: dict[str, int], json: bool) -> None:
+    if json:
+        display.print_json(counts)
+    else:
+        said = ", ".join(f"{part.replace('_', ' ')}: {n:,}" for part, n in counts.items())
+        print(f"Imported {said}.")
+
+
+def export(
+    file: Annotated[Path | None, Argument(help="Standard output unless given.")] = None,
+) -> None:
+    """Write the graph as an esr-state.json."""
+    with opened() as graph:
+        if file is None or str(file) == "-":
+            display.print_json(graph._state())
+        else:
+            graph.export_state(file)
+
+
+def mem(query: Annotated[list[str] | None, Argument()] = None, json: Json = False) -> None:
+    """Sum up the notes on entities, or search them."""
+    with opened() as graph:
+        notes = graph.memory
+        if json:
+            display.print_json(notes.recall(query=" ".join(query)) if query else notes._overview())
+        elif query:
+            print(esr_views.notes(notes.recall(query=" ".join(query)), display.width()))
+        else:
+            print(inert(esr_views.overview(notes._overview(), notes._provider(), display.width())))
+
+
+def packs(json: Json = False) -> None:
+    """List the domain packs, and report any that are broken."""
+    from rlm_esr.packs import discover
+
+    found = [pack.info for pack in discover()]
+    if json:
+        display.print_json(found)
+    else:
+        rows = [(one.name, one.version, one.source, one.description) for one in found]
+        print(table(("PACK", "VERSION", "FROM", "FOR"), rows, display.width()))
+
+
+def mcp() -> None:
+    """Serve the graph and its notes to an MCP client on stdio."""
+    import anyio
+
+    from rlm.hosts.esr_mcp import serve
+
+    anyio.run(serve, _project())
+
+
+def _default(context: typer.Context) -> None:
+    """The project's graph of work, gates and evidence. Alone, it prints the graph."""
+    if context.invoked_subcommand is None:
+        show()
 
 
 def register(app: typer.Typer) -> None:
-    pass
+    group = typer.Typer(rich_markup_mode=None)
+    group.callback(invoke_without_command=True)(_default)
+    for command in (show, clear, import_, export, mem, packs, mcp):
+        group.command(command.__name__.rstrip("_"))(command)
+    app.add_typer(group, name="esr")

@@ -36,8 +36,11 @@ def setup(
     ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the change; make none.")] = False,
     remove: Annotated[bool, Option("--remove", help="Take rlm out again.")] = False,
+    esr: Annotated[
+        bool, Option("--esr", help="The state graph's MCP server, instead of `execute`.")
+    ] = False,
 ) -> None:
     """Add rlm to another program."""
     from rlm.hosts.setup import set_up
 
-    print(inert(set_up(host, everywhere=everywhere, dry_run=dry_run, remove=remove)))
+    print(inert(set_up(host, everywhere=everywhere, dry_run=dry_run, remove=remove, esr=esr)))

@@ -178,10 +178,12 @@ export function install(pi: ExtensionAPI, python: string) {
     return { action: "handled" };
   });
 
-  pi.on("before_agent_start", async (_event, ctx) => {
+  pi.on("before_agent_start", async (event, ctx) => {
     if (!peer) return;
     pi.setActiveTools(["execute"]);
-    const notes: string[] = await peer.call("briefing", { told: notesInView(ctx) });
+    const begun = ctx.sessionManager.getBranch().some((one: any) => one.message?.role === "user");
+    const asked = { told: notesInView(ctx), first_prompt: begun ? null : event.prompt };
+    const notes: string[] = await peer.call("briefing", asked);
     const content = notes.map((note) => `[${note}]`).join("\n\n");
     const message = { customType: "rlm", content, display: false, details: { notes } };
     return { systemPrompt: prompt, message: notes.length ? message : undefined };

@@ -72,8 +72,9 @@ class _Host:
         async with self._syncing:
             await offload(self._mirror.follow, after, entries)
 
-    async def briefing(self, told: list[str]) -> list[str]:
-        return await self._session._writable.briefing(told)
+    async def briefing(self, told: list[str], first_prompt: str | None = None) -> list[str]:
+        live = self._session._writable
+        return await live.esr.first_prompt(first_prompt or "") + await live.briefing(told)
 
     async def confirm(self, question: str) -> bool:
         return bool(await self._peer.call("confirm", question=question))

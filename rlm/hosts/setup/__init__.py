@@ -14,21 +14,24 @@ HOSTS: dict[str, Callable[[Request], list[Edit]]] = {
 }
 
 
-def set_up(host: str, *, everywhere: bool, dry_run: bool, remove: bool) -> str:
+def set_up(host: str, *, everywhere: bool, dry_run: bool, remove: bool, esr: bool = False) -> str:
     """Returns what to tell the user."""
+    if esr and host in ("pi", "jupyter"):
+        raise UsageError(f"--esr is for MCP clients; in {host}, cells have `esr` already")
     if host == "jupyter":  # A kernelspec is a folder of our own, not a change to another's file.
         from rlm.hosts.jupyter import kernelspec
 
         return kernelspec.install(dry_run=dry_run, remove=remove)
     if host not in HOSTS:
         raise UsageError(f"there is no host {host!r}; choose one of {', '.join(HOSTS)}, jupyter")
-    edits = HOSTS[host](Request(everywhere, remove))
+    request = Request(everywhere, remove, esr)
+    edits, name = HOSTS[host](request), request.server
     changes = [edit for edit in edits if edit.new != edit.old]
     where = ", ".join(str(edit.path) for edit in changes or edits)
     if not changes:
-        return f"rlm is {'not' if remove else 'already'} in {where}; nothing changed."
+        return f"{name} is {'not' if remove else 'already'} in {where}; nothing changed."
     if dry_run:
         return "\n".join(edit.diff() for edit in changes)
     for edit in changes:
         edit.apply()
-    return f"{'Removed rlm from' if remove else 'Added rlm to'} {where}."
+    return f"Removed {name} from {where}." if remove else f"Added {name} to {where}."

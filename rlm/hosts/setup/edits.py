@@ -14,6 +14,12 @@ from rlm_namespace.errors import RLMError, UsageError
 class Request:
     everywhere: bool
     remove: bool
+    esr: bool = False
+    """Whether the server is `rlm esr mcp`, and not `rlm mcp`."""
+
+    @property
+    def server(self) -> str:
+        return "rlm-esr" if self.esr else "rlm"
 
 
 @dataclass(frozen=True)

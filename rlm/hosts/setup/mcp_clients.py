@@ -1,4 +1,4 @@
-"""Registers `rlm mcp` with Claude Code, Codex and opencode."""
+"""Registers `rlm mcp` or `rlm esr mcp` with Claude Code, Codex and opencode."""
 
 import contextlib
 import json
@@ -12,57 +12,62 @@ from rlm.hosts.setup import jsonc, toml
 from rlm.hosts.setup.edits import Edit, Request, folder, read
 from rlm_namespace.errors import UsageError
 
-_NAME = "rlm"
-# An interpreter's path works whatever the client's PATH is; -P keeps a project's `rlm.py` out.
-_ARGUMENTS = ["-P", "-m", "rlm", "mcp"]
 _BOM = "\ufeff"
+
+
+def _arguments(request: Request) -> list[str]:
+    """For our interpreter, which works whatever PATH is. -P keeps a project's `rlm.py` out."""
+    return ["-P", "-m", "rlm", *["esr"] * request.esr, "mcp"]
 
 
 def claude(request: Request) -> list[Edit]:
     path = Path.cwd() / ".mcp.json"
     if request.everywhere:
         path = folder("CLAUDE_CONFIG_DIR", "~") / ".claude.json"
-    entry = {"type": "stdio", "command": sys.executable, "args": _ARGUMENTS}
+    entry = {"type": "stdio", "command": sys.executable, "args": _arguments(request)}
     return [_edit(path, "mcpServers", entry, request)]
 
 
 def codex(request: Request) -> list[Edit]:
     home = folder("CODEX_HOME", "~/.codex") if request.everywhere else Path.cwd() / ".codex"
     # Codex would give a call up long before the cell's own timeout.
-    entry = {"command": sys.executable, "args": _ARGUMENTS, "tool_timeout_sec": 3600}
+    entry = {"command": sys.executable, "args": _arguments(request), "tool_timeout_sec": 3600}
     return [_edit(home / "config.toml", "mcp_servers", entry, request)]
 
 
 def opencode(request: Request) -> list[Edit]:
     home = folder("XDG_CONFIG_HOME", "~/.config") / "opencode" if request.everywhere else Path.cwd()
     paths = [home / "opencode.jsonc", home / "opencode.json"]
-    entry = {"type": "local", "command": [sys.executable, *_ARGUMENTS]}
+    entry = {"type": "local", "command": [sys.executable, *_arguments(request)]}
     present = [path for path in paths if path.exists()] or paths[1:]
     # It reads both files, so the entry may be in either.
-    holding = [path for path in present if _NAME in _parse(path, read(path) or "", "mcp")["mcp"]]
+    holding = [p for p in present if request.server in _parse(p, read(p) or "", "mcp")["mcp"]]
     return [_edit(path, "mcp", entry, request) for path in holding or present[:1]]
 
 
 def _edit(path: Path, section: str, entry: dict[str, Any], request: Request) -> Edit:
-    old = read(path)
+    old, name, arguments = read(path), request.server, _arguments(request)
     text, syntax = (old or "").removeprefix(_BOM), toml if path.suffix == ".toml" else jsonc
     wanted = _parse(path, text, section)
     servers = wanted[section]
-    words = _command_line(servers.get(_NAME))
-    if _NAME in servers and not re.search(r"\brlm mcp\b", " ".join(words)):
-        raise UsageError(f"{path} has a server named {_NAME} that is not `rlm mcp`; rename it")
+    words = _command_line(servers.get(name))
+    command_line = " ".join(arguments[2:])
+    if name in servers and not re.search(rf"\b{command_line}\b", " ".join(words)):
+        raise UsageError(
+            f"{path} has a server named {name} that is not `{command_line}`; rename it"
+        )
 
-    if request.remove and _NAME in servers:
-        del servers[_NAME]
-        attempts = [syntax.remove(text, section, _NAME)]
-    elif not request.remove and _NAME not in servers:
-        servers[_NAME] = entry
-        attempts = [syntax.add(text, section, _NAME, entry, "\r\n" if "\r\n" in text else "\n")]
-    elif words[1:5] == _ARGUMENTS and words[0] != sys.executable:
+    if request.remove and name in servers:
+        del servers[name]
+        attempts = [syntax.remove(text, section, name)]
+    elif not request.remove and name not in servers:
+        servers[name] = entry
+        attempts = [syntax.add(text, section, name, entry, "\r\n" if "\r\n" in text else "\n")]
+    elif words[1 : 1 + len(arguments)] == arguments and words[0] != sys.executable:
         # rlm has moved. Whatever the user added to the entry stays.
-        command = servers[_NAME]["command"]
+        command = servers[name]["command"]
         listed = isinstance(command, list)
-        servers[_NAME]["command"] = [sys.executable, *command[1:]] if listed else sys.executable
+        servers[name]["command"] = [sys.executable, *command[1:]] if listed else sys.executable
         attempts = list(_replacements(text, words[0], sys.executable))
     else:
         return Edit(path, old, old)
@@ -72,7 +77,7 @@ def _edit(path: Path, section: str, entry: dict[str, Any], request: Request) -> 
             if _parse(path, new, section) == wanted:
                 return Edit(path, old, _BOM * (old or "").startswith(_BOM) + new)
     raise UsageError(
-        f"cannot change {section}.{_NAME} in {path} without rewriting more, as with an inline "
+        f"cannot change {section}.{name} in {path} without rewriting more, as with an inline "
         f"table. Edit it yourself; the command is: {' '.join(_command_line(entry))}"
     )
 

@@ -43,6 +43,9 @@ class Project:
     def path(self) -> Path:
         return self.root.path / "esr.db"
 
+    def has_state(self) -> bool:
+        return self.root.path.exists() or (self.cwd / _PI_STATE).exists()
+
     def open(self, actor: str, session: str, *, inherit: bool = True) -> Graph:
         """If it is new, it inherits pi-esr's state, or else what recent sessions did."""
         if not self.path.exists():
