@@ -57,6 +57,7 @@ class Engine:
             with contextlib.suppress(RLMError, OSError):
                 await site.git.remove(path)
         conclude(site.ports.journal, site.run, site.meter, ending.state, ending.reason)
+        await site.mirror()
 
     async def _until_the_end(self) -> Ending:
         try:
@@ -64,6 +65,7 @@ class Engine:
                 await adoption.reconcile(self.site)
                 while True:
                     await _PHASES[self.site.run.phase](self.site)
+                    await self.site.mirror()
         except Ending as ending:
             return ending
         except BudgetError as error:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from rlm.goal.git import Git
+from rlm.goal.mirror import Graph
 from rlm.goal.state import Check, Checkpoint, Meter
 from rlm_subagents.usage import Usage
 
@@ -42,3 +43,4 @@ class Ports:
     """Takes a command, a folder and a timeout."""
     clock: Callable[[], float]
     journal: Journal
+    graph: Graph

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import anyio
 
 from rlm.goal import decisions, prompts
+from rlm.goal.mirror import Mirror
 from rlm.goal.ports import AgentFailed, Ports
 from rlm.goal.state import Check, Checkpoint, Meter, Phase, State, Task, TaskState
 from rlm_namespace.errors import RLMError
@@ -36,6 +37,8 @@ class Site:
         """Holds the checkouts that are thrown away."""
         self.merging = self.folder / "merge"
         self._began = ports.clock() - meter.seconds
+        self._mirror, self._mirroring = Mirror(ports.graph, run), anyio.Lock()
+        self._mirror_fault = ""
 
     # The record
 
@@ -54,6 +57,16 @@ class Site:
         assert state in decisions.NEXT[task.state], f"{task.state} cannot become {state}"
         task.state = state
         self.record(state, task, **data)
+
+    async def mirror(self) -> None:
+        """The graph is a view of the run, so trouble with it never stops the run."""
+        try:
+            async with self._mirroring:
+                await self._mirror.follow()
+        except RLMError as error:
+            if str(error) != self._mirror_fault and self.run.state == "running":
+                self._mirror_fault = str(error)
+                self.record("mirror_failed", reason=str(error))
 
     def check_budget(self) -> None:
         if reason := decisions.cap_reached(self.meter, self.run.config):
@@ -108,6 +121,7 @@ class Site:
         """`vet` raises `Mismatch` for a reply that has the right shape and cannot be used."""
         shape, timeout = Shape(kind), self.run.config.agent_timeout
         message = shape.instruct(prompts.addressed(role, self.run, brief), has_kernel=False)
+        await self.mirror()
         agent = self.ports.launcher.launch(role, subject, self._within(worktree))
         for _ in range(2):
             self.check_budget()

@@ -27,6 +27,7 @@ _LINES = {
     "swept": "tidied up: {resolved}",
     "sweep_discarded": "discarded the tidying: {reason}",
     "reviewed": "reviewed the goal; gaps: {gaps}",
+    "mirror_failed": "the state graph was not updated: {reason}",
     "adopted": "adopted the work on {branch}",
 }
 

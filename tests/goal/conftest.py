@@ -23,3 +23,4 @@ def bench(repo):
     made = Bench(repo)
     yield made
     made.store.close()
+    made.graph.close()

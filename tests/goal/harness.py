@@ -17,6 +17,7 @@ from rlm.goal.git import Git
 from rlm.goal.ports import Ports
 from rlm.goal.state import Check, Checkpoint, Meter
 from rlm.session.root import StateRoot
+from rlm_esr import Graph, Policy
 from rlm_subagents.usage import Usage
 
 APPROVE = {"verdict": "approve"}
@@ -86,6 +87,7 @@ class Bench:
         self.repo, self.store = repo, open_store(StateRoot(repo / ".rlm"))
         self.roles = {"worker": does_its_task, "reviewer": APPROVE, "goal_reviewer": ACHIEVED}
         self.calls, self.now, self.dies_at = [], 0.0, lambda *event: None
+        self.graph = Graph(policy=Policy(**dict.fromkeys(vars(Policy()), True)))
         self.folder, self.write = self.store.folder, self.store.write
 
     def start(self, *tasks, checks=("true",), cwd=None, **config):
@@ -100,7 +102,8 @@ class Bench:
         run, meter = self.store.load("r")
         vars(run).update(changes, state="running")
         self._dead = False
-        ports = Ports(self, Git(self.repo, run.origin.programs), _shell, lambda: self.now, self)
+        repo = Git(self.repo, run.origin.programs)
+        ports = Ports(self, repo, _shell, lambda: self.now, self, self._call_graph)
         try:
             anyio.run(lambda: Engine(run, meter, ports).run())
         except* Killed:
@@ -148,6 +151,9 @@ class Bench:
         self._die_if(self.dies_at("before", type, task))
         self.store.save(run, meter, type, task, data)
         self._die_if(self.dies_at("after", type, task))
+
+    async def _call_graph(self, method, **arguments):
+        return getattr(self.graph, method)(**arguments)
 
     def _die_if(self, now):
         self._dead |= bool(now)

@@ -13,6 +13,10 @@ MINOR = APPROVE | {"findings": [{"severity": "minor", "path": "a.txt", "text": "
 CLAIMS = {"summary": "All done, and the tests pass."}
 
 
+def mirrored(bench):
+    return {one.task_id.partition("/")[2]: one.task_state for one in bench.graph.list_tasks()}
+
+
 def test_the_checkout_is_untouched_until_success_and_then_fast_forwarded(bench, repo):
     def reviewer(call):
         assert sorted(path.name for path in repo.iterdir()) == [".git", ".rlm", "shared.txt"]
@@ -86,6 +90,8 @@ def test_rework_is_bounded_and_a_blocked_task_costs_only_its_dependants(bench):
     assert "Wrong colour" in bench.told("worker")[-1]
     assert [path.name for path in (bench.folder("r") / "worktrees").iterdir()] == ["a"]
     assert "it depends on b, which is skipped" in bench.file("report.md")
+    assert mirrored(bench) == {"a": "blocked", "b": "deprecated", "c": "deprecated", "d": "stable"}
+    assert bench.graph.get_closure_status("goal-r/d").satisfied_constraints == ["goal-r/d/1"]
 
 
 def test_a_crash_a_timeout_and_two_malformed_replies_each_use_one_attempt(bench):
@@ -133,9 +139,13 @@ def test_an_outage_halts_the_run_without_using_an_attempt(bench):
     assert (bench.resume().state, bench.events("attempt_failed")) == ("achieved", [])
 
 
-def test_excursions_are_logged_and_shown_to_the_reviewer(bench):
-    bench.roles["worker"] = lambda call: call.writes({"a.txt": "", "far/away.txt": ""})
-    bench.start(task("a"))
+def test_excursions_are_shown_to_the_reviewer_and_an_emptied_graph_is_filled_again(bench):
+    def worker(call):
+        bench.graph.clear()
+        return call.writes({"a.txt": "", "far/away.txt": ""})
+
+    bench.roles["worker"] = worker
+    assert (bench.start(task("a")).state, mirrored(bench)) == ("achieved", {"a": "stable"})
     assert bench.events("excursion")[0]["data"] == {"paths": ["far/away.txt"]}
     assert "expected paths\n\n- far/away.txt" in bench.told("reviewer")[0]
     assert "| a | far/away.txt |" in bench.file("report.md")
@@ -149,6 +159,8 @@ def test_an_amendment_adds_and_alters_unstarted_tasks_up_to_the_limit(bench):
     assert {id: one.wave for id, one in run.tasks.items()} == {"a": 1, "c": 2, "b": 3}
     assert (run.state, bench.launched("planner")) == ("achieved", ["plan", "amendment"])
     assert "From a: We need c" in bench.told("planner")[1]
+    edges = bench.graph.get_relations_by_type("depends_on")
+    assert [(edge.source, edge.target) for edge in edges] == [("goal-r/b", "goal-r/c")]
 
 
 def test_setup_runs_in_each_worktree_of_a_subfolder_and_leaves_nothing_to_commit(bench, repo):
@@ -301,6 +313,7 @@ def test_a_kill_on_either_side_of_every_transition_resumes_with_no_duplicate_mer
         run, resumes = bench.resume(), resumes + 1
     assert (run.state, git("log", "--format=%s").splitlines()) == ("achieved", HISTORY)
     assert [event["task"] for event in bench.events("merged")] == ["a", "b", "c", "z"]
+    assert mirrored(bench) == dict.fromkeys("abcz", "stable")
     assert resumes > 70 and len(git("worktree", "list").splitlines()) == 1
 
 

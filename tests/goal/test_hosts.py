@@ -108,6 +108,7 @@ print(os.environ["RLM_STATE_DIR"], resource.getrlimit(resource.RLIMIT_CPU)[0], l
     assert (
         run(session, "goal.runs()[0].id == first.id, goal.events(since=1)[0]['seq']") == "(True, 2)"
     )
+    assert run(session, "[task.task_state for task in esr.list_tasks()]") == "['stable']"
     assert "<td" in run(session, "goal.status()._repr_html_()")
     assert len(list(repo.glob(".rlm/goal-runs/*/agents/worker-*.md"))) == 1
 
@@ -138,6 +139,7 @@ def test_a_goal_replaces_the_terminals_and_a_model_that_only_claims_success_ends
     assert last_used(StateRoot(repo / ".rlm")) != status["session"]
 
 
+@pytest.mark.long
 def test_clear_kills_an_engine_that_hangs_and_all_that_it_started(repo, server, monkeypatch):
     server.respond = team(STUCK)
     call("set", "it works", [], {}, **server.options())
@@ -155,6 +157,9 @@ def test_under_pi_a_run_uses_pis_sign_in_and_halts_resumably_as_pi_exits(
     server.respond = team(STUCK)
     with pi.rpc() as rpc:
         assert "is running" in rpc.command("/goal hello.txt holds pong --worker-model small")
+        family = stuck_processes(repo)[1:]
+        assert "halted, 0/1 tasks" in rpc.command("/goal clear") and all(map(is_gone, family))
+        rpc.command("/goal resume")
         family = stuck_processes(repo)
     assert (call("status").state, "exited" in call("status").reason) == ("halted", True)
     assert all(map(is_gone, family))

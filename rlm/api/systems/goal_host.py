@@ -79,7 +79,8 @@ async def _serve(
     async with grow(session, options, clients) as tree, anyio.create_task_group() as tasks:
         launcher = Children(tree, run, clients, partial(store.write, run.id))
         git, shell = Git(Path(run.origin.top), run.origin.programs), partial(run_command, settings)
-        engine = Engine(run, meter, Ports(launcher, git, shell, time.monotonic, store))
+        graph = partial(tree.live.esr.call, actor="goal")
+        engine = Engine(run, meter, Ports(launcher, git, shell, time.monotonic, store, graph))
         engine.site.record("engine_started", pid=os.getpid())
         if run.unpriced:
             engine.site.record("unpriced", max_tokens=run.config.max_tokens)
