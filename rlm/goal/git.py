@@ -49,6 +49,7 @@ class Git:
         """`programs` are those of an `Origin`. With none, the config is taken as it is."""
         self._top = top
         self._trusted = programs
+        self._inherited = {k: v for k, v in kernel_environment(()).items() if k not in _REDIRECTS}
         self._identity: dict[str, str] | None = None
         # Two commands that list worktrees may each see the other's half made.
         self._worktrees = anyio.Lock()
@@ -58,8 +59,7 @@ class Git:
         return dict(entry.partition("\n")[::2] for entry in found.split("\0")[:-1])
 
     async def _environment(self, command: str | Path, at: Path | None) -> dict[str, str]:
-        environment = {k: v for k, v in kernel_environment(()).items() if k not in _REDIRECTS}
-        environment |= {"GIT_OPTIONAL_LOCKS": "0", "GIT_LITERAL_PATHSPECS": "1"}
+        environment = self._inherited | {"GIT_OPTIONAL_LOCKS": "0", "GIT_LITERAL_PATHSPECS": "1"}
         if at:  # Were its `.git` deleted, git would go up and find the user's checkout.
             environment |= {"GIT_CEILING_DIRECTORIES": str(at.parent), "GIT_WORK_TREE": str(at)}
         settings = dict(_SETTINGS)

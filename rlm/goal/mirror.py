@@ -94,8 +94,9 @@ class Mirror:
         await self._set(task.id, "active")
         for name in self._criteria(task.spec):
             await self._set(name, "stable")
-        await self._unless("duplicate", "create_entity", entity_id=engine, role="Actor")
-        sections = [{"name": task.merged_as, "state": "stable"}]
+        actor = {"entity_id": engine, "role": "Actor", "state": "stable"}
+        await self._unless("duplicate", "create_entity", **actor)
+        sections = [{"name": task.merged_as[:10], "state": "stable"}]
         await self._graph(
             "complete_task",
             task_id=id,

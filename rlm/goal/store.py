@@ -69,6 +69,7 @@ class Store:
     def __init__(self, root: StateRoot, signer: Signer) -> None:
         self._root = root
         self._signer = signer
+        self._exported: dict[str, object] = {}
         with root.explaining():
             root.prepare()
             (root.path / RUNS).mkdir(exist_ok=True)
@@ -143,8 +144,10 @@ class Store:
             "debt.json": {"debt": list(map(dataclasses.asdict, run.debt))},
         }
         for name, document in documents.items():
-            text = json.dumps({"format": _FORMAT} | document, indent=2, ensure_ascii=False)
-            self.write(run.id, name, text + "\n")
+            if self._exported.get(name) != (run.id, document):
+                text = json.dumps({"format": _FORMAT} | document, indent=2, ensure_ascii=False)
+                self.write(run.id, name, text + "\n")
+                self._exported[name] = run.id, document
         # It only grows, for `tail -f`, and catches up with whatever a kill kept from it.
         with self._root.explaining(), (self.folder(run.id) / "events.jsonl").open("a+b") as log:
             log.seek(0)

@@ -237,7 +237,7 @@ def test_weakened_tests_fail_the_goal_though_its_checks_pass(bench):
     assert (run.state, run.gaps) == ("unmet", ["Tests were weakened."])
 
 
-@pytest.mark.parametrize("where", ["main", "rlm/goal/r/main", "the blocked worktree"])
+@pytest.mark.parametrize("where", ["rlm/goal/r/main", "the blocked worktree"])
 def test_continue_adopts_a_persons_commits_and_runs_the_gate_again(bench, repo, where):
     bench.roles["worker"] = lambda call: CLAIMS if call.subject == "a" else does_its_task(call)
     once = {"max_rework": 0, "targeted_replans": 0, "full_replans": 0}

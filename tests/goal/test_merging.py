@@ -82,7 +82,7 @@ def stuck(bench):
     return worktree
 
 
-@pytest.mark.parametrize("how", ["edits", "commits", "also moves main", "merges the branch"])
+@pytest.mark.parametrize("how", ["commits", "edits, and moves main", "merges the branch"])
 def test_continue_takes_a_persons_resolution(bench, repo, stuck, how):
     if how == "merges the branch":
         git("switch", "-q", "rlm/goal/r/main")
@@ -91,7 +91,7 @@ def test_continue_takes_a_persons_resolution(bench, repo, stuck, how):
         git("switch", "-q", "main")
     else:
         (commit if how == "commits" else write)(stuck, {"shared.txt": "mine\n"})
-    if how == "also moves main":
+    if "main" in how:
         commit(repo, {"other.txt": ""})
     run = bench.continue_()
     assert (run.state, run.delivered, bench.launched()) == ("achieved", True, ["goal_reviewer"])

@@ -154,8 +154,8 @@ class Goals:
         condition, checks = _text(condition, "the condition"), _commands(checks)
         settings, model = _chosen(options.settings), given.pop("model", None)
         config = _config(options, given)
-        settings |= _models(options, model, config)
         origin = await Git(options.cwd).origin()
+        settings |= _models(options, model, config)
         if self._store.lease():
             await self._halt("replaced by another goal")
             origin = await Git(options.cwd).origin()  # That run may have just delivered.
