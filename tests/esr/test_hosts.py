@@ -1,0 +1,151 @@
+"""The command line, the terminal, pi and MCP."""
+
+import json
+import os
+import shutil
+import tomllib
+
+import pytest
+import typer
+from mcp import Client, StdioServerParameters
+from typer.testing import CliRunner
+
+from rlm.hosts.cli import notes
+from rlm.hosts.setup import set_up
+from rlm_esr import Graph
+from tests import pi
+from tests.esr.support import ORACLE, SAMPLE, check_against_oracle, exported
+from tests.esr.test_notes import pi_memory
+from tests.support import RLM, cli
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+def sample():
+    with Graph(".rlm/esr.db") as graph:
+        graph.import_state(SAMPLE)
+        graph.memory.store("dedupe", "Hash the whole row")
+        yield graph
+
+
+def test_the_command_line_imports_shows_exports_and_clears(project):
+    assert cli("esr").stdout == "The graph is empty.\n"
+    (project / "bad.json").write_text("[]")
+    done = cli("esr", "import", "bad.json")
+    assert done.returncode == 1 and done.stderr.startswith("rlm: bad.json: the file should be")
+    assert not (project / ".rlm").exists()
+
+    (file := project / ".pi-esr-memory/esr-state.json").parent.mkdir()
+    shutil.copy(SAMPLE, file)
+    assert "entities: 14" in cli("esr", "import", file).stdout
+    assert json.loads(cli("esr", "export").stdout) == json.loads(SAMPLE.read_text())
+    assert "└─ ● tests/test_parse.py" in cli("esr", "show").stdout
+    assert cli("esr", "show", "--format", "mermaid").stdout.count("-->") == 13
+    assert len(json.loads(cli("esr", "show", "ci", "--json").stdout)["entities"]) == 2
+    assert cli("esr", "clear").returncode == 2 and cli("esr", "clear", "-y").returncode == 0
+    assert cli("esr").stdout == "The graph is empty.\n"
+
+
+def test_the_commands_of_entity_memory():
+    notes.register(app := typer.Typer())
+
+    def command(*words):
+        return CliRunner().invoke(app, words, catch_exceptions=False).stdout
+
+    with pi_memory("memory.db"):
+        assert command("import-notes", "memory.db") == "Imported notes: 3, journal: 1.\n"
+    command("store", "t", "red \x1b[31m", "--tag", "x")
+    assert command("recall", "-q", "RED").endswith("x session:cli\n  red \\x1b[31m\n")
+    assert len(json.loads(command("timeline", "t", "--json"))) == 4
+    assert "2025-03-01 09:00 UTC  t       draft → active" in command("journal")
+
+
+def test_the_terminal_shows_open_tasks_and_asks_before_clearing(sample, start):
+    terminal = start(columns=100)
+    terminal.sees("3 open tasks")
+    sample.update_state("dedupe", "stable")
+    terminal.sees("2 open tasks")
+    for line, shown in {
+        "/esr": "✗ fx-rates",
+        "/esr-mem": "Notes: 3",
+        "/esr-mem HASH": "whole row",
+    }.items():
+        terminal.enter(line)
+        terminal.sees(shown)
+    terminal.enter("/esr-clear")
+    terminal.sees("Empty the project's graph")
+    assert sample.list_tasks()
+    terminal.enter("y")
+    terminal.sees("The graph is empty.")
+    assert sample.list_tasks() == []
+
+
+def test_pi_expands_briefs_and_has_the_commands(agent_folder, server, project):
+    (project / ".rlm").mkdir()
+    (project / ".rlm/config.toml").write_text("[esr]\nauto_expand = true")
+    with pi.rpc() as rpc:
+        rpc.run(server, "len('fix a bug')")
+        assert "task-main Task draft" in server.requests[0].last
+        rpc.run(server, "len('fix another')")
+        assert str(server.requests[-1].messages[1:]).count("[ESR_CONTEXT]") == 1
+        assert "Entities: 3." in rpc.command("/esr")
+
+
+@pytest.mark.anyio
+async def test_mcp_has_pi_esrs_twenty_tools_and_the_recorded_cases_hold(project):
+    async def outcome(tool, **arguments):
+        spelt = {{"source": "from", "target": "to"}.get(k, k): v for k, v in arguments.items()}
+        result = await client.call_tool(f"esr_{tool}", spelt)
+        text = result.content[0].text
+        if result.is_error:
+            return text.split(": ")[1], None
+        return None, json.loads(text) if text.startswith(("{", "[{", "[]")) else text
+
+    command = StdioServerParameters(
+        command=RLM[0], args=[*RLM[1:], "esr", "mcp"], env=dict(os.environ)
+    )
+    async with Client(command) as client:
+        tools = {tool.name: tool for tool in (await client.list_tools()).tools}
+        assert len(tools) == 20 and all(tool.description for tool in tools.values())
+        assert tools["esr_link_relation"].input_schema["required"] == ["from", "to", "type"]
+        assert not (project / ".rlm").exists()
+        with Graph(".rlm/esr.db") as graph:
+            for case in (case for case in ORACLE if "policy" not in case):
+                graph.clear()
+                outcomes = [await outcome(step["op"], **step["args"]) for step in case["steps"]]
+                check_against_oracle(case, outcomes, exported(graph))
+        assert (await outcome("expand_with_pack", goal="Fix it"))[1]["gaps"] == [
+            "typecheck",
+            "tests",
+        ]
+        await outcome("mem_store", entity_id="task-main", content="why", tags=None)
+        await outcome("mem_journal", action="record", entity_id="task-main", transition="a → b")
+        assert 'note "why"\ntask-main went "a → b"' in (await outcome("get_context"))[1]
+        assert (await outcome("mem_recall", query="WHY"))[1][0]["session_id"] == "mcp"
+        assert (await outcome("list_tasks", include_ready="no"))[0] == "invalid_value"
+        assert (await outcome("evaluate", entity_id="t"))[0] == "invalid_value"
+
+
+@pytest.mark.parametrize(
+    ("host", "file", "section"),
+    [
+        ("claude", ".mcp.json", "mcpServers"),
+        ("codex", ".codex/config.toml", "mcp_servers"),
+        ("opencode", "opencode.json", "mcp"),
+    ],
+)
+def test_setup_adds_and_removes_either_server_and_leaves_the_other(project, host, file, section):
+    def servers(*, esr, remove=False):
+        set_up(host, everywhere=False, dry_run=False, remove=remove, esr=esr)
+        return (tomllib if host == "codex" else json).loads((project / file).read_text())[section]
+
+    servers(esr=False)
+    both = servers(esr=True)
+    assert "'rlm', 'esr', 'mcp'" in str(both["rlm-esr"]) and servers(esr=True) == both
+    assert servers(esr=False, remove=True) == {"rlm-esr": both["rlm-esr"]}
+    servers(esr=False)
+    assert servers(esr=True, remove=True) == {"rlm": both["rlm"]}
