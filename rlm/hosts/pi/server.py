@@ -6,12 +6,12 @@ from pathlib import Path
 
 import anyio
 
-from rlm.agent.prompt import system_prompt
 from rlm.agent.replies import BadCall, Call
 from rlm.api.asynchronous import AsyncSession
 from rlm.api.options import Options
 from rlm.hosts import commands, text, tool, views
 from rlm.hosts.commands.table import Tabs
+from rlm.hosts.pi.compaction import Compaction
 from rlm.hosts.pi.mirror import Mirror
 from rlm.hosts.pi.models import Json, PiModels, content
 from rlm.hosts.pi.peer import Handler, Peer
@@ -24,7 +24,7 @@ from rlm_namespace.errors import UsageError
 from rlm_subagents import frames
 
 # pi has these commands itself, and the session follows them.
-_PIS_OWN = ("fork", "model")
+_PIS_OWN = ("fork", "model", "compact")
 _MAX_FRAMES = 12
 _WIDEST = 200
 
@@ -35,6 +35,7 @@ class _Host:
         self._models = PiModels(peer)
         self._desk: commands.Desk | None = None
         self._mirror: Mirror
+        self.compaction: Compaction
         self._syncing = anyio.Lock()
 
     @property
@@ -56,8 +57,9 @@ class _Host:
                 warning = f"The kernel starts with no variables: {error}"
         session = await AsyncSession._start(root, name, options, create=True, trust=False)
         self._desk = commands.Desk(session, self, without=_PIS_OWN)
-        prompt = system_prompt(session._writable.mounts, cwd)
+        prompt = session._writable.system_prompt()
         self._mirror = await offload(Mirror, session._writable.store, prompt)
+        self.compaction = Compaction(session._writable, self._mirror, self._peer)
         return {
             "prompt": prompt,
             "commands": {n: c.summary for n, c in commands.COMMANDS.items() if n not in _PIS_OWN},
@@ -71,10 +73,6 @@ class _Host:
         self._models.update(model, rates)
         async with self._syncing:
             await offload(self._mirror.follow, after, entries)
-
-    async def briefing(self, told: list[str], first_prompt: str | None = None) -> list[str]:
-        live = self._session._writable
-        return await live.esr.first_prompt(first_prompt or "") + await live.briefing(told)
 
     async def confirm(self, question: str) -> bool:
         return bool(await self._peer.call("confirm", question=question))
@@ -125,6 +123,7 @@ class _Host:
 
     async def interrupt(self) -> None:
         self._session.interrupt()
+        self.compaction.interrupt()
 
     async def command(self, line: str, width: int | None, idle: bool) -> Json:
         command, arguments = commands.find(line)
@@ -180,7 +179,9 @@ async def serve() -> None:
     handlers: dict[str, Handler] = {
         "start": host.start,
         "sync": host.sync,
-        "briefing": host.briefing,
+        "briefing": lambda **params: host.compaction.briefing(**params),
+        "context": lambda: host.compaction.context(),
+        "compact": lambda **params: host.compaction.compact(**params),
         "execute": host.execute,
         "interrupt": host.interrupt,
         "command": host.command,
