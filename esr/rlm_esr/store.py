@@ -6,7 +6,7 @@ import os
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -123,40 +123,41 @@ class Store(Database):
         connection.create_function("casefold", 1, str.casefold, deterministic=True)
         return connection
 
+    def query(self, statement: str, *parameters: Any) -> list[Any]:
+        try:
+            return super().query(statement, *parameters)
+        except StoreError as error:
+            if getattr(error.__cause__, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY:
+                raise self._busy() from None
+            raise
+
     # Transactions
 
     def wait_at_most(self, seconds: float) -> None:
         self._patience = seconds
         self.query(f"PRAGMA busy_timeout = {int(seconds * 1000)}")
 
-    @contextmanager
-    def reading(self) -> Iterator[None]:
+    def reading(self) -> AbstractContextManager[None]:
         """One consistent view, which blocks no writer."""
-        with self._scope("BEGIN"):
-            yield
+        return self._scope("BEGIN")
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
+    def writing(self) -> AbstractContextManager[None]:
         """All or nothing, also inside another."""
-        with self._scope("BEGIN IMMEDIATE"):
-            yield
+        return self._scope("BEGIN IMMEDIATE")
 
     def after_commit(self, action: Callable[[], object]) -> None:
         self._after_commit.append(action)
 
     def begin(self, statement: str = "BEGIN IMMEDIATE") -> tuple[bool, int]:
         """Returns what `end` needs. Unlike `writing`, the two may run on different threads."""
-        outermost = not self._connection.in_transaction
-        try:
-            if self._durable is None:
-                # A commit survives a kill without waiting for the disk.
-                self.query("PRAGMA synchronous = NORMAL")
-                self._durable = False
-            self.query(statement if outermost else "SAVEPOINT step")
-        except StoreError as error:
-            if getattr(error.__cause__, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY:
-                raise self._busy() from None
-            raise
+        with self._errors():
+            outermost = not self._connection.in_transaction
+        if self._durable is None:
+            self.query(
+                "PRAGMA synchronous = NORMAL"
+            )  # It survives a kill, with no wait for the disk.
+            self._durable = False
+        self.query(statement if outermost else "SAVEPOINT step")
         return outermost, len(self._after_commit)
 
     def end(self, begun: tuple[bool, int], *, commit: bool) -> None:
@@ -184,8 +185,7 @@ class Store(Database):
         if not self._turn.acquire(timeout=self._patience):
             raise self._busy()
         try:
-            with self._errors():
-                begun = self.begin(statement)
+            begun = self.begin(statement)
             try:
                 yield
             except BaseException:

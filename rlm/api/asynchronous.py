@@ -17,6 +17,7 @@ from rlm.api.assembly import Live
 from rlm.api.handles import AsyncChild, ScriptPort
 from rlm.api.mounts import user_mounts
 from rlm.api.options import Options
+from rlm.api.systems.esr.project import Project
 from rlm.api.tree import Tree, grow
 from rlm.session import display, reports, values
 from rlm.session.cells import CellRecord
@@ -59,6 +60,7 @@ def _prepare(
     root: StateRoot, name: str, options: Options, create: bool, trust: bool
 ) -> tuple[Writer, Options]:
     confinement.check(options)
+    Project.of(root, options.cwd, options.settings)  # Later, a refusal would come out wrapped.
     with contextlib.ExitStack() as undo:
         store = Writer(root, name, create=create, trust=trust)
         undo.callback(store.close)

@@ -11,6 +11,7 @@ from rlm.config import config_dir
 from rlm.session.root import StateRoot
 from rlm.session.writer import Writer
 from rlm.settings import Settings
+from rlm_esr import packs
 from rlm_kernel.ceilings import Ceilings
 from rlm_kernel.host import sandbox
 from rlm_kernel.host.interpreter import Interpreter, interpreter, locate
@@ -93,9 +94,14 @@ def confined(birth: Birth, options: Options, root: StateRoot, store: Writer | No
         state = {packages: settings.allow_network} | (_kernel_state(store) if store else {})
         for folder in (folder for folder, writable in state.items() if writable):
             folder.mkdir(exist_ok=True)
+        found = ((birth.cwd / place).resolve() for place in packs.places())
+        shown = [place for place in found if place.exists() and not sandbox.too_wide(place)]
+        # Read-only even in the workspace, because commands outside the sandbox load them too.
+        state |= {place: False for place in shown if place != options.workspace}
         box = _sandbox(options, root, birth.cwd, python, state)
         command = (*box.command(birth.folder, birth.cwd), *command)
         environment = box.environment(environment) | {"RLM_CACHE_DIR": str(packages)}
+        environment["ESR_PACKS_PATH"] = ":".join(map(str, shown))
     return dataclasses.replace(birth, python=command, environment=environment)
 
 

@@ -6,11 +6,10 @@ import shutil
 import tomllib
 
 import pytest
-import typer
 from mcp import Client, StdioServerParameters
 from typer.testing import CliRunner
 
-from rlm.hosts.cli import notes
+from rlm.hosts.cli import app
 from rlm.hosts.setup import set_up
 from rlm_esr import Graph
 from tests import pi
@@ -51,10 +50,8 @@ def test_the_command_line_imports_shows_exports_and_clears(project):
 
 
 def test_the_commands_of_entity_memory():
-    notes.register(app := typer.Typer())
-
     def command(*words):
-        return CliRunner().invoke(app, words, catch_exceptions=False).stdout
+        return CliRunner().invoke(app, ["memory", *words], catch_exceptions=False).stdout
 
     with pi_memory("memory.db"):
         assert command("import-notes", "memory.db") == "Imported notes: 3, journal: 1.\n"

@@ -1,6 +1,7 @@
 """`esr` and `memory` in cells, in the agent's context, and in children."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -10,9 +11,10 @@ from rlm_esr import Graph
 from rlm_namespace.errors import RLMError
 from tests.esr.support import ORACLE, SAMPLE, check_against_oracle, exported
 from tests.esr.test_notes import pi_memory
+from tests.esr.test_packs import PACK
 from tests.model_server import cell
 from tests.subagents.conftest import cluster, obey, where  # noqa: F401
-from tests.support import cli, run
+from tests.support import cli, require, run
 
 STEPS = """
 def outcome(step):
@@ -186,3 +188,14 @@ def test_settings_are_checked_and_the_null_provider_says_so(open_session):
     session = open_session()
     assert "Nothing was stored" in session.execute("memory.store('t', 'x');").stderr
     assert "null" in run(session, "memory.status()")
+
+
+def test_a_sandboxed_cell_has_the_graph_and_the_users_packs_but_not_their_files(open_session):
+    require("bwrap")
+    (folder := Path(os.environ["RLM_CONFIG_DIR"], "packs")).mkdir()
+    (folder / "mine.py").write_text(PACK % ("papers", 1))
+    session = open_session(sandbox=True)
+    assert run(session, "esr.expand_with_pack('a paper').root") == "'paper'"
+    assert tasks() == ["paper"]
+    assert run(session, "import os; os.path.exists('.rlm/esr.db')") == "False"
+    assert "Read-only" in session.execute(f"open({str(folder / 'mine.py')!r}, 'w')").text

@@ -172,18 +172,21 @@ def _report_broken(source: str, error: BaseException) -> None:
     warnings.warn_explicit(message, UserWarning, "esr", 0)
 
 
-def _candidates() -> Iterator[tuple[str, Callable[[], Any]]]:
-    from importlib.metadata import entry_points
-
+def places() -> list[Path]:
+    """Where the user's packs are: ESR_PACKS_PATH, and last the folder beside their config."""
     import platformdirs
 
     config = os.environ.get("RLM_CONFIG_DIR") or platformdirs.user_config_dir("rlm")
     listed = [entry.strip() for entry in os.environ.get("ESR_PACKS_PATH", "").split(":")]
-    places = [Path(entry).expanduser() for entry in listed if entry]
-    for place in places:
-        if not place.exists():
-            _report_broken(str(place), ESRError("not_found", "ESR_PACKS_PATH names nothing there"))
-    for place in (*places, Path(config, "packs")):
+    return [*(Path(os.path.expanduser(entry)) for entry in listed if entry), Path(config, "packs")]
+
+
+def _candidates() -> Iterator[tuple[str, Callable[[], Any]]]:
+    from importlib.metadata import entry_points
+
+    for place in (place for place in places()[:-1] if not place.exists()):
+        _report_broken(str(place), ESRError("not_found", "ESR_PACKS_PATH names nothing there"))
+    for place in places():
         yield from ((str(file), partial(_load, file)) for file in _files(place))
     for point in sorted(entry_points(group="rlm.packs"), key=lambda point: point.name):
         yield f"entry point {point.name}", point.load

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from rlm.hosts.cli import display
+from rlm.hosts.cli import display, notes
 from rlm.hosts.cli import options as flags
 from rlm.hosts.cli.settings import MODEL, Given, taking
 from rlm.hosts.text import inert, one_line
@@ -29,6 +29,7 @@ def register(app: typer.Typer) -> None:
     for command in (status, panel, observe, reflect, compact, enable, disable, search, raw, export):
         group.command()(command)
     group.command("memory", hidden=True)(panel)  # As /om-memory is spelt.
+    notes.register(group)
     app.add_typer(group, name="memory")
 
 

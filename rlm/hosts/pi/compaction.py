@@ -44,14 +44,16 @@ class Compaction:
         found = await self.context()
         return found if found["memory"] else None
 
-    async def briefing(self, new_task: bool) -> list[str]:
+    async def briefing(self, task: str | None) -> list[str]:
         """What the model should have in view, and has not."""
         view, news = self._memory.view(), self._live.news
+        first = not any(message.role == "user" for message in view.branch)
+        notes = await self._live.esr.first_prompt(task) if task and first else []
         pruned, self._briefed_on = view.remembered != self._briefed_on, view.remembered
         if pruned:
-            return await news.after_pruning(view.context)
+            return notes + await news.after_pruning(view.context)
         told = notes_in(view.context)
-        return await self._live.briefing(told) if new_task else []
+        return [] if task is None else notes + await self._live.briefing(told)
 
     def interrupt(self) -> None:
         self._scope.cancel()

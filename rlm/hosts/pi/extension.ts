@@ -87,9 +87,9 @@ export function install(pi: ExtensionAPI, python: string) {
   }
 
   /** What the model should be told, as a message that the user does not see. */
-  async function briefing(ctx: ExtensionContext, newTask: boolean) {
+  async function briefing(ctx: ExtensionContext, task: string | null) {
     await sync(ctx);
-    const notes: string[] = await peer!.call("briefing", { new_task: newTask });
+    const notes: string[] = await peer!.call("briefing", { task });
     const content = notes.map((note) => `[${note}]`).join("\n\n");
     if (notes.length) return { customType: "rlm", content, display: false, details: { notes } };
   }
@@ -198,12 +198,12 @@ export function install(pi: ExtensionAPI, python: string) {
   pi.on("before_agent_start", async (_event, ctx) => {
     if (!peer) return;
     pi.setActiveTools(["execute"]);
-    return { systemPrompt: prompt, message: await briefing(ctx, true) };
+    return { systemPrompt: prompt, message: await briefing(ctx, event.prompt) };
   });
 
   pi.on("turn_end", async ({ toolResults, entries }, ctx) => {
     if (!peer || failure) return;
-    const next = toolResults.length ? briefing(ctx, false) : sync(ctx);
+    const next = toolResults.length ? briefing(ctx, null) : sync(ctx);
     const message = await next.catch((error) => fail(ctx, error));
     if (message) return { entries: [...entries, { type: "custom_message", ...message }] };
   });

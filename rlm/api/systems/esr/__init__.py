@@ -13,6 +13,7 @@ from rlm.session.calls import Function
 from rlm.session.threads import offload
 from rlm_esr import ESRError, Graph, context, packs, providers
 from rlm_esr.guest import GraphCalls, NoteCalls
+from rlm_esr.records import Change
 from rlm_kernel import wire
 from rlm_kernel.mounts import Mount
 from rlm_namespace.errors import RLMError
@@ -80,9 +81,18 @@ class EsrSystem(System):
                 raise wire.decode_error(error)
             value, changes = reply
         if changes:
-            self._record.add(changes)
-            self._looked = 0
+            self._keep(changes)
         return value
+
+    def _keep(self, changes: Sequence[Change]) -> None:
+        """A cell's are written together, when it ends."""
+        record, cell = self._record, self.live.evaluator.while_cell_runs
+        if cell and not record.pending:
+            cell.callback(record.write)
+        record.pending += changes
+        if not cell:
+            record.write()
+        self._looked = 0
 
     async def first_prompt(self, prompt: str) -> list[str]:
         """Expand it with the pack that suits it, if the settings say so. Returns notes."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -93,17 +92,14 @@ class SessionRecord:
     """A session's own copy of its changes, from which a lost graph is made again."""
 
     def __init__(self, database: Database) -> None:
+        self.pending: list[Change] = []
         self._database = database
-        self._ready = False
 
-    def add(self, changes: Iterable[Change]) -> None:
-        database = self._database
-        with contextlib.suppress(RLMError):  # The graph has them, whatever becomes of the copy.
-            if not self._ready:
-                with database.transaction(durable=False):
-                    database.migrate("esr_changes", _MIGRATIONS)
-                self._ready = True
-            with database.transaction(durable=False):
-                for one in changes:
-                    row = one["at"], one["revision"], one["op"], json.dumps(one["args"])
-                    database.query("INSERT INTO esr_changes VALUES (?, ?, ?, ?)", *row)
+    def write(self) -> None:
+        changes, self.pending, database = self.pending, [], self._database
+        # The graph has them, whatever becomes of the copy.
+        with contextlib.suppress(RLMError), database.transaction(durable=False):
+            database.migrate("esr_changes", _MIGRATIONS)
+            for one in changes:
+                row = one["at"], one["revision"], one["op"], json.dumps(one["args"])
+                database.query("INSERT INTO esr_changes VALUES (?, ?, ?, ?)", *row)

@@ -1,5 +1,6 @@
 """Serves one session's calls to the graph, in the process at the root of its tree."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -15,7 +16,9 @@ from rlm_esr.notes import Notes
 from rlm_esr.records import Change
 from rlm_esr.store import PATIENCE, Busy
 
-_ONE_WAIT = 0.05
+_ONE_WAIT = 0.01
+# These take less time than a hop to another thread would.
+_QUICK = ("create_entity", "update_state", "link_relation", "evaluate", "get_entity")
 # Nothing that opens the caller's paths or runs its code, since a cell may be in a sandbox.
 _OPS = {
     *(name for name in vars(Engine) if not name.startswith("_")),
@@ -49,6 +52,12 @@ class _Connection:
             except Busy:
                 if time.monotonic() > deadline:
                     raise
+
+    async def use_briefly(self, work: Callable[[Graph], Any]) -> Reply:
+        if self._graph and not self._lock.locked() and self._project.provider == "sqlite":
+            with contextlib.suppress(Busy):
+                return self._use(work, True)
+        return await self.use(work)
 
     def _use(self, work: Callable[[Graph], Any], inherit: bool) -> Reply:
         with self._lock:
@@ -93,6 +102,8 @@ class Service:
             return graph._call(op, **arguments)
 
         connection = self._shared if transaction is None else self._open(transaction)
+        if op in _QUICK:
+            return await connection.use_briefly(work)
         # A file that is imported into a new graph comes instead of what it would inherit.
         return await connection.use(work, inherit=op != "_load")
 
