@@ -3,6 +3,7 @@
 import os
 import resource
 import sys
+from collections.abc import Mapping
 from typing import NamedTuple
 
 _VARIABLE = "RLM_CEILINGS"
@@ -20,8 +21,15 @@ class Ceilings(NamedTuple):
         return {_VARIABLE: " ".join(map(str, self))}
 
     @classmethod
+    def carried_by(cls, environment: Mapping[str, str]) -> "Ceilings":
+        return cls(*map(int, environment.get(_VARIABLE, "").split()))
+
+    @classmethod
     def received(cls) -> "Ceilings":
-        return cls(*map(int, os.environ.pop(_VARIABLE, "").split()))
+        return cls.carried_by({_VARIABLE: os.environ.pop(_VARIABLE, "")})
+
+    def with_memory(self, megabytes: int) -> "Ceilings":
+        return self._replace(memory_mb=min(self.memory_mb or megabytes, megabytes))
 
     def unenforceable(self) -> list[str]:
         # Other systems accept a memory limit, and then let `mmap` pass it.
@@ -29,9 +37,13 @@ class Ceilings(NamedTuple):
 
     def impose(self) -> None:
         # Unlike RLIMIT_AS, RLIMIT_DATA leaves out address space that is only reserved.
-        wanted = {resource.RLIMIT_DATA: self.memory_mb << 20, resource.RLIMIT_CPU: self.cpu_seconds}
-        for kind, amount in wanted.items():
-            hard = resource.getrlimit(kind)[1]
-            if amount and (hard == resource.RLIM_INFINITY or amount < hard):
-                # At the soft limit comes SIGXCPU, which names the cause. At the hard, SIGKILL.
-                resource.setrlimit(kind, (amount, amount + 1))
+        _lower(resource.RLIMIT_DATA, self.memory_mb << 20, self.memory_mb << 21)
+        # At the soft limit comes SIGXCPU, which names the cause. At the hard, SIGKILL.
+        _lower(resource.RLIMIT_CPU, self.cpu_seconds, self.cpu_seconds + 1)
+
+
+def _lower(kind: int, soft: int, hard: int) -> None:
+    if (present := resource.getrlimit(kind)[1]) != resource.RLIM_INFINITY:
+        soft, hard = min(soft, present), min(hard, present)
+    if soft:
+        resource.setrlimit(kind, (soft, hard))

@@ -1,6 +1,7 @@
 """`AsyncSession`."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
 from functools import partial
@@ -11,11 +12,12 @@ import anyio
 
 from rlm.agent.answer import Answer
 from rlm.agent.events import OnEvent, ignore
-from rlm.api import asking
+from rlm.api import asking, confinement
 from rlm.api.assembly import Live
 from rlm.api.handles import AsyncChild, ScriptPort
 from rlm.api.mounts import user_mounts
 from rlm.api.options import Options
+from rlm.api.systems.esr.project import Project
 from rlm.api.tree import Tree, grow
 from rlm.session import display, reports, values
 from rlm.session.cells import CellRecord
@@ -52,6 +54,19 @@ class Opening:
 
     async def __aexit__(self, *exception: object) -> None:
         await self._session.close()
+
+
+def _prepare(
+    root: StateRoot, name: str, options: Options, create: bool, trust: bool
+) -> tuple[Writer, Options]:
+    confinement.check(options)
+    Project.of(root, options.cwd, options.settings)  # Later, a refusal would come out wrapped.
+    with contextlib.ExitStack() as undo:
+        store = Writer(root, name, create=create, trust=trust)
+        undo.callback(store.close)
+        options = confinement.remembered(options, store)
+        undo.pop_all()
+    return store, options
 
 
 class AsyncSession:
@@ -103,7 +118,7 @@ class AsyncSession:
     async def _start(
         cls, root: StateRoot, name: str, options: Options, *, create: bool, trust: bool
     ) -> Self:
-        store = await offload(partial(Writer, root, name, create=create, trust=trust))
+        store, options = await offload(_prepare, root, name, options, create, trust)
         session = cls(store, lambda: options, trust=trust)
         ready = asyncio.get_running_loop().create_future()
 
