@@ -85,7 +85,7 @@ def _parse(
 
 
 def _note(flags: dict[str, Any], key: str, value: str) -> None:
-    if key in ("checks", "pass_env"):
+    if key in ("checks", "pass_env", "allow_read"):
         flags.setdefault(key, []).append(value)
     elif key == "generated":
         glob, _, command = value.partition("=")

@@ -1,25 +1,27 @@
 """The one place where a run executes a command that a config, a user or a model supplied."""
 
 import os
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 
 import anyio
 
 from rlm.goal.state import Check
 from rlm.settings import Settings
-from rlm_kernel.host.process import Process, kernel_environment, launch_plain
+from rlm_kernel.host.process import Birth, Process, kernel_environment, launch_plain
 
 INSIDE_A_RUN = "RLM_IN_GOAL"
 _KEPT_BYTES = 6000
 
 
-async def run_command(settings: Settings, command: str, cwd: Path, timeout: float) -> Check:
-    """It has a kernel's supervisor, so nothing that it starts outlives it, or us."""
+async def run_command(
+    settings: Settings, confine: Callable[[Birth], Birth], command: str, cwd: Path, timeout: float
+) -> Check:
+    """It is confined and supervised as a kernel is, so nothing that it starts outlives it."""
     if "\0" in command or not command.strip():
         return Check(command, "is empty or holds a NUL character, and cannot be run", "")
     environment = kernel_environment(settings.pass_env) | {INSIDE_A_RUN: "1"}
-    process = Process(partial(launch_plain, command=command), cwd, environment)
+    process = Process(lambda birth: launch_plain(confine(birth), command), cwd, environment)
     tail, size = b"", 0
     try:
         with anyio.move_on_after(timeout) as clock:

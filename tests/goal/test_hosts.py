@@ -173,6 +173,21 @@ def test_under_pi_a_run_uses_pis_sign_in_and_halts_resumably_as_pi_exits(
     assert {r.body["model"] for r in server.requests} == {"big", "small"}
 
 
+@pytest.mark.long
+def test_a_sandboxed_run_confines_its_agents_and_checks_also_after_a_resume(
+    repo, server, open_session
+):
+    server.respond = team("""
+assert sh("git status").returncode == 0 and not __import__("os").path.exists("../../plan.json")
+tools.write("hello.txt", "pong")
+""")
+    blind = f"{PONG} && ! test -e {repo}/shared.txt"
+    first = cli("goal", "pong", "--sandbox", "--check", blind, "--max-tokens", 1, *server.flags())
+    assert first.returncode == 4, first.stderr
+    ending = run(open_session(), "goal.resume(max_tokens=10**6); goal.wait().state")
+    assert ending == "'achieved'"
+
+
 def test_a_folder_that_is_no_repository_is_refused_and_left_empty(project, server):
     done = cli("goal", "it works", *server.flags())
     assert (done.returncode, server.requests, list(project.iterdir())) == (2, [], [])
@@ -227,7 +242,7 @@ def test_settings_merge_field_by_field_and_name_their_sources(project):
 def test_a_command_gets_no_key_and_leaves_no_process_when_it_times_out(project, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "made-up")
     command = 'sleep 600 & echo "$!$OPENAI_API_KEY"; wait'
-    check = anyio.run(run_command, Settings(), command, project, 1.5)
+    check = anyio.run(run_command, Settings(), lambda birth: birth, command, project, 1.5)
     assert "check_timeout" in check.failure and is_gone(int(check.output))
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import anyio
 import psutil
 
+from rlm.api import confinement
 from rlm.api.options import Options
 from rlm.config import Table, config_dir
 from rlm.goal import decisions, report
@@ -156,6 +157,7 @@ class Goals:
         config = _config(options, given)
         origin = await Git(options.cwd).origin()
         settings |= _models(options, model, config)
+        await offload(confinement.check, options)
         if self._store.lease():
             await self._halt("replaced by another goal")
             origin = await Git(options.cwd).origin()  # That run may have just delivered.
@@ -214,7 +216,11 @@ class Goals:
                 mine, model=model, base_url=moved or run.settings["base_url"]
             )
         models = _models(dataclasses.replace(options, settings=mine), model, config)
-        run.settings |= _chosen(mine) | models
+        let_out = mine.sandbox is False and options.trust and not self._caller
+        stays = {"sandbox": True} if run.settings.get("sandbox") and not let_out else {}
+        # A sandboxed cell must not gain the network or the keys that a run was once given.
+        inherited = {} if self._caller and mine.sandbox else run.settings
+        run.settings = inherited | _chosen(mine) | models | stays
         return run, meter
 
     def _start(self, run: Checkpoint, meter: Meter, event: str, **data: Any) -> Status:

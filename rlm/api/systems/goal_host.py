@@ -12,6 +12,7 @@ from pathlib import Path
 
 import anyio
 
+from rlm.api import confinement
 from rlm.api.options import Options
 from rlm.api.systems.goal_agents import Children, RunClients, environments
 from rlm.api.systems.goal_control import open_store
@@ -59,7 +60,9 @@ async def _serve(
         cwd=run.origin.folder,
         settings=load_settings(root.path, run.settings, trust=caller.trust),
         environments=environments(run, root),
+        started_in=None,
     )
+    await offload(confinement.check, options)
     clients = RunClients(options.lender)
     models = {options.choose(run.config.models.of(role)) for role in ROLES}
     run.unpriced = None in [(await clients.get(model)).price(1, 1) for model in models]
@@ -78,7 +81,9 @@ async def _serve(
     session = await offload(partial(Writer, root, run.session, create=True, trust=options.trust))
     async with grow(session, options, clients) as tree, anyio.create_task_group() as tasks:
         launcher = Children(tree, run, clients, partial(store.write, run.id))
-        git, shell = Git(Path(run.origin.top), run.origin.programs), partial(run_command, settings)
+        git = Git(Path(run.origin.top), run.origin.programs)
+        confine = partial(confinement.confined, options=options, root=root)
+        shell = partial(run_command, settings, confine)
         graph = partial(tree.live.esr.call, actor="goal")
         engine = Engine(run, meter, Ports(launcher, git, shell, time.monotonic, store, graph))
         engine.site.record("engine_started", pid=os.getpid())

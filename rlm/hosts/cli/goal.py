@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from rlm.api.systems.goal_control import Goals
     from rlm.goal.phrase import Phrase
 
-_SETTINGS = {"--base-url": "base_url", "--pass-env": "pass_env"}
+_SETTINGS = ("base_url", "context_window", "python", "memory_limit", "allow_read", "pass_env")
+_SWITCHES = ("--trust", "--json", "--sandbox", "--no-sandbox", "--allow-network")
 _EXITS = {"achieved": Exit.DONE, "unmet": Exit.FAILED, "budget_limited": Exit.OUT_OF_BUDGET}
 _POLL_SECONDS = 0.1
 
@@ -49,7 +50,9 @@ def goal(words: Annotated[list[str] | None, typer.Argument(hidden=True)] = None)
     --check COMMAND                must pass at the end; repeatable
     --max-cost, --max-tokens, --max-time, --max-parallel, --setup,
                                    and any other key of [goal]
-    --model, --ROLE-model, --base-url, --pass-env, --trust, --json
+    --model, --ROLE-model, --base-url, --context-window, --trust, --json
+    --python, --memory-limit, --pass-env,
+    --sandbox, --no-sandbox, --allow-network, --allow-read
 
     It exits 0 for achieved, 1 for unmet, 3 for halted and 4 for budget_limited.
     """
@@ -62,14 +65,16 @@ def goal(words: Annotated[list[str] | None, typer.Argument(hidden=True)] = None)
     from rlm.session.root import StateRoot
     from rlm.settings import load_settings
 
-    phrase = parse_arguments(words or [], _SETTINGS, ("--trust", "--json"))
+    more = {f"--{name.replace('_', '-')}": name for name in _SETTINGS}
+    phrase = parse_arguments(words or [], more, _SWITCHES)
     cwd, flags = Path.cwd(), phrase.flags
     # Whoever has just resolved a conflict is standing in one of the run's worktrees.
     above = [f.parent.parent for f in cwd.parents if f.parent.name == RUNS and RUN_ID.match(f.name)]
     root = StateRoot(above[0]) if above and phrase.verb != "set" else state_root()
     trust, json = flags.pop("trust", False), flags.pop("json", False)
-    given = {name: flags.pop(name, None) for name in _SETTINGS.values()}
-    given["model"] = flags.get("model")
+    given = {name: flags.pop(name, None) for name in _SETTINGS}
+    given["model"], given["allow_network"] = flags.get("model"), flags.pop("allow-network", None)
+    given["sandbox"] = flags.pop("sandbox", False if flags.pop("no-sandbox", None) else None)
 
     def options() -> Options:
         return Options(cwd, load_settings(root.path, given, trust=trust), (), trust)
