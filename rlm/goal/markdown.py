@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-_SPECIAL = re.compile(r"[\\`*\[\]<>|&~$#]|(?<!\w)_|_(?!\w)|^[-+=]")
+_SPECIAL = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])|^[-+=]")
 _NUMBERED = re.compile(r"^(\d+)([.)])(?= )")
 
 
@@ -29,7 +29,9 @@ def bullets(items: Iterable[str]) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [f"| {' | '.join(plain(str(cell)) for cell in row)} |" for row in rows]
-    return "\n".join([f"| {' | '.join(header)} |", "|-" * len(header) + "|", *lines] if lines else [])
+    return "\n".join(
+        [f"| {' | '.join(header)} |", "|-" * len(header) + "|", *lines] if lines else []
+    )
 
 
 def sections(bodies: dict[str, str]) -> str:

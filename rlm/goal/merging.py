@@ -79,7 +79,7 @@ class _Ladder:
         brief = prompts.merge(self._task, self._others, self._problems, [*self._generated], ruling)
         try:
             reply = await self._site.ask("merger", self._task.id, self._path, brief, Resolution)
-            failure = "" if reply.resolved else f"the merger gave up: {reply.summary}"
+            failure = "" if reply.resolved else f"The merger gave up. {reply.summary}".strip()
         except AgentFailed as error:
             failure = str(error)
         if failure:
@@ -105,7 +105,7 @@ class _Ladder:
 
     def _hand_over(self) -> NoReturn:
         task, files = self._task, self._files or self._task.paths
-        why = "; ".join(problem.partition("\n")[0] for problem in self._problems)
+        why = "; ".join(dict.fromkeys(p.partition("\n")[0].rstrip(".") for p in self._problems))
         reason = (
             f"task {task.id} cannot be merged ({why}). Resolve {', '.join(files)} in "
             f"{self._path}, and continue."
@@ -131,15 +131,19 @@ class _Ladder:
         self._problems = decisions.failures(results)
         return not self._problems and await self._land(tier, await self._snapshot())
 
+    async def _faults(self, candidate: str) -> list[str]:
+        site, run, task = self._site, self._run, self._task
+        earlier = [other for other in run.in_state("merged") if other.wave == task.wave]
+        if candidate == task.commit and not earlier:
+            return []  # These commands passed on this very commit, or it was not approved.
+        if marked := await self._git.marked(candidate, [run.head, task.commit]):
+            return [f"Conflict markers remain in {', '.join(marked)}"]
+        commands = [command for one in (*earlier, task) for command in one.spec.commands]
+        return decisions.failures(await site.test(commands, candidate, site.scratch / "gate"))
+
     async def _land(self, tier: str, candidate: str) -> bool:
         site, run, task = self._site, self._run, self._task
-        if marked := await self._git.marked(candidate, [run.head, task.commit]):
-            self._problems = [f"Conflict markers remain in {', '.join(marked)}"]
-            return False
-        wave = [*(other for other in run.in_state("merged") if other.wave == task.wave), task]
-        commands = [command for one in wave for command in one.spec.commands]
-        results = await site.test(commands, candidate, site.scratch / "gate")
-        self._problems = decisions.failures(results)
+        self._problems = await self._faults(candidate)
         if self._problems:
             return False
         run.head, run.conflict, task.merged_by, task.merged_as = candidate, None, tier, candidate

@@ -1,9 +1,11 @@
 """A run's checkpoint: all that an engine needs in order to take it up."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from rlm.goal.config import GoalConfig
+from rlm.goal.records import Status, TaskStatus
 from rlm.goal.replies import TaskSpec
 from rlm_subagents.usage import Usage
 
@@ -84,6 +86,10 @@ class Origin:
     programs: dict[str, str]
     """The filters and merge drivers that its config named."""
 
+    @property
+    def folder(self) -> Path:
+        return Path(self.top, self.prefix)
+
 
 @dataclass
 class Meter:
@@ -153,3 +159,22 @@ class Checkpoint:
 
     def in_state(self, *states: TaskState) -> list[Task]:
         return [task for task in self.tasks.values() if task.state in states]
+
+    def status(self, meter: Meter) -> Status:
+        tasks = tuple(
+            TaskStatus(t.id, t.spec.title, t.state, t.wave, "\n".join(t.findings))
+            for t in self.tasks.values()
+        )
+        return Status(
+            *(self.id, self.condition, self.state, self.reason, self.branch, self.started),
+            phase=self.phase,
+            wave=self.wave,
+            waves=max((task.wave for task in tasks), default=0),
+            tasks=tasks,
+            checks=tuple(self.checks),
+            gaps=tuple(self.gaps),
+            seconds=meter.seconds,
+            cost=meter.total.cost,
+            tokens=meter.total.total_tokens,
+            session=self.session,
+        )

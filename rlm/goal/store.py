@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
+from rlm.goal.records import RUNS
 from rlm.goal.state import Checkpoint, Meter
 from rlm.session.root import StateRoot
 from rlm_namespace.database import Database
@@ -17,20 +18,19 @@ from rlm_namespace.errors import UntrustedError, UsageError
 from rlm_namespace.signing import Signer
 from rlm_subagents import frames
 
-RUNS = "goal-runs"
 Event = dict[str, Any]
 _FORMAT = 1
 _SILENCE_SECONDS = 30
 _MIGRATIONS = [
     """
-    CREATE TABLE goal_runs (
+    CREATE TABLE IF NOT EXISTS goal_runs (
         id TEXT PRIMARY KEY, touched REAL NOT NULL,
         checkpoint BLOB NOT NULL, seal BLOB NOT NULL, meter BLOB NOT NULL
     );
-    CREATE TABLE goal_events (
+    CREATE TABLE IF NOT EXISTS goal_events (
         run TEXT NOT NULL, seq INT NOT NULL, event TEXT NOT NULL, PRIMARY KEY (run, seq)
     );
-    CREATE TABLE goal_lease (
+    CREATE TABLE IF NOT EXISTS goal_lease (
         id INTEGER PRIMARY KEY CHECK (id = 1), run TEXT NOT NULL, machine TEXT, pid INT,
         since REAL, detached INT, heartbeat REAL, stop TEXT
     )
@@ -55,6 +55,10 @@ class Lease(NamedTuple):
         return self.machine == socket.gethostname()
 
     @property
+    def killable(self) -> bool:
+        return self.detached and self.local
+
+    @property
     def held(self) -> bool:
         if self.local:
             return frames.lives(self.machine, self.pid, self.since)
@@ -65,6 +69,7 @@ class Store:
     def __init__(self, root: StateRoot, signer: Signer) -> None:
         self._root = root
         self._signer = signer
+        self._exported: dict[str, object] = {}
         with root.explaining():
             root.prepare()
             (root.path / RUNS).mkdir(exist_ok=True)
@@ -108,7 +113,9 @@ class Store:
             last = self._database.value("SELECT max(seq) FROM goal_events WHERE run = ?", run.id)
             event = {"seq": (last or 0) + 1, "time": now, "type": type, "task": task, "data": data}
             query("INSERT OR REPLACE INTO goal_runs VALUES (?, ?, ?, ?, ?)", *row)
-            query("INSERT INTO goal_events VALUES (?, ?, ?)", run.id, event["seq"], json.dumps(event))
+            query(
+                "INSERT INTO goal_events VALUES (?, ?, ?)", run.id, event["seq"], json.dumps(event)
+            )
         self._export(run)
         return event
 
@@ -137,15 +144,19 @@ class Store:
             "debt.json": {"debt": list(map(dataclasses.asdict, run.debt))},
         }
         for name, document in documents.items():
-            text = json.dumps({"format": _FORMAT} | document, indent=2, ensure_ascii=False)
-            self.write(run.id, name, text + "\n")
+            if self._exported.get(name) != (run.id, document):
+                text = json.dumps({"format": _FORMAT} | document, indent=2, ensure_ascii=False)
+                self.write(run.id, name, text + "\n")
+                self._exported[name] = run.id, document
         # It only grows, for `tail -f`, and catches up with whatever a kill kept from it.
         with self._root.explaining(), (self.folder(run.id) / "events.jsonl").open("a+b") as log:
             log.seek(0)
             logged = log.read()
             if (whole := logged.rfind(b"\n") + 1) < len(logged):
                 log.truncate(whole)
-            log.writelines(f"{line}\n".encode() for line in self._lines(run.id, logged.count(b"\n")))
+            log.writelines(
+                f"{line}\n".encode() for line in self._lines(run.id, logged.count(b"\n"))
+            )
 
     # The lease
 
