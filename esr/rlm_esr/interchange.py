@@ -38,7 +38,10 @@ def read(path: str | os.PathLike[str]) -> State:
         if file.stat().st_size > _MAX_FILE:
             raise ESRError("invalid_value", "it is over the limit of 512 MiB")
         try:
-            return checked(json.loads(file.read_bytes()))
+            if (data := file.read_bytes()).startswith(b"SQLite format"):
+                cure = "for pi-esr's memory.db, use memory.import_notes (rlm memory import-notes)"
+                raise ESRError("invalid_value", f"it is a database; {cure}")
+            return checked(json.loads(data))
         except OSError as error:
             problem = f"it cannot be read: {error.strerror}"
         except UnicodeDecodeError:

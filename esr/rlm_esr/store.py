@@ -109,6 +109,7 @@ class Store(Database):
             create(path)
         super().__init__(path or Path("esr.db"))
         try:
+            self._file = path and path.stat()
             if path and not self.value("SELECT version FROM formats WHERE owner = 'esr'"):
                 raise self.damaged("it holds no graph")
             self.migrate("esr", _MIGRATIONS)
@@ -122,6 +123,13 @@ class Store(Database):
         connection = super()._connect(mode, "PRAGMA foreign_keys = ON")
         connection.create_function("casefold", 1, str.casefold, deterministic=True)
         return connection
+
+    def is_replaced(self) -> bool:
+        """Whether the file has been deleted since, or another put in its place."""
+        try:
+            return bool(self._file and not os.path.samestat(self._file, self.path.stat()))
+        except FileNotFoundError:
+            return True
 
     def query(self, statement: str, *parameters: Any) -> list[Any]:
         try:

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rlm.api.options import Options
@@ -94,15 +94,21 @@ def confined(birth: Birth, options: Options, root: StateRoot, store: Writer | No
         state = {packages: settings.allow_network} | (_kernel_state(store) if store else {})
         for folder in (folder for folder, writable in state.items() if writable):
             folder.mkdir(exist_ok=True)
-        found = ((birth.cwd / place).resolve() for place in packs.places())
-        shown = [place for place in found if place.exists() and not sandbox.too_wide(place)]
         # Read-only even in the workspace, because commands outside the sandbox load them too.
+        shown = list(_packs(options.workspace))
         state |= {place: False for place in shown if place != options.workspace}
         box = _sandbox(options, root, birth.cwd, python, state)
         command = (*box.command(birth.folder, birth.cwd), *command)
         environment = box.environment(environment) | {"RLM_CACHE_DIR": str(packages)}
         environment["ESR_PACKS_PATH"] = ":".join(map(str, shown))
     return dataclasses.replace(birth, python=command, environment=environment)
+
+
+def _packs(workspace: Path) -> Iterator[Path]:
+    for place in (Path(os.path.normpath(workspace / one)) for one in packs.places()):
+        maybe_planted = place.is_relative_to(workspace) and place.resolve() != place
+        if place.exists() and not maybe_planted and not sandbox.too_wide(place):
+            yield place.resolve()
 
 
 def _kernel_state(store: Writer) -> dict[Path, bool]:

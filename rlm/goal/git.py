@@ -29,15 +29,7 @@ _SETTINGS = {
 _PROGRAMS = (
     r"^(filter\..+|hook\..+|merge\..+\.driver|branch\..+\.mergeoptions|remote\..+\.promisor)$"
 )
-_RUN_PROGRAMS = (
-    "status",
-    "reset",
-    "checkout",
-    "update-index",
-    "write-tree",
-    "cherry-pick",
-    "merge",
-)
+_RUN_PROGRAMS = ("status", "reset", "checkout", "update-index", "write-tree", "cherry-pick", "merge")
 _PLAIN_MERGE = "git merge-file %A %O %B"
 # Set by a hook or an alias that called us, they would aim every command at the user's checkout.
 _REDIRECTS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")

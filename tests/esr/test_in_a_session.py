@@ -168,6 +168,11 @@ def test_a_lost_graph_is_made_again_from_sessions_and_a_replay_changes_nothing(s
     )
     session.fork("copy").close()
     fingerprint = run(session, "esr.fingerprint()")
+    (project / ".rlm/esr.db").unlink()
+    assert (
+        run(session, "esr.create_entity('x', 'Task'); esr.remove_entity('x'); esr.fingerprint()")
+        == fingerprint
+    )
     session.close()
     with Graph(".rlm/esr.db") as graph:
         before = exported(graph)
@@ -190,12 +195,19 @@ def test_settings_are_checked_and_the_null_provider_says_so(open_session):
     assert "null" in run(session, "memory.status()")
 
 
-def test_a_sandboxed_cell_has_the_graph_and_the_users_packs_but_not_their_files(open_session):
+def test_a_sandboxed_cell_has_the_graph_and_the_users_packs_but_not_their_files(
+    open_session, monkeypatch, tmp_path_factory
+):
     require("bwrap")
+    Path("linked").symlink_to(outside := tmp_path_factory.mktemp("outside"))
+    monkeypatch.setenv("ESR_PACKS_PATH", "linked")
     (folder := Path(os.environ["RLM_CONFIG_DIR"], "packs")).mkdir()
     (folder / "mine.py").write_text(PACK % ("papers", 1))
     session = open_session(sandbox=True)
     assert run(session, "esr.expand_with_pack('a paper').root") == "'paper'"
     assert tasks() == ["paper"]
-    assert run(session, "import os; os.path.exists('.rlm/esr.db')") == "False"
+    assert (
+        run(session, f"import os; any(map(os.path.exists, ['.rlm/esr.db', '{outside}']))")
+        == "False"
+    )
     assert "Read-only" in session.execute(f"open({str(folder / 'mine.py')!r}, 'w')").text

@@ -195,7 +195,7 @@ export function install(pi: ExtensionAPI, python: string) {
     return { action: "handled" };
   });
 
-  pi.on("before_agent_start", async (_event, ctx) => {
+  pi.on("before_agent_start", async (event, ctx) => {
     if (!peer) return;
     pi.setActiveTools(["execute"]);
     return { systemPrompt: prompt, message: await briefing(ctx, event.prompt) };

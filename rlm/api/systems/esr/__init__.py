@@ -120,6 +120,9 @@ class EsrSystem(System):
         if time.monotonic() > self._looked + _STATUS_SECONDS and self.project.path.exists():
             self._looked = time.monotonic()
             try:
+                if self._watcher and self._watcher._store.is_replaced():
+                    self._watcher.close()
+                    self._watcher = None
                 # A connection of its own never waits for a writer.
                 self._watcher = self._watcher or Graph(self.project.path)
                 count = self._watcher._open_tasks()

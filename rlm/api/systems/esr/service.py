@@ -63,6 +63,9 @@ class _Connection:
         with self._lock:
             if self._closed:
                 raise _over()
+            if self._graph and not self.levels and self._graph._store.is_replaced():
+                self._graph.close()
+                self._graph = None
             if self._graph is None:
                 self._graph = self._project.open("", self._session, inherit=inherit)
                 self._graph._store.wait_at_most(_ONE_WAIT)
