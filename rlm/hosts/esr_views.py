@@ -1,5 +1,6 @@
-"""Entity memory as text, for slash commands and the command line."""
+"""The graph and its notes as text, for slash commands and the command line."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,7 +8,26 @@ from rlm.hosts import text
 
 CLEAR_QUESTION = "Empty the project's graph, for every session? Notes and the journal stay."
 CLEARED = "The graph is empty."
+_NARROWEST = 20
+_STEMS = str.maketrans("├└─", "│  ")
 Rows = Sequence[Mapping[str, Any]]
+
+
+def folded(tree: str, width: int | None) -> str:
+    """A long line carries on within its branch."""
+
+    def split(line: str) -> tuple[str, str]:
+        rest = line.lstrip("│├└─ ")
+        return line[: len(line) - len(rest)], rest
+
+    if not width:
+        return tree
+    lines = []
+    for (branch, rest), (following, _) in itertools.pairwise(map(split, [*tree.split("\n"), ""])):
+        first, *more = text.wrapped(rest, max(width - len(branch) - 2, _NARROWEST))
+        stem = branch.translate(_STEMS) + ("│ " if len(following) > len(branch) else "  ")
+        lines += [branch + first, *(stem + line for line in more)]
+    return "\n".join(lines)
 
 
 def _time(row: Mapping[str, Any]) -> str:

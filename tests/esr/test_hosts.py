@@ -9,12 +9,14 @@ import pytest
 from mcp import Client, StdioServerParameters
 from typer.testing import CliRunner
 
+from rlm.hosts import esr_views
 from rlm.hosts.cli import app
 from rlm.hosts.setup import set_up
 from rlm_esr import Graph
 from tests import pi
 from tests.esr.support import ORACLE, SAMPLE, check_against_oracle, exported
 from tests.esr.test_notes import pi_memory
+from tests.hosts.jupyter.conftest import jupyter_home, notebook  # noqa: F401
 from tests.support import RLM, cli
 
 
@@ -79,6 +81,17 @@ def test_the_terminal_shows_open_tasks_and_asks_before_clearing(sample, start):
     terminal.enter("y")
     terminal.sees("The graph is empty.")
     assert sample.list_tasks() == []
+
+
+def test_a_tree_folds_to_the_width_and_loses_no_word(sample):
+    folded = esr_views.folded(tree := sample.show().tree(), 60)
+    assert max(map(len, folded.splitlines())) <= 60 and "\n│ the ledger" in folded
+    assert folded.replace("│", "").split() == tree.replace("│", "").split()
+
+
+def test_the_graph_draws_itself_in_a_notebook(sample, notebook):  # noqa: F811
+    picture = dict(notebook.run("esr")[1])["execute_result"]["data"]["image/svg+xml"]
+    assert picture.count("<title>") == 14 and ">parse-csv<" in picture
 
 
 def test_pi_expands_briefs_and_has_the_commands(agent_folder, server, project):

@@ -51,7 +51,7 @@ def test_the_recorded_cases_hold_in_a_cell(open_session):
                 check_against_oracle(case, outcomes, state)
 
 
-def test_cells_have_notes_packs_nodes_and_a_picture(session):
+def test_cells_have_notes_packs_nodes_and_a_tree(session):
     with pi_memory("memory.db"):
         assert run(session, "memory.import_notes('memory.db')['notes']") == "3"
     assert (
@@ -64,8 +64,6 @@ esr.add_node('a', root, double, {'n': 2})
 esr.run()['a'].output, esr.run()['a'].state"""
     assert run(session, nodes) == "([4, 'draft'], 'cached')"
     assert run(session, "esr").startswith('○ task-main  Task draft 0.5  "Fix a bug"')
-    shown = "get_ipython().display_formatter.format(esr)[0]['image/svg+xml'][:4]"
-    assert run(session, shown) == "'<svg'"
     assert run(session, "c = esr.changes(0)[0]; c.actor, c.session") == "('cell', 'test')"
     assert "The signature is esr.evaluate(" in session.execute("esr.evaluate('a')").text
 

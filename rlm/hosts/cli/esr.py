@@ -69,9 +69,11 @@ def show(
             print(graph.get_context(entity_id=entity, depth=depth))
         elif format == Format.SVG:
             print(graph.show(entity, depth).svg())
+        elif format == Format.MERMAID:
+            print(Drawing(graph._snapshot(entity, depth)).mermaid())
         else:
-            drawing = Drawing(graph._snapshot(entity, depth))
-            print(drawing.mermaid() if format == Format.MERMAID else drawing.tree())
+            tree = Drawing(graph._snapshot(entity, depth)).tree()
+            print(esr_views.folded(tree, display.width()))
 
 
 def clear(yes: Annotated[bool, Option("-y", "--yes", help="Do not ask first.")] = False) -> None:

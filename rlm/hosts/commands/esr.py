@@ -15,9 +15,8 @@ def _esr(desk: Desk) -> EsrSystem:
 @command("esr")
 async def _show(desk: Desk, entity: Rest = Rest("")) -> str:  # noqa: B008
     """Show the state graph, or an entity's neighbours."""
-    return Drawing(
-        await _esr(desk).call("_snapshot", entity_id=entity or None, limit=_SHOWN)
-    ).tree()
+    snapshot = await _esr(desk).call("_snapshot", entity_id=entity or None, limit=_SHOWN)
+    return esr_views.folded(Drawing(snapshot).tree(), desk.width)
 
 
 @command("esr-clear")
