@@ -51,7 +51,7 @@ def test_the_recorded_cases_hold_in_a_cell(open_session):
                 check_against_oracle(case, outcomes, state)
 
 
-def test_cells_have_notes_packs_nodes_and_a_picture(session):
+def test_cells_have_notes_packs_nodes_and_a_tree(session):
     with pi_memory("memory.db"):
         assert run(session, "memory.import_notes('memory.db')['notes']") == "3"
     assert (
@@ -64,8 +64,6 @@ esr.add_node('a', root, double, {'n': 2})
 esr.run()['a'].output, esr.run()['a'].state"""
     assert run(session, nodes) == "([4, 'draft'], 'cached')"
     assert run(session, "esr").startswith('○ task-main  Task draft 0.5  "Fix a bug"')
-    shown = "get_ipython().display_formatter.format(esr)[0]['image/svg+xml'][:4]"
-    assert run(session, shown) == "'<svg'"
     assert run(session, "c = esr.changes(0)[0]; c.actor, c.session") == "('cell', 'test')"
     assert "The signature is esr.evaluate(" in session.execute("esr.evaluate('a')").text
 
@@ -168,6 +166,11 @@ def test_a_lost_graph_is_made_again_from_sessions_and_a_replay_changes_nothing(s
     )
     session.fork("copy").close()
     fingerprint = run(session, "esr.fingerprint()")
+    (project / ".rlm/esr.db").unlink()
+    assert (
+        run(session, "esr.create_entity('x', 'Task'); esr.remove_entity('x'); esr.fingerprint()")
+        == fingerprint
+    )
     session.close()
     with Graph(".rlm/esr.db") as graph:
         before = exported(graph)
@@ -190,12 +193,19 @@ def test_settings_are_checked_and_the_null_provider_says_so(open_session):
     assert "null" in run(session, "memory.status()")
 
 
-def test_a_sandboxed_cell_has_the_graph_and_the_users_packs_but_not_their_files(open_session):
+def test_a_sandboxed_cell_has_the_graph_and_the_users_packs_but_not_their_files(
+    open_session, monkeypatch, tmp_path_factory
+):
     require("bwrap")
+    Path("linked").symlink_to(outside := tmp_path_factory.mktemp("outside"))
+    monkeypatch.setenv("ESR_PACKS_PATH", "linked")
     (folder := Path(os.environ["RLM_CONFIG_DIR"], "packs")).mkdir()
     (folder / "mine.py").write_text(PACK % ("papers", 1))
     session = open_session(sandbox=True)
     assert run(session, "esr.expand_with_pack('a paper').root") == "'paper'"
     assert tasks() == ["paper"]
-    assert run(session, "import os; os.path.exists('.rlm/esr.db')") == "False"
+    assert (
+        run(session, f"import os; any(map(os.path.exists, ['.rlm/esr.db', '{outside}']))")
+        == "False"
+    )
     assert "Read-only" in session.execute(f"open({str(folder / 'mine.py')!r}, 'w')").text
