@@ -29,7 +29,7 @@ def _callable(name, signature):
 def _library(package):
     for name in package.__all__:
         value, path = getattr(package, name), f"{package.__name__}.{name}"
-        yield from _callable(path, inspect.signature(value)) if inspect.isfunction(value) else [path]
+        yield path
         for owner in getattr(value, "__mro__", ()):
             ours = owner.__module__.startswith("rlm")
             for member in {*vars(owner), *inspect.get_annotations(owner)} if ours else ():

@@ -26,7 +26,7 @@ def test_the_readmes_commands_run(server, project, monkeypatch):
     (project / "logs" / "deploy.log").write_text("disk full")
     server.script = [cell("functions = ['a', 'b']")]
     server.respond = lambda request: "An answer."
-    # Those that begin with `uv` are the tour, this suite and the install, which have their own tests.
+    # Those for `uv` are the tour, this suite and the install, which have their own tests.
     lines = [line for block in blocks("sh") for line in block.splitlines() if line[:3] != "uv "]
     said = subprocess.check_output(["sh", "-ec", "\n".join(lines)], stdin=subprocess.DEVNULL)
     assert said.count(b"An answer.") == 3 and b"\n2\n" in said

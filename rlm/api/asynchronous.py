@@ -142,7 +142,7 @@ class AsyncSession:
     @property
     def restore_report(self) -> reports.RestoreReport:
         if self._live:
-            return self._live.evaluator.report.with_failures(self._live.evaluator.failures)
+            return self._live.evaluator.report._with_failures(self._live.evaluator.failures)
         return self._reader.restore_report(self._reader.state())
 
     async def execute(

@@ -23,7 +23,7 @@ class RestoreReport:
     missing_cells: list[int] = field(default_factory=list)
     """Cells whose effects on variables were never saved, because a process died first."""
 
-    def with_failures(self, failures: Mapping[str, str]) -> "RestoreReport":
+    def _with_failures(self, failures: Mapping[str, str]) -> "RestoreReport":
         return RestoreReport(
             [name for name in self.restored if name not in failures],
             [name for name in self.deferred if name not in failures],

@@ -19,6 +19,7 @@ DATABASE = "session.db"
 _NAME = re.compile(r"\w[\w.-]*")
 _MAX_NAME_BYTES = 200
 _LOCK_PATIENCE = 0.3
+_THE_USERS_OWN = ("config.toml", "tasks")
 _locks = weakref.WeakSet[IO[str]]()
 
 
@@ -112,11 +113,13 @@ class StateRoot:
             os.pwrite(file.fileno(), os.fsencode(holder), file.truncate(0))
         return file
 
-    def _refuse_links(self, session: Path) -> None:
+    def _refuse_links(self, folder: Path) -> None:
         """One that came in a clone would have us write, delete or show files elsewhere."""
-        shared = (*self.path.iterdir(), *self.path.glob("om/*"), session)
-        ours = [path for path in shared if path.name != "config.toml"] * (self.path.name == ".rlm")
-        for path in filter(Path.is_symlink, (*ours, *session.iterdir(), *session.glob("output/*"))):
+        paths = [folder, *folder.iterdir(), *folder.glob("output/*")]
+        if self.path.name == ".rlm":
+            shared = *self.path.iterdir(), *self.path.glob("om/*")
+            paths += (path for path in shared if path.name not in _THE_USERS_OWN)
+        for path in filter(Path.is_symlink, paths):
             raise StoreError(f"{path} is a link, and rlm makes none there; delete it")
 
     def in_use(self, name: str) -> bool:
