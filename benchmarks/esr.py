@@ -103,10 +103,18 @@ for n in range(10_000):
     esr.create_entity(f"e{n}", "Task")
     if n: esr.link_relation(f"e{n}", f"e{n - 1}", "depends_on")
 """
-    with rlm.Session.open("chain", cwd=folder, root=folder / ".rlm") as session:
-        result = session.execute(code)
-    assert result.status == "ok", result.text
-    yield f"A chain of 10,000 from a cell: {result.duration:.1f} s"
+
+    async def nothing() -> None:
+        pass
+
+    options = {"cwd": folder, "root": folder / ".rlm", "functions": {"nothing": nothing}}
+    with rlm.Session.open("chain", **options) as session:
+        built, bare = session.execute(code), session.execute("for _ in range(19_999): nothing()")
+    assert built.status == bare.status == "ok", built.text + bare.text
+    yield (
+        f"A chain of 10,000 from a cell: {built.duration:.1f} s. As many calls to an empty host "
+        f"function: {bare.duration:.1f} s. Ratio: {built.duration / bare.duration:.1f}."
+    )
 
 
 if __name__ == "__main__":
