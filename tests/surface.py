@@ -9,6 +9,7 @@ import typer.main
 import rlm
 import rlm_esr
 from rlm.api.mounts import BUILT_IN
+from rlm.api.systems.esr.project import EsrSettings
 from rlm.goal.config import GoalConfig
 from rlm.hosts import cli, commands
 from rlm.memory.settings import MemorySettings
@@ -61,7 +62,8 @@ def _settings(prefix, kind):
 def surface():
     found = {*_library(rlm), *_library(rlm_esr), *(f"/{name}" for name in commands.COMMANDS)}
     found.update(_command_line("$ rlm", typer.main.get_command(cli.app)))
-    for prefix, kind in (("", Settings), ("memory.", MemorySettings), ("goal.", GoalConfig)):
+    tables = {"": Settings, "esr.": EsrSettings, "memory.": MemorySettings, "goal.": GoalConfig}
+    for prefix, kind in tables.items():
         found.update(_settings(prefix, kind))
     for path, signature, _ in (one for mount in BUILT_IN for one in mount.signatures()):
         found.update(_callable(f">>> {path}", signature))
