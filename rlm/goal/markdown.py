@@ -29,7 +29,9 @@ def bullets(items: Iterable[str]) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [f"| {' | '.join(plain(str(cell)) for cell in row)} |" for row in rows]
-    return "\n".join([f"| {' | '.join(header)} |", "|-" * len(header) + "|", *lines] if lines else [])
+    return "\n".join(
+        [f"| {' | '.join(header)} |", "|-" * len(header) + "|", *lines] if lines else []
+    )
 
 
 def sections(bodies: dict[str, str]) -> str:

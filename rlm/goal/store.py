@@ -113,7 +113,9 @@ class Store:
             last = self._database.value("SELECT max(seq) FROM goal_events WHERE run = ?", run.id)
             event = {"seq": (last or 0) + 1, "time": now, "type": type, "task": task, "data": data}
             query("INSERT OR REPLACE INTO goal_runs VALUES (?, ?, ?, ?, ?)", *row)
-            query("INSERT INTO goal_events VALUES (?, ?, ?)", run.id, event["seq"], json.dumps(event))
+            query(
+                "INSERT INTO goal_events VALUES (?, ?, ?)", run.id, event["seq"], json.dumps(event)
+            )
         self._export(run)
         return event
 
@@ -152,7 +154,9 @@ class Store:
             logged = log.read()
             if (whole := logged.rfind(b"\n") + 1) < len(logged):
                 log.truncate(whole)
-            log.writelines(f"{line}\n".encode() for line in self._lines(run.id, logged.count(b"\n")))
+            log.writelines(
+                f"{line}\n".encode() for line in self._lines(run.id, logged.count(b"\n"))
+            )
 
     # The lease
 
