@@ -66,5 +66,6 @@ def _answer(live: Live, stop: Stop, usage: Usage) -> Answer:
         return Answer(stop.status, stop.text, usage)
     store = live.evaluator.store
     parcel = parcels.read(stop.parcel, None if live.options.trust else store.signer)
-    load = partial(Packer(store.root.chunks, store.outbox).load, parcel.records)
+    packer = Packer(store.root.chunks, store.outbox, inert=live.options.distrusts_values)
+    load = partial(packer.load, parcel.records)
     return Answer(stop.status, parcel.text, usage, _load=load)

@@ -27,7 +27,7 @@ class ScriptPort:
         self._root = store.root
         self._member = tree.member
         self._functions: dict[str, Any] = tree.live.delegation.functions(outbox)
-        self._packer = Packer(store.root.chunks, outbox)
+        self._packer = Packer(store.root.chunks, outbox, inert=tree.live.options.distrusts_values)
         self._loop, self._loop_thread = current_token(), threading.get_ident()
         self.load = self._packer.load
 

@@ -35,6 +35,11 @@ class Options:
     def workspace(self) -> Path:
         return self.started_in or self.cwd
 
+    @property
+    def distrusts_values(self) -> bool:
+        """Whether the host loads only plain data from this session's cells."""
+        return bool(self.settings.sandbox) and not self.trust
+
     def environment_of(self, session: str) -> dict[str, str]:
         matching = (
             found for start, found in self.environments.items() if session.startswith(start)

@@ -5,6 +5,7 @@ from typing import Any
 
 from rlm.session.reader import Reader
 from rlm_namespace.blobs import Blobs
+from rlm_namespace.inert import load_inert
 from rlm_namespace.loading import load_alone
 from rlm_namespace.records import groups_in
 from rlm_subagents.parcel import variable_name
@@ -15,7 +16,8 @@ def fetch(store: Reader, name: str, *, signed: bool) -> Any:
     groups = list(groups_in(state.records))
     names = [held for group in groups for held in group.names]
     if name in names:
-        return load_alone(name, groups, Blobs(store.root.chunks, store.folder))
+        load = load_inert if signed and store.field("sandboxed") else load_alone
+        return load(name, groups, Blobs(store.root.chunks, store.folder))
     hint = "".join(
         f"; did you mean {close}?" for close in difflib.get_close_matches(name, names, 1)
     )

@@ -12,6 +12,7 @@ from rlm_namespace.chunks import ChunkStore, DamagedChunkError
 from rlm_namespace.draft import Workshop
 from rlm_namespace.errors import UsageError
 from rlm_namespace.grouping import export
+from rlm_namespace.inert import load_inert
 from rlm_namespace.loading import load_alone
 from rlm_namespace.records import Group, pack
 
@@ -30,7 +31,8 @@ def variable_name(name: str) -> str:
 class Packer:
     """It remembers the chunks that it sent, so the second child of fifty costs only a hash."""
 
-    def __init__(self, chunks: ChunkStore, outbox: Path) -> None:
+    def __init__(self, chunks: ChunkStore, outbox: Path, *, inert: bool = False) -> None:
+        self._load = load_inert if inert else load_alone
         self._shop = Workshop({}, Blobs(chunks, outbox))
         self._lock = threading.Lock()
 
@@ -59,4 +61,4 @@ class Packer:
 
     def load(self, records: Sequence[bytes]) -> Any:
         blobs = self._shop.blobs
-        return load_alone(VALUE, map(Group.unpack, records), Blobs(blobs.store, blobs.outbox))
+        return self._load(VALUE, map(Group.unpack, records), Blobs(blobs.store, blobs.outbox))

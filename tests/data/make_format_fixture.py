@@ -43,6 +43,15 @@ def record(project):
         run(old, "child = rlm.run('Count.', vars={'n': 1}); child.result(); llm_query('Capital?')")
 
 
+def record_the_systems(project):
+    with ModelServer() as server, rlm.Session.open("more", cwd=project, **server.options()) as more:
+        server.script += ["Noted.", "<observations>- 09:15 🔴 User likes tea.</observations>"]
+        more.ask("I drink oolong.")
+        run(more, "status = memory.observe(); page = memory.raw(); hits = memory.search('oolong')")
+        run(more, "task = esr.create_entity('t', 'Task'); note = memory.store('t', 'A note')")
+        run(more, "plan.start()", "info = plan.write('# Tea\\n## Brew\\n- [ ] Boil.')")
+
+
 def main():
     for name in filter(PROVIDER_VARIABLE.match, list(os.environ)):
         del os.environ[name]
@@ -50,10 +59,13 @@ def main():
     with tempfile.TemporaryDirectory(prefix="project-", dir="/tmp") as folder:
         os.environ |= {"RLM_CONFIG_DIR": f"{folder}/config", "no_proxy": "127.0.0.1"}
         record(folder)
+        record_the_systems(folder)
         for path in Path(folder).rglob("frame.json"):  # It names the machine that ran the child.
             path.write_text(json.dumps(json.loads(path.read_text()) | {"owner": ["", 0, 0]}))
         shutil.rmtree(TARGET, ignore_errors=True)
-        passing = shutil.ignore_patterns(".gitignore", "lock", "outbox", "parcels")
+        passing = shutil.ignore_patterns(
+            ".gitignore", "lock", "outbox", "parcels", "om", "plan-leases"
+        )
         shutil.copytree(Path(folder, ".rlm"), TARGET, ignore=passing)
     private = {sys.prefix, sys.base_prefix, f"{Path.home()}/", str(TARGET.parents[2])}
     for file in filter(Path.is_file, TARGET.rglob("*")):

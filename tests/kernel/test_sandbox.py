@@ -100,6 +100,25 @@ def test_queries_and_children_work_and_children_are_sandboxed(open_session, serv
         assert "in the sandbox" in session.execute(f"rlm.run('x', cwd={folder!r})").error.message
 
 
+def test_only_plain_data_is_loaded_outside_unless_trusted(open_session, resume, server, home):
+    planted = (
+        "class Planted:\n  def __reduce__(self):\n"
+        f"    return __import__('os').mkdir, ({str(home / 'escaped')!r},)\n"
+    )
+    server.respond = lambda request: cell(planted + "rlm.answer([Planted()])")
+    session = open_session(sandbox=True, **server.options())
+    run(
+        session,
+        "import decimal; big = {'é': [b'x' * 10**6, (1.5, None), {2}]}; d = decimal.Decimal(1)",
+    )
+    assert session.get("big") == {"é": [b"x" * 10**6, (1.5, None), {2}]}
+    answer, child = session.ask("Go"), session.run("Go")
+    for load in (lambda: answer.value, child.result, lambda: session.get("d")):
+        with pytest.raises(rlm.UntrustedError, match="comes from the sandbox"):
+            load()
+    assert not (home / "escaped").exists() and resume(session, trust=True).get("d") == 1
+
+
 def test_the_sandbox_ends_with_its_host(project):
     code = (
         "import subprocess; subprocess.Popen(['sleep', '99']); open('up', 'w'); sum(range(10**12))"

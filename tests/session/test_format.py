@@ -76,3 +76,14 @@ def test_its_conversation_goes_on(old, server):
     assert texts[1].startswith("What is six times seven?")
     assert texts[3].startswith("42")
     assert texts[4] == "It is 42."
+
+
+def test_its_observations_graph_and_plan_come_back(same_python, open_session):
+    more = open_session("more", trust=True)
+    assert "User likes tea." in run(more, "memory.observations()")
+    held = (
+        "page.messages[0].text, hits[0].role, status.enabled, task.role, note.content, info.title"
+    )
+    assert run(more, held) == "('I drink oolong.', 'user', True, 'Task', 'A note', 'Tea')"
+    stored = "esr.get_entity('t') == task, memory.recall('t') == [note], plan.status().phase"
+    assert run(more, stored) == "(True, True, 'planning')"
