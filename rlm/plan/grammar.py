@@ -4,40 +4,21 @@ import bisect
 import hashlib
 import itertools
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 import regex
-from markdown_it import MarkdownIt
-from markdown_it.token import Token
 
-from rlm.plan.records import Batch, PlanError, Problem, Task
+from rlm.plan.markdown import Box, Heading, normalised, outline
+from rlm.plan.records import Batch, PlanError, Problem
 
 MAX_BYTES = 1 << 20
 _MAX_NAME_BYTES = 120
 _MAX_REPORTED = 50
-# Only blocks matter here. The preset would drop what is nested more than ten lists deep.
-_PARSER = MarkdownIt("commonmark", {"maxNesting": 200}).enable("table").disable("inline")
-_BOX = re.compile(r"\[([ xX])\](?:\s+|$)")
 _NEARLY_A_BOX = re.compile(r"\W*(\d+[.)]\s*)?(\[\s*[^\]]?\s*\](?![(\[:])|[☐☑☒])")
-_SWALLOWED = re.compile(r"^(## |[-*+] \[[ xX]\])", re.MULTILINE)
-_FRONT_MATTER = re.compile(r"---[ \t]*\n[\w-]+:.*\n(?:.*\n)*?---[ \t]*\n")
 # In scripts such as Devanagari and Thai, vowels are marks.
 _WORD = regex.compile(r"(?:[\p{L}\p{N}][[\p{Mn}\p{Mc}]--\p{Variation_Selector}]*)+", regex.V1)
-
-
-class Heading(NamedTuple):
-    line: int
-    text: str
-    underlined: bool
-
-
-class Box(NamedTuple):
-    line: int
-    task: Task
 
 
 @dataclass(frozen=True)
@@ -45,6 +26,10 @@ class Section:
     heading: Heading
     text: str
     boxes: Sequence[Box]
+
+    @property
+    def name(self) -> str:
+        return normalised(self.heading.text)
 
     @property
     def key(self) -> str:
@@ -98,10 +83,6 @@ def digest(*parts: str | bytes) -> str:
     return hashlib.sha256(joined).hexdigest()
 
 
-def normalised(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).split())
-
-
 def folded(text: str) -> str:
     return normalised(normalised(text).casefold())
 
@@ -127,12 +108,7 @@ def examine(data: bytes) -> tuple[Plan, list[Problem]]:
         return Plan(data, "", "", []), [problem]
     text = re.sub(r"\r\n?", "\n", data.decode("utf-8-sig"))
     lines = text.split("\n")
-    # Its closing dashes would make a heading of it.
-    skipped = found[0] if (found := _FRONT_MATTER.match(text)) else ""
-    body = text[len(skipped) :].replace("\xa0", " ")  # Pasted or mistyped, it looks the same.
-    tokens = _PARSER.parse("\n" * skipped.count("\n") + body)
-    titles, headings = _headings(tokens, "h1"), _headings(tokens, "h2")
-    boxes = _boxes(tokens, lines)
+    titles, headings, boxes, slips = outline(text)
 
     starts = [1, *(heading.line for heading in headings), len(lines) + 1]
     preamble, *texts = ("\n".join(lines[a - 1 : b - 1]) for a, b in itertools.pairwise(starts))
@@ -142,8 +118,7 @@ def examine(data: bytes) -> tuple[Plan, list[Problem]]:
     problems = [
         *_title_problems(titles, headings),
         *_batch_problems(sections, early, len(text.rstrip().split("\n"))),
-        *_unspaced_headings(tokens),
-        *_open_fences(tokens),
+        *slips,
     ]
     title = normalised(titles[0].text) if titles else ""
     plan = Plan(data, title, preamble.rstrip().lstrip("\n"), sections)
@@ -162,28 +137,6 @@ def _unreadable(data: bytes) -> Problem | None:
         return None
     line = len(data[: at + 1].splitlines())
     return Problem(line, "not_utf8", "this is not UTF-8 text; save the plan as UTF-8")
-
-
-def _line(token: Token) -> int:
-    return token.map[0] + 1 if token.map else 1
-
-
-def _headings(tokens: Sequence[Token], tag: str) -> list[Heading]:
-    """One inside a quotation or a list item is part of that."""
-    return [
-        Heading(_line(opening), inline.content, opening.markup in ("=", "-"))
-        for opening, inline in itertools.pairwise(tokens)
-        if (opening.type, opening.tag, opening.level) == ("heading_open", tag, 0)
-    ]
-
-
-def _boxes(tokens: Sequence[Token], lines: Sequence[str]) -> list[Box]:
-    return [
-        Box(_line(inline), Task(normalised(inline.content[box.end() :]), box[1] != " "))
-        for item, block, inline in zip(tokens, tokens[1:], tokens[2:], strict=False)
-        if item.type == "list_item_open" and inline.type == "inline" and "#" not in block.markup
-        if (box := _BOX.match(inline.content)) and "[" in lines[_line(inline) - 1]
-    ]
 
 
 def _title_problems(titles: Sequence[Heading], headings: Sequence[Heading]) -> Iterator[Problem]:
@@ -227,22 +180,3 @@ def _hint(section: Section) -> str:
     if section.heading.underlined:
         return "if the dashes below it are a rule, put a blank line before them"
     return "add one, as in `- [ ] task`"
-
-
-def _unspaced_headings(tokens: Sequence[Token]) -> Iterator[Problem]:
-    """Markdown reads one as text, which would quietly join two batches."""
-    for block, inline in itertools.pairwise(tokens):
-        lines = inline.content.split("\n") if block.type == "paragraph_open" else []
-        for number, line in enumerate(lines, _line(inline)):
-            if re.match(r"##\w", line):
-                yield Problem(number, "unspaced_heading", "a heading needs a space after `##`")
-
-
-def _open_fences(tokens: Sequence[Token]) -> Iterator[Problem]:
-    """Markdown lets a fence run to the end of the file, which would hide the later batches."""
-    for fence in tokens[-1:]:
-        if fence.type == "fence" and fence.map and _SWALLOWED.search(fence.content):
-            inside = len(fence.content.removesuffix("\n").split("\n"))
-            if fence.map[1] - fence.map[0] == inside + 1:
-                message = "this code fence is never closed, so it hides all that follows"
-                yield Problem(_line(fence), "open_fence", message)

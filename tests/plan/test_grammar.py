@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlm.plan import grammar
+from rlm.plan import grammar, markdown
 from rlm.plan.shelf import Snapshot, id_of
 from tests.plan.cast import PLAN
 
@@ -23,6 +23,7 @@ SAVED = {
     "numbers in brackets": lambda text: text.replace("- [", "12) ["),
     "tabs": lambda text: re.sub(r"(?m)(^-|^#+|\]) ", "\\1\t", text),
     "no-break spaces": lambda text: text.replace("# ", "#\xa0").replace("- ", "-\xa0"),
+    "ideographic spaces": lambda text: re.sub(r"([#\]-]) ", "\\1\u3000", text),
     "trailing spaces": lambda text: text.replace("\n", "  \n"),
     "Setext": lambda text: re.sub(
         r"(?m)^(#+) (.*)", lambda found: f"{found[2]}\n{'=-'[len(found[1]) - 1] * 5}", text
@@ -80,6 +81,12 @@ def test_a_plan_as_people_save_it_has_the_same_batches_and_only_its_boxes_change
         ),
         (f"# T\n{BATCH}## B\n- plain\n", [(4, "no_tasks")]),
         (f"# T\n{BATCH}##B\n- [ ] b\n", [(4, "unspaced_heading")]),
+        (f"# T\n{BATCH}B\n---\n- [ ] b\n", [(4, "unspaced_heading")]),
+        (f"# T\n{BATCH}that wraps\n---\n## B\n- [ ] b\n---\n- [ ] c\n", []),
+        (f"# T\n{BATCH}<!-- note\n\n## B\n- [ ] b -> c\n", [(4, "open_html")]),
+        (f"# T\n{BATCH}\n</details>\n## B\n\n- [ ] b\n", [(5, "open_html")]),
+        (f"# T\n{BATCH}\n<br>\n1. [ ] b", [(5, "open_html")]),
+        (f"# T\n{BATCH}{'- ' * 100}a\n## B\n- [ ] b\n", [(4, "too_large")]),
         ("# T\n##\n- [ ] a\n", [(2, "empty_heading")]),
         ("# T\n## Straße é\n- [ ] a\n## STRASSE \t e\u0301\n- [ ] b\n", [(4, "duplicate_heading")]),
         (f"# T\n{BATCH}\n```\ncode\n\n## B\n- [ ] b\n", [(5, "open_fence")]),
@@ -110,6 +117,7 @@ def test_what_only_looks_like_a_box_is_pointed_at(line):
         "- item\n\n  ```\n  ## Y\n  - [ ] z\n  ```",
         "Code:\n\n    ## Y\n    - [ ] z",
         "<!--\n## Y\n\n- [ ] z\n-->",
+        "<div>\n## Y\n- [ ] z\n</div>",
         "> ## Y",
         "- \u2003\n  [ ] z",
         "| a |\n|---|\n| - [ ] z |",
@@ -172,3 +180,13 @@ def test_ticking_any_text_finishes_the_batch_and_changes_only_spaces_in_brackets
         assert after.sections[0].done and len(after.boxes) == len(plan.boxes)
         assert after.cleared() == plan.cleared()
         assert after.data.replace(b"[x]", b"[ ]") == plan.data.replace(b"[x]", b"[ ]")
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.sampled_from([*PIECES, "\n- [ ] a\n", "\n2. [x] b\n", "<br>"]), max_size=12))
+def test_the_shortcut_for_plain_tasks_reads_them_as_the_list_rule_does(pieces):
+    text = f"{BATCH}{''.join(pieces)}".replace("\r", "")
+    quick = markdown.outline(text)
+    with markdown._PARSER.reset_rules():
+        markdown._PARSER.disable("lone_task")
+        assert markdown.outline(text) == quick

@@ -153,10 +153,7 @@ def check(
     plan, problems = grammar.examine(shelf.load(file.expanduser()))
     sections = () if problems else plan.sections
     if json:
-        batches = [
-            {"heading": grammar.normalised(one.heading.text), "tasks": plan.batch(one).tasks}
-            for one in sections
-        ]
+        batches = [{"heading": one.name, "tasks": plan.batch(one).tasks} for one in sections]
         display.print_json({"title": plan.title, "batches": batches, "problems": problems})
     elif problems:
         for problem in problems:
@@ -165,5 +162,5 @@ def check(
         print(inert(plan.title))
         for number, section in enumerate(sections, 1):
             done = f"{sum(box.task.done for box in section.boxes)} of {len(section.boxes)} done"
-            print(inert(f"{number:3}. {grammar.normalised(section.heading.text)} ({done})"))
+            print(inert(f"{number:3}. {section.name} ({done})"))
     raise typer.Exit(Exit.FAILED if problems else Exit.DONE)
