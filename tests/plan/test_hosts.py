@@ -5,13 +5,14 @@ import signal
 import threading
 from pathlib import Path
 
+import pexpect
 import pytest
 
 import rlm
 from rlm.session.root import StateRoot
 from tests.model_server import cell
 from tests.pi import pi, rpc
-from tests.plan.cast import FILE, PLAN, batch_in, respond, said, ticked, turns
+from tests.plan.cast import FILE, PLAN, batch_in, is_draft, respond, said, ticked, turns
 from tests.support import cli, run, start_cli, wait_until
 
 WRITE = cell(f"secret = 'TALK-MARKER'; tools.write('PLAN.md', {PLAN!r})")
@@ -160,6 +161,25 @@ def test_three_batches_under_pi(server, agent_folder):
         assert client.ask("get_state")["sessionId"] != planner["sessionId"]
     assert Path(planner["sessionFile"]).read_bytes() == before
     check_requests(server)
+
+
+def test_escape_in_pi_gives_up_a_draft_and_pauses(server, agent_folder):
+    released = threading.Event()
+    server.script = [WRITE, "Planned.", respond, lambda request: released.wait(60) and "Too late."]
+    arguments = ["--rlm", "--no-skills", "/workstream plan", "Plan it"]
+    with pexpect.spawn("pi", arguments, timeout=45, dimensions=(50, 200)) as screen:
+        screen.expect_exact("Planned.")
+        screen.send("/workstream run\r")
+        screen.expect_exact("Drafting the summary")
+        wait_until(lambda: any(map(is_draft, server.requests)))
+        screen.send(ESCAPE)
+        screen.expect_exact("Paused; nothing is ticked")
+        screen.send("/workstream run\r")
+        screen.expect_exact("Summary of Build")
+        screen.send("\r")
+        screen.expect_exact("Summary of Check")
+    released.set()
+    assert FILE.read_text() == ticked(2)
 
 
 def test_pi_runs_unattended_and_recovers_from_a_kill_between_branching_and_ticking(

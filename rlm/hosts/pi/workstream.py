@@ -1,5 +1,8 @@
 """A workstream's stage in pi, which owns the conversation. `workstream.ts` is the other half."""
 
+import contextlib
+from collections.abc import Iterator
+
 from rlm.api.asynchronous import AsyncSession
 from rlm.api.systems.plan_driver import Driver, Failure, Stage
 from rlm.hosts.pi.mirror import Mirror
@@ -30,6 +33,15 @@ class PiStage(Stage):
 
     def say(self, text: str) -> None:
         self._peer.send(method="planSay", params={"text": text})
+
+    @contextlib.contextmanager
+    def waiting(self, text: str) -> Iterator[None]:
+        self._peer.send(method="planWait", params={"begins": True})
+        self.say(text)
+        try:
+            yield
+        finally:
+            self._peer.send(method="planWait", params={"begins": False})
 
     async def confirm(self, question: str) -> bool:
         return not self.editor or bool(await self._peer.call("confirm", question=question))

@@ -6,6 +6,7 @@ import type {
   ExtensionContext,
   ReplacedSessionContext,
 } from "@earendil-works/pi-coding-agent";
+import { isKeyRelease, matchesKey } from "@earendil-works/pi-tui";
 
 type Fork = { entry: string | null; handoff: object };
 type Failure = [code: string, reason: string] | null;
@@ -45,6 +46,7 @@ export function workstream(pi: ExtensionAPI, host: Host) {
   let settledTurn: { failure: Failure } | undefined;
   let fork: Fork | undefined;
   let summary: object | undefined;
+  let stopListening: (() => void) | undefined;
 
   const handlers = {
     planFork: (asked: Fork) => (fork = asked),
@@ -53,6 +55,19 @@ export function workstream(pi: ExtensionAPI, host: Host) {
     async planSay({ text }: any) {
       host.say(driving!, text, "info");
       await catchUp(driving!);
+    },
+
+    /** pi is idle while a summary is drafted, so its own Esc has nothing to stop. */
+    planWait({ begins }: any) {
+      stopListening?.();
+      stopListening = undefined;
+      if (!begins) return;
+      const ctx = driving!;
+      stopListening = ctx.ui.onTerminalInput((key) => {
+        if (!matchesKey(key, "escape") || isKeyRelease(key)) return;
+        host.call(ctx, "interrupt").catch(() => {});
+        return { consume: true };
+      });
     },
 
     async planTurn({ message }: any) {
@@ -103,6 +118,7 @@ export function workstream(pi: ExtensionAPI, host: Host) {
       await (turn ? host.call(ctx, "plan_settled", turn) : run());
       await catchUp(ctx);
     } finally {
+      handlers.planWait({ begins: false }); // Python may have died.
       driving = undefined;
     }
     if (fork) await enterFork(ctx, fork, words);
