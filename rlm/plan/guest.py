@@ -64,7 +64,7 @@ class Plans:
         planning, shelf = self._call("watching")
         if not planning and bytes(target.parent) != shelf:
             return None
-        stored = self._call("divert", bytes(target), _encoded(content), editing)
+        stored = self._call("divert", bytes(target), _encoded(content), editing, target.exists())
         return stored and f"this is the workstream's plan, so it was validated and went to {stored}"
 
     def _call(self, function: str, *args: Any) -> Any:

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from rlm.plan import grammar
 from rlm.plan.grammar import Plan, digest
 from rlm.plan.records import PlanError
-from rlm.session.root import StateRoot
+from rlm.session.reader import Reader
 from rlm_kernel.toolbox import text
 from rlm_namespace.chunks import sync
-from rlm_namespace.errors import UsageError
+from rlm_namespace.errors import StoreError, UsageError
 
 _FORMAT = "rlm-plan-1"
 
@@ -47,10 +47,16 @@ def load(path: Path) -> bytes:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
 
+def _store(path: Path, data: bytes) -> None:
+    if path.exists() and not os.access(path, os.W_OK):
+        raise StoreError(f"{path} is read-only")
+    text.store(path, data)
+
+
 class Shelf:
-    def __init__(self, root: StateRoot) -> None:
-        self._root = root
-        self.folder = root.path / "tasks"
+    def __init__(self, session: Reader) -> None:
+        self._session = session
+        self.folder = session.root.path / "tasks"
 
     def find(self, plan_id: str) -> Path:
         if path := self._occupant(plan_id):
@@ -58,11 +64,34 @@ class Shelf:
         raise PlanError("plan_missing", f"the plan's file is gone from {self.folder}")
 
     def _occupant(self, plan_id: str) -> Path | None:
-        found = sorted(p for p in self.folder.glob("*") if id_of(p.name) == plan_id and p.is_file())
+        self._check_folder()
+        found = sorted(path for path in self.folder.glob("*") if id_of(path.name) == plan_id)
         if len(found) > 1:
             names = " and ".join(path.name for path in found)
             raise PlanError("plan_duplicated", f"{names} in {self.folder} both name the plan")
+        # A link may have come in a clone, and would have us show or replace any file.
+        if found and (found[0].is_symlink() or not found[0].is_file()):
+            message = f"{found[0]} is a link or a folder, where the plan's own file should be"
+            raise PlanError("plan_changed", message)
         return found[0] if found else None
+
+    @property
+    def resolved(self) -> Path:
+        """The folder, as a cell's `resolve` would give it."""
+        if self._exposed:
+            return self.folder.parent.resolve() / self.folder.name
+        return self.folder.resolve()
+
+    @property
+    def _exposed(self) -> bool:
+        return self.folder.is_symlink() and bool(self._session.field("sandboxed"))
+
+    def _check_folder(self) -> None:
+        if self._exposed:
+            raise StoreError(
+                f"{self.folder} is a link, whose target a sandboxed cell might replace; make it "
+                "a folder"
+            )
 
     def read(self, plan_id: str) -> Plan:
         path = self.find(plan_id)
@@ -86,7 +115,7 @@ class Shelf:
                 # The session's own file may have been spoilt by hand, and may be mended.
                 if title != plan.title and (title or not bound):
                     raise PlanError("name_taken", f"{path} holds another plan; change the title")
-            text.store(path := path or self.folder / plan.filename, plan.data)
+            _store(path := path or self.folder / plan.filename, plan.data)
         return path
 
     def tick(self, plan_id: str, before: str, after: str) -> Plan:
@@ -95,12 +124,13 @@ class Shelf:
             plan = self.expect(plan_id, before, after)
             if plan.pending and digest(plan.data) == before:
                 plan = grammar.parse(plan.ticked(plan.pending))
-                text.store(self.find(plan_id), plan.data)
+                _store(self.find(plan_id), plan.data)
         return plan
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        with self._root.explaining():
+        self._check_folder()
+        with self._session.root.explaining():
             self.folder.mkdir(exist_ok=True)
             descriptor = os.open(self.folder, os.O_RDONLY)
             try:

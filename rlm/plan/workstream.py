@@ -2,14 +2,15 @@
 
 import contextlib
 import os
+import re
 from dataclasses import replace
 from functools import cache
 from importlib.resources import files
-from pathlib import Path
+from pathlib import PurePath
 from typing import IO, Any, NamedTuple
 
 from rlm.plan import checkpoint, grammar
-from rlm.plan.grammar import Plan, digest
+from rlm.plan.grammar import Plan, Section, digest
 from rlm.plan.records import Batch, PlanError, PlanInfo, Status
 from rlm.plan.shelf import Shelf, Snapshot, id_of, load
 from rlm.plan.store import State, Store, is_leased, take_lease
@@ -59,7 +60,7 @@ class Workstream:
     def __init__(self, session: Reader) -> None:
         self._session = session
         self._store = Store(session)
-        self._shelf = Shelf(session.root)
+        self._shelf = Shelf(session)
         self.lease: IO[str] | None = None
         self.state = self._store.load()
         """Only the session's one writer changes it."""
@@ -103,7 +104,9 @@ class Workstream:
             return status if status.code else replace(status, code=code, reason=str(error))
 
     def whole_text(self) -> str:
-        return text.readable(load(self._shelf.find(self._plan_id)).decode(errors="replace"))
+        """With a lone carriage return, a screen would show it all as one line."""
+        found = load(self._shelf.find(self._plan_id)).decode("utf-8-sig", errors="replace")
+        return re.sub(r"\r(?!\n)", "\n", found)
 
     def reset(self) -> None:
         self._become(State.blank(self._session))
@@ -157,9 +160,12 @@ class Workstream:
                 f"the title cannot change to {plan.title!r}; keep it, or reset the workstream",
             )
 
-    def claims(self, path: Path, data: bytes | None) -> bool:
-        """Whether an ordinary write, or an edit with no `data`, is really one of the plan."""
-        shelved = path.parent == self._shelf.folder.resolve()
+    def claims(self, path: PurePath, data: bytes | None, exists: bool) -> bool:
+        """Whether an ordinary write, or an edit with no `data`, is really one of the plan.
+
+        A cell chose the path, perhaps from a sandbox, so it is only compared.
+        """
+        shelved = path.parent == self._shelf.resolved
         ours = shelved and id_of(path.name) == self.state.snapshot.plan_id
         if self.state.executing and ours:
             raise PlanError("wrong_phase", "the plan cannot be written while it runs")
@@ -169,7 +175,8 @@ class Workstream:
         if shelved or path.parent.parts[-2:] == (".pi", "tasks") or not problems:
             return True
         # A README that gains a checklist is no attempt at a plan.
-        return bool(plan.boxes) and not path.exists()
+        has_boxes = plan.boxes or any(problem.code == "preamble_task" for problem in problems)
+        return bool(has_boxes) and not exists
 
     def approve(self) -> Approval | None:
         """`None` if no batch is left."""
@@ -203,12 +210,16 @@ class Workstream:
 
     def current(self) -> Batch:
         """Raises unless the file is as it was approved."""
-        plan = self._approved()
-        assert plan.pending
-        return plan.batch(plan.pending)
+        plan, section = self._approved()
+        return plan.batch(section)
 
-    def _approved(self) -> Plan:
-        return self._shelf.expect(self._plan_id, self.state.snapshot.revision)
+    def heading(self) -> str:
+        return self._approved()[1].name
+
+    def _approved(self) -> tuple[Plan, Section]:
+        plan = self._shelf.expect(self._plan_id, self.state.snapshot.revision)
+        assert plan.pending
+        return plan, plan.pending
 
     def next_message(self) -> str | None:
         """What to tell the agent, or `None` if it has finished the batch."""
@@ -261,11 +272,10 @@ class Workstream:
     def intend(self, summary: str) -> None:
         """Once this returns, the batch is finished, however often the process dies."""
         self._store.write_note("summary", summary)
-        plan = self._approved()
-        assert plan.pending
-        if _hash(self._work(opening_of(plan.batch(plan.pending)))) != self.state.range_hash:
+        plan, section = self._approved()
+        if _hash(self._work(opening_of(plan.batch(section)))) != self.state.range_hash:
             raise PlanError("session_changed", "the conversation changed during the review")
-        self._become(intent=digest(plan.ticked(plan.pending)))
+        self._become(intent=digest(plan.ticked(section)))
 
     def needs_branch(self) -> bool:
         """Whether the summary has yet to replace the raw work."""

@@ -10,7 +10,7 @@ from rlm.plan.workstream import Workstream
 from rlm.session.root import StateRoot
 from rlm.session.writer import Writer
 from tests.plan.cast import FILE, PLAN, ticked
-from tests.support import run
+from tests.support import require, run
 
 
 @pytest.fixture
@@ -77,6 +77,42 @@ def test_a_run_is_approved_only_for_the_one_bound_file(planning):
     assert work.approve() is None
     Path(".rlm/sessions/test/checkpoint.db").unlink()
     assert refusal(work.approve) == "session_changed"
+
+
+@pytest.mark.parametrize("content", [None, PLAN + "Private.\n"], ids=["dangling", "whole"])
+def test_a_link_in_the_plans_place_is_neither_read_nor_written(planning, content):
+    work, elsewhere = planning(), Path("elsewhere").absolute()
+    work.write(PLAN.encode())
+    FILE.unlink()
+    FILE.symlink_to(elsewhere)
+    if content:
+        elsewhere.write_text(content)
+    assert refusal(work.read) == refusal(work.write, PLAN.encode()) == "plan_changed"
+    assert (elsewhere.read_text() if elsewhere.exists() else None) == content
+
+
+def test_a_sandboxed_cell_cannot_point_the_host_at_a_path(open_session, tmp_path_factory):
+    require("bwrap")
+    (hidden := tmp_path_factory.mktemp("hidden") / "there.md").write_text("Private.")
+    session = open_session(sandbox=True)
+    session.set("text", PLAN)
+    run(session, "plan.start()")
+    for path in (hidden, hidden.with_name("absent.md")):
+        error = session.execute(f"tools.write({str(path)!r}, '- [ ] a')").error
+        assert "there is no title" in error.message, "the answer tells nothing of the host's files"
+    run(session, f"tools.write({str(hidden)!r}, text)")
+    assert (FILE.read_text(), hidden.read_text()) == (PLAN, "Private.")
+
+    FILE.parent.rename("plans")
+    FILE.parent.symlink_to("../plans")
+    for call in ("plan.read()", "plan.write(text + 'More.')"):
+        assert "is a link" in session.execute(call).error.message
+    assert FILE.read_text() == PLAN
+
+
+def test_a_plan_with_carriage_returns_alone_is_shown_in_lines(planning):
+    (work := planning()).write(PLAN.replace("\n", "\r").encode())
+    assert work.whole_text() == PLAN
 
 
 def test_reset_keeps_the_file_and_frees_the_title(planning):

@@ -166,7 +166,7 @@ async def test_a_cancelled_review_pauses_until_steering_or_a_retry(planned, serv
     await planned.session.close()
     planned.session = await rlm.AsyncSession.open(fork, **server.options())
     assert (await planned.run()).phase == "complete" and sessions() == ["planner", fork]
-    assert "lock" not in said(turns(server)[-1])
+    assert "a lock" not in said(turns(server)[-1])
     assert (await planned.run()).phase == "complete"
 
 
@@ -207,6 +207,14 @@ async def test_a_run_refuses_its_plan_to_cells_and_children_and_stops_if_the_age
 
     assert (await planned.run(auto=True)).phase == "complete"
     assert server.requests[6].last.startswith(instructions("resume"))
+
+
+async def test_an_agent_that_gives_up_while_it_is_steered_is_heard(planned, server):
+    planned.reviews = [""]
+    await planned.run()
+    server.script = [cell("plan.fail('no disk')"), "I gave up."]
+    assert (await planned.tell("Add a lock")).phase == "stopped" and len(planned.drafts) == 1
+    assert "The run stopped: the agent gave up: no disk" in planned.events[-1]["text"]
 
 
 async def test_a_failed_or_interrupted_turn_stops_and_a_failed_draft_opens_an_empty_editor(

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import asdict, is_dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
@@ -40,6 +40,8 @@ class PlanSystem(System):
         super().__init__(live)
         self.requested = ""
         """What a cell asked for, until its turn settles."""
+        self.gave_up = False
+        """Whether a cell stopped the run while no driver was there to say so."""
         self.driver: Driver | None = None
         self._changing = anyio.Lock()
         self._shown: tuple[object, str] = None, ""
@@ -78,7 +80,7 @@ class PlanSystem(System):
         if self.driver or self._is_child or self.live.talking.locked():
             return False
         try:
-            return bool(self.requested) or (turn and self.work.phase == "review")
+            return bool(self.requested) or self.gave_up or (turn and self.work.phase == "review")
         except StoreError:  # It must not cost a turn its answer. The plan's own calls report it.
             return False
 
@@ -147,19 +149,22 @@ class PlanSystem(System):
 
     async def _fail(self, reason: str) -> Status:
         await self.do(Workstream.fail, "failed", f"the agent gave up: {reason}")
+        self.gave_up = not self.driver and bool(self.work.state.stop)
         return await self.report()
+
+    @property
+    def _shelf(self) -> PurePath:
+        return Shelf(self.live.store).resolved
 
     async def _watching(self) -> tuple[bool, bytes]:
         """Whether any write may be a plan, and the folder in which one always may."""
-        planning = not self._is_child and self.work.phase == "planning"
-        return planning, bytes(Shelf(self.live.store.root).folder.resolve())
+        return not self._is_child and self.work.phase == "planning", bytes(self._shelf)
 
-    async def _divert(self, path: bytes, data: bytes, editing: bool) -> str | None:
-        file, root = Path(os.fsdecode(path)), self.live.store.root
-        shelved = file.parent == Shelf(root).folder.resolve()
-        if not self._is_child and await self.do(Workstream.claims, file, None if editing else data):
+    async def _divert(self, path: bytes, data: bytes, editing: bool, exists: bool) -> str | None:
+        file, written = PurePath(os.fsdecode(path)), None if editing else data
+        if not self._is_child and await self.do(Workstream.claims, file, written, exists):
             return (await self.do(Workstream.write, data)).path
-        if shelved and is_leased(root, id_of(file.name)):
+        if file.parent == self._shelf and is_leased(self.live.store.root, id_of(file.name)):
             raise PlanError("busy", "the plan cannot be written while it runs")
         return None
 

@@ -163,9 +163,12 @@ class Driver:
         if not plan.is_due(turn=turn) or self._stage.busy:
             return
         requested, plan.requested = plan.requested, ""
+        gave_up, plan.gave_up = plan.gave_up, False
         try:
             if requested == "start":
                 self._stage.say(await self.start())
+            elif gave_up:
+                await self._say_stopped()
             elif failure:
                 await self._fail(failure)
             elif not requested or await self._stage.confirm("The agent asks to run the plan. Go?"):
@@ -210,7 +213,7 @@ class Driver:
         title = f"Batch {batch.index} of {batch.total}"
         if message := await plan.do(Workstream.next_message):
             await plan.do(Workstream.begin_turn)
-            stage.say(f"{title}: {_heading(batch.text)}")
+            stage.say(f"{title}: {await plan.do(Workstream.heading)}")
             failure = _INTERRUPTED if self._interrupted else await stage.turn(message)
             plan.requested = ""
             if failure or plan.work.state.stop:
@@ -308,10 +311,6 @@ async def _summarise(live: Live, work: Sequence[Message]) -> str:
         Message(0, "user", "\n\n".join([*observed, replies.transcript(raw, room)]), {}),
     ]
     return replies.whole_text(await live.models.request(model, asked, size=messages.total(asked)))
-
-
-def _heading(section: str) -> str:
-    return section.partition("\n")[0].strip("# \t")
 
 
 def _code(error: Exception) -> str:
