@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import itertools
 import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -17,10 +18,10 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from benchmarks import subjects
-from benchmarks.measure import KIB, MIB, Sample, duration, interleaved, size, table
+from benchmarks.measure import KIB, MIB, Sample, duration, interleaved, size, table, timed
 from benchmarks.subjects import Dill, Kishu, Rlm
 
-_QUICK, _SLOW = 101, 5
+_QUICK, _SLOW = 101, 9
 """How many samples to take of what lasts milliseconds, and of what lasts about a second."""
 _NOOP, _INCREMENT = "pass", "x += 1"
 _APPEND, _READ = "rows.append({'id': len(rows), 'name': 'new', 'score': 0.5})", "rows[0]['id']"
@@ -98,6 +99,11 @@ def start(bench: Bench) -> Iterator[Line]:
         takers.append(lambda: subjects.start_kishu(bench.folder(), python))
     ours, bare, *kishu = interleaved(_SLOW, *takers)
     yield Line("Start to first result", "seconds", ours, 1.3, ("bare", bare), None, *kishu)
+    command = [Path(sys.executable).with_name("rlm"), "--help"]
+    ours, bare = interleaved(
+        _SLOW, lambda: timed(lambda: subprocess.check_output(command)), bench.start_bare
+    )
+    yield Line("`rlm --help`", "seconds", ours, 0.3, ("bare start", bare))
 
 
 def first_save(bench: Bench) -> Iterator[Line]:
