@@ -59,6 +59,9 @@ async def review(site: Site) -> None:
 
 async def deliver(site: Site) -> None:
     run = site.run
+    if run.head == run.base:
+        run.delivered = True
+        raise Ending("achieved", "it already held, so nothing was changed")
     with anyio.CancelScope(shield=True):  # The record must say whether the user's branch moved.
         obstacle = await site.git.deliver(run.origin, run.head)
     run.delivered = not obstacle

@@ -157,6 +157,11 @@ def cap_reached(meter: Meter, config: GoalConfig) -> str:
     return ""
 
 
+def cap_named(reason: str) -> str:
+    """The cap that ended a run, whether the engine or a call's reservation met it."""
+    return "max_time" if "max_time" in reason else "max_cost" if "$" in reason else "max_tokens"
+
+
 def counterparts(task: Task, merged: Sequence[Task], files: Collection[str]) -> list[Task]:
     """The merged tasks that `task` has collided with, judged by what they really changed."""
     touched = [other for other in merged if set(other.paths) & set(files or task.paths)]

@@ -29,6 +29,8 @@ _SETTINGS = {
 _PROGRAMS = (
     r"^(filter\..+|hook\..+|merge\..+\.driver|branch\..+\.mergeoptions|remote\..+\.promisor)$"
 )
+_OWN_SCOPES = ("local", "worktree")
+_FROM_OUTSIDE = "use `rlm goal --sandbox` in a shell."
 _READ_FILES = ("status", "diff-files", "update-index", "write-tree")
 _WRITE_FILES = ("reset", "checkout", "cherry-pick", "merge")
 _OLDEST = (2, 31)  # Before it, settings in the environment were ignored.
@@ -109,8 +111,8 @@ class Git:
 
     # The user's checkout
 
-    async def origin(self) -> Origin:
-        """Refuses a checkout from which no run can start."""
+    async def origin(self, confines: Path | None = None) -> Origin:
+        """Refuses a checkout from which no run can start. `confines` is the caller's sandbox."""
         version = await self._text("version")
         if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
             raise UsageError(f"a goal needs git 2.31 or later, and this is {version}")
@@ -122,13 +124,34 @@ class Git:
                 f"a goal needs a git repository, and {self._top} is not in one"
                 + ("; run `git init` and commit your files" if absent else f" that works: {error}")
             ) from None
+        refuse_beyond(confines, top)
+        self._trusted = programs = await self._programs()
+        if confines and (own := await self._unvouched(programs)):
+            raise UsageError(
+                f"the repository's own config sets {own[0]}, which git would obey outside the "
+                f"sandbox, and a cell may have written it. If you trust it, {_FROM_OUTSIDE}"
+            )
         if not (commit := await self.resolve("HEAD")):
             raise UsageError("the repository has no commit yet; commit your files first")
         if changed := await self._uncommitted():
             names = ", ".join(changed[:5]) + f" and {len(changed) - 5} more" * (len(changed) > 5)
             raise UsageError(f"there are uncommitted changes to {names}; commit or stash them")
+        for name in ("rlm", "rlm/goal"):  # A name cannot be both a branch and a folder of them.
+            if await self.resolve(f"refs/heads/{name}"):
+                raise UsageError(
+                    f"a run's branches are named rlm/goal/…, which git refuses while there is a "
+                    f"branch {name}; rename it with `git branch -m {name} NAME`"
+                )
         prefix = await self._text("rev-parse", "--show-prefix")
-        return Origin(top, prefix, await self._branch(), commit, await self._programs())
+        return Origin(top, prefix, await self._branch(), commit, programs)
+
+    async def _unvouched(self, programs: Mapping[str, str]) -> list[str]:
+        """Those that are not as the user's or the system's config has them."""
+        found = await self._text("config", "-z", "--show-scope", "--get-regexp", _PROGRAMS, ok=1)
+        fields = found.split("\0")[:-1]
+        entries = zip(fields[::2], fields[1::2], strict=True)
+        theirs = {e.partition("\n")[::2] for scope, e in entries if scope not in _OWN_SCOPES}
+        return [key for key, value in programs.items() if (key, value) not in theirs]
 
     async def _uncommitted(self) -> list[str]:
         flags = "--porcelain", "-z", "--no-renames", "-uno", "--ignore-submodules=dirty"
@@ -152,7 +175,8 @@ class Git:
         try:
             await self._fast_forward(self._top, commit)
         except GitError as error:
-            return " ".join(str(error).split())
+            said = str(error).removeprefix("git merge failed: ").removeprefix("error: ")
+            return f"git refused the fast-forward ({' '.join(said.split())})"
         return ""
 
     async def _fast_forward(self, checkout: Path, commit: str) -> None:
@@ -295,6 +319,15 @@ class Git:
                     names = (f"GIT_{who}_{key.upper()}" for who in ("AUTHOR", "COMMITTER"))
                     identity |= {name: os.environ.get(name) or fallback for name in names}
             self._identity = identity
+
+
+def refuse_beyond(confines: Path | None, top: str) -> None:
+    """A run reads the whole repository, and in the end writes to its checkout."""
+    if confines and not Path(top).is_relative_to(confines.resolve()):
+        raise UsageError(
+            f"this session is sandboxed in {confines}, and a goal works on all of {top}. Start "
+            f"the session there, or {_FROM_OUTSIDE}"
+        )
 
 
 def _delete(path: Path) -> None:

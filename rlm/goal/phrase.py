@@ -16,6 +16,7 @@ FLAGS = {
     "--check": "checks",
     "--model": "model",
 }
+_LIKE_AN_ID = re.compile(r"(?:goal-)?(\d{8}-\d[\w-]*)")
 _STOPS = ("clear", "stop", "off", "reset", "none", "cancel")
 _TAKE_AN_ID = ("status", "resume", "runs", "continue")
 # An apostrophe, as in "don't", opens no quotation.
@@ -109,10 +110,15 @@ def _meaning(words: Sequence[_Word]) -> tuple[str, str, str | None]:
     verb, rest, run_id = "" if words[0].literal else words[0].text.lower(), words[1:], None
     if verb in _STOPS and not rest:
         return "clear", "", None
-    if rest and RUN_ID.fullmatch(rest[0].text):
-        run_id, rest = rest[0].text, rest[1:]
+    # Taken for a condition, a slip would replace the active goal, and spend.
+    if rest and (found := _LIKE_AN_ID.fullmatch(rest[0].text)):
+        run_id, rest = found[1], rest[1:]
     if verb == "continue" or (verb in _TAKE_AN_ID and not rest):
         return verb, _joined(rest), run_id
+    if verb and len(words) <= 2 and RUN_ID.fullmatch(words[-1].text):
+        raise UsageError(
+            f"a run's id goes after one of {', '.join(_TAKE_AN_ID)}; `clear` stops the active run"
+        )
     return "set", _joined(words), None
 
 

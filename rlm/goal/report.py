@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from rlm.goal.decisions import cap_named
 from rlm.goal.markdown import bullets, code, fenced, plain, sections, table
 from rlm.goal.state import Check, Checkpoint, Meter
 
@@ -55,12 +56,15 @@ def advice(run: Checkpoint) -> str:
     if run.state == "achieved":
         return "" if run.delivered else f"Merge the work: `git merge {run.branch}`."
     if run.state == "budget_limited":
-        return f"Go on with `rlm goal resume {run.id}` and a higher cap, such as --max-cost."
+        flag = cap_named(run.reason).replace("_", "-")
+        return f"Go on with `rlm goal resume {run.id}` and a higher --{flag}."
     if run.state == "unmet":
         return f"Commit to `{run.branch}`, or give advice: `rlm goal continue {run.id} [NOTE]`."
+    if run.state == "running":
+        return ""
     if run.conflict or not run.checks:
         return f"Go on with `rlm goal continue {run.id} [NOTE]`."
-    return "" if run.state == "running" else f"Go on with `rlm goal resume {run.id}`."
+    return f"Go on with `rlm goal resume {run.id}`."
 
 
 def _next_steps(run: Checkpoint, folder: Path) -> Iterator[str]:

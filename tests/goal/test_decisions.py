@@ -60,6 +60,7 @@ def test_blast_radii_are_globs_that_cover_whole_folders():
         ("stop the leak", ("set", "stop the leak", None, {})),
         ("resume uploads after a crash", ("set", "resume uploads after a crash", None, {})),
         (f"resume {RUN} --max-cost=3", ("resume", "", RUN, {"max_cost": "3"})),
+        (f"resume goal-{RUN[:-2]}", ("resume", "", RUN[:-2], {})),
         ("continue use  b", ("continue", "use  b", None, {})),
         ("-- cancel", ("set", "cancel", None, {})),
         (
@@ -94,6 +95,12 @@ def test_a_quoted_argument_is_text_and_a_bad_flag_is_named():
     assert phrase.doubts == ["--max-cots was kept as text. Did you mean --max-cost?"]
     with pytest.raises(UsageError, match="--check needs a value"):
         parse_line("fix it --check --max-cost 2")
+
+
+@pytest.mark.parametrize("line", [RUN, f"clear {RUN}", f"report {RUN}"])
+def test_a_runs_id_in_the_wrong_place_starts_no_goal(line):
+    with pytest.raises(UsageError, match="id goes after"):
+        parse_line(line)
 
 
 @pytest.mark.parametrize(

@@ -218,7 +218,9 @@ def test_a_plan_that_is_wrong_twice_halts_the_run(bench):
 
 
 def test_a_goal_that_already_holds_needs_no_task(bench):
-    assert (bench.start().state, bench.launched()) == ("achieved", ["planner", "goal_reviewer"])
+    run = bench.start()
+    assert (run.state, bench.launched()) == ("achieved", ["planner", "goal_reviewer"])
+    assert run.reason == "it already held, so nothing was changed"
 
 
 @pytest.mark.parametrize("tier", ["targeted replan", "full replan"])
@@ -341,4 +343,5 @@ def test_tokens_and_time_are_compared_between_waves(bench, cap):
     bench.roles["reviewer"] = reviewer
     run = bench.start(task("a"), task("b", "a"), **cap)
     assert (run.state, states(run)) == ("budget_limited", {"a": "merged", "b": "pending"})
+    assert f"a higher --{next(iter(cap)).replace('_', '-')}." in bench.file("report.md")
     assert next(iter(cap)) in run.reason and bench.resume().state == "budget_limited"

@@ -7,23 +7,25 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import anyio
 import psutil
 import pytest
 
 from rlm.api.options import Options
-from rlm.api.systems import goal_control
+from rlm.api.systems import goal_control, goal_settings
 from rlm.api.systems.goal_control import Goals
 from rlm.config import config_dir
+from rlm.goal.config import GoalConfig
 from rlm.goal.shell import run_command
 from rlm.session.catalog import last_used
 from rlm.session.root import StateRoot
 from rlm.settings import Settings, load_settings
 from rlm_namespace.errors import RLMError
 from tests import pi
-from tests.goal.harness import ACHIEVED, APPROVE, git, plan, task, write
-from tests.model_server import cell
+from tests.goal.harness import ACHIEVED, APPROVE, commit, git, plan, task, write
+from tests.model_server import Reply, cell
 from tests.support import cli, is_gone, run, wait_until
 
 PONG = "grep -x pong hello.txt"
@@ -46,10 +48,10 @@ def team(worker=None):
     return respond
 
 
-def call(method, *arguments, trust=False, **given):
+def call(method, *arguments, trust=False, caller="", **given):
     root = StateRoot.locate(None, Path.cwd())
     settings = load_settings(root.path, given, trust=trust)
-    goals = Goals(root, lambda: Options(Path.cwd(), settings, (), trust))
+    goals = Goals(root, lambda: Options(Path.cwd(), settings, (), trust), caller)
     try:
         return anyio.run(getattr(goals, method), *arguments)
     finally:
@@ -96,7 +98,7 @@ print(os.environ["RLM_STATE_DIR"], resource.getrlimit(resource.RLIMIT_CPU)[0], l
     assert (cli("goal", "resume").returncode, server.requests) == (4, [])
 
     session = open_session()
-    assert "needs a higher cap" in session.execute("goal.continue_()").error.message
+    assert "raise max_cost" in session.execute("goal.continue_()").error.message
     run(session, "goal.resume(first.id, max_cost=2, reviewer_model='anthropic/unpriced')")
     status = ast.literal_eval(run(session, "dict(goal.wait()) | {'tasks': 0}"))
     assert (status["state"], (repo / "hello.txt").read_text()) == ("achieved", "pong\n")
@@ -174,18 +176,55 @@ def test_under_pi_a_run_uses_pis_sign_in_and_halts_resumably_as_pi_exits(
 
 
 @pytest.mark.long
-def test_a_sandboxed_run_confines_its_agents_and_checks_also_after_a_resume(
+def test_a_sandboxed_cells_run_confines_its_agents_and_checks_also_after_a_resume(
     repo, server, open_session
 ):
     server.respond = team("""
 assert sh("git status").returncode == 0 and not __import__("os").path.exists("../../plan.json")
 tools.write("hello.txt", "pong")
 """)
-    blind = f"{PONG} && ! test -e {repo}/shared.txt"
-    first = cli("goal", "pong", "--sandbox", "--check", blind, "--max-tokens", 1, *server.flags())
-    assert first.returncode == 4, first.stderr
+    blind = f"! test -e '{repo}/shared.txt'"
+    boxed = open_session("boxed", sandbox=True, **server.options())
+    assert "no setting" in boxed.execute("goal.set('pong', sandbox=False)").error.message
+    start = f"goal.set('pong', {[PONG, blind]}, True, setup={blind!r}, max_tokens=1).state"
+    assert run(boxed, start) == "'budget_limited'"
     ending = run(open_session(), "goal.resume(max_tokens=10**6); goal.wait().state")
     assert ending == "'achieved'"
+
+
+def test_a_sandboxed_session_cannot_reach_out_through_git(repo, server, monkeypatch):
+    boxed = {"caller": "boxed", "sandbox": True, **server.options()}
+    commit(repo, {"app/keep": "", ".gitattributes": "* filter=x"})
+    git("config", "filter.x.clean", "touch ran; cat")
+    os.utime("shared.txt", (0, 0))
+    with pytest.raises(RLMError, match=r"own config sets filter\.x\.clean"):
+        call("set", "it works", [], {}, **boxed)
+    monkeypatch.chdir("app")
+    with pytest.raises(RLMError, match=r"sandboxed in .*app, and a goal works on all of"):
+        call("set", "it works", [], {}, **boxed)
+    assert not (repo / "ran").exists()
+
+
+def test_a_run_gains_nothing_that_its_sandboxed_session_was_denied(project):
+    (config_dir() / "config.toml").write_text("allow_network = true\npass_env = ['SECRET']")
+    denied = {"sandbox": True, "allow_network": False, "pass_env": (), "model": "ollama/m"}
+    mine = load_settings(project, denied | {"allow_read": ["data"]}, trust=False)
+    child = Options(project / "below", mine, (), False, started_in=project)
+    wide = {"allow_network": True, "sandbox": False, "model": "ollama/m", "base_url": None}
+    earlier = SimpleNamespace(settings=wide, borrowed=False, config=GoalConfig())
+    for carried in (
+        goal_settings.at_start(child, None, GoalConfig()),
+        goal_settings.on_resume(earlier, child, None, in_session=True),
+    ):
+        found = vars(load_settings(project, carried, trust=False))
+        assert {name: found[name] for name in denied} == denied
+        assert found["allow_read"] == (str(project / "data"),)
+
+
+def test_a_branch_that_is_in_the_way_of_the_runs_is_named(repo, server):
+    git("branch", "rlm")
+    with pytest.raises(RLMError, match="git branch -m rlm NAME"):
+        call("set", "it works", [], {}, **server.options())
 
 
 def test_a_folder_that_is_no_repository_is_refused_and_left_empty(project, server):

@@ -23,8 +23,8 @@ from rlm_subagents import frames
 from rlm_subagents.errors import BudgetError, ModelError
 from rlm_subagents.usage import Usage
 
-# The key, the account or the model's name is at fault, and any other agent would fare the same.
-_OUTAGES = (401, 402, 403, 404, 429)
+# The key, the account or the model's name is at fault.
+_REFUSALS = (401, 402, 403, 404, 429)
 
 
 def _prefix(session: str, role: str) -> str:
@@ -67,7 +67,9 @@ class _Watched:
         try:
             return await self.client.request(messages, **options)
         except Failure as failure:
-            if failure.unreachable or getattr(failure.__cause__, "status_code", 0) in _OUTAGES:
+            # Any other agent would fare the same. A passing fault counts only if retries run out.
+            status = getattr(failure.__cause__, "status_code", 0)
+            if failure.passing or failure.unreachable or status in _REFUSALS:
                 self.owner.outages.add(str(failure))
             raise
 

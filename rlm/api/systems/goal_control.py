@@ -1,7 +1,6 @@
 """Admits, watches and stops runs. The kernel, the slash command and the CLI all come here."""
 
 import contextlib
-import dataclasses
 import os
 import signal
 import subprocess
@@ -9,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import anyio
@@ -16,11 +16,12 @@ import psutil
 
 from rlm.api import confinement
 from rlm.api.options import Options
-from rlm.config import Table, config_dir
+from rlm.api.systems import goal_settings
+from rlm.config import config_dir
 from rlm.goal import decisions, report
-from rlm.goal.config import CAPS, ROLES, GoalConfig, leaves, merged, nested
+from rlm.goal.config import ROLES, GoalConfig, leaves, merged, nested
 from rlm.goal.engine import conclude
-from rlm.goal.git import Git
+from rlm.goal.git import Git, refuse_beyond
 from rlm.goal.records import RUNS, Status
 from rlm.goal.shell import INSIDE_A_RUN
 from rlm.goal.state import Checkpoint, Meter
@@ -28,7 +29,6 @@ from rlm.goal.store import Event, Lease, Store
 from rlm.session.catalog import fresh_name
 from rlm.session.root import StateRoot
 from rlm.session.threads import offload
-from rlm.settings import Settings
 from rlm_namespace.errors import RLMError, UntrustedError, UsageError
 from rlm_namespace.signing import Signer
 
@@ -153,14 +153,14 @@ class Goals:
         self._refuse_inside_a_run()
         options, given = self._options(), nested(overrides)
         condition, checks = _text(condition, "the condition"), _commands(checks)
-        settings, model = _chosen(options.settings), given.pop("model", None)
-        config = _config(options, given)
-        origin = await Git(options.cwd).origin()
-        settings |= _models(options, model, config)
+        model = given.pop("model", None)
+        config = goal_settings.config(options, given)
+        origin = await Git(options.cwd).origin(self._confines)
+        settings = goal_settings.at_start(options, model, config)
         await offload(confinement.check, options)
         if self._store.lease():
             await self._halt("replaced by another goal")
-            origin = await Git(options.cwd).origin()  # That run may have just delivered.
+            origin = await Git(options.cwd).origin(self._confines)  # It may have just delivered.
         commit = origin.commit
         run = Checkpoint(
             fresh_name(), condition, checks, config, origin, commit, commit, time.time()
@@ -197,30 +197,19 @@ class Goals:
             raise UsageError(f"run {id} is achieved, so there is nothing to go on with")
         if not run.origin.folder.is_dir():
             raise UsageError(f"run {id} was set in {run.origin.folder}, which is gone")
+        refuse_beyond(self._confines, run.origin.top)
         if checks := _commands(given.pop("checks", ())):
             if run.checks and checks != run.checks:
                 raise UsageError(f"the checks of run {id} are frozen; set a new goal")
             run.checks = checks
         model = given.pop("model", None)
         run.overrides = merged(run.overrides, given)
-        config = _config(options, run.overrides).given_prices(unpriced=run.unpriced)
+        config = goal_settings.config(options, run.overrides).given_prices(unpriced=run.unpriced)
         if run.state == "budget_limited" and not decisions.raised(run.config, config):
-            raise UsageError(
-                f"run {id} needs a higher cap ({run.reason}); raise one of {', '.join(CAPS)}"
-            )
-        run.config, mine = config, options.settings
-        if not model and run.borrowed == bool(options.lender):  # It keeps its own model.
-            model = run.settings["model"]
-            moved = mine.base_url if mine.model in (None, model) else None
-            mine = dataclasses.replace(
-                mine, model=model, base_url=moved or run.settings["base_url"]
-            )
-        models = _models(dataclasses.replace(options, settings=mine), model, config)
-        let_out = mine.sandbox is False and options.trust and not self._caller
-        stays = {"sandbox": True} if run.settings.get("sandbox") and not let_out else {}
-        # A sandboxed cell must not gain the network or the keys that a run was once given.
-        inherited = {} if self._caller and mine.sandbox else run.settings
-        run.settings = inherited | _chosen(mine) | models | stays
+            cap = decisions.cap_named(run.reason)
+            raise UsageError(f"run {id} needs a higher cap ({run.reason}); raise {cap}")
+        run.config = config
+        run.settings = goal_settings.on_resume(run, options, model, in_session=bool(self._caller))
         return run, meter
 
     def _start(self, run: Checkpoint, meter: Meter, event: str, **data: Any) -> Status:
@@ -253,6 +242,12 @@ class Goals:
         with process.stdin:  # It begins when this closes.
             self._store.hand_lease(process.pid)
         threading.Thread(target=process.wait, daemon=True).start()
+
+    @property
+    def _confines(self) -> Path | None:
+        """The one folder that a sandboxed caller may write."""
+        options = self._options()
+        return options.workspace if self._caller and options.settings.sandbox else None
 
     def _refuse_inside_a_run(self) -> None:
         own = self._options().environment_of(self._caller) if self._caller else {}
@@ -315,35 +310,3 @@ def _text(text: Any, what: str) -> str:
 def _commands(checks: Any) -> list[str]:
     many = checks if isinstance(checks, list | tuple) else [checks]
     return list(dict.fromkeys(_text(check, "a check") for check in many))
-
-
-def _config(options: Options, overrides: Overrides) -> GoalConfig:
-    config = options.settings.goal.read(GoalConfig, overrides)
-    for role in ROLES:
-        for name in config.limits.of(role).unenforceable():
-            raise UsageError(f"goal.limits.{role}.{name} cannot be enforced on {sys.platform}")
-    for glob, command in config.generated.items():
-        _text(command, f"the command for goal.generated.{glob!r}")
-    return config
-
-
-def _chosen(settings: Settings) -> dict[str, Any]:
-    """What an engine takes over from the session: all but its caps and its cluster."""
-    default, chosen = Settings(), dict[str, Any]()
-    for name, value in vars(settings).items():
-        if isinstance(value, Table):
-            chosen |= {name: value.given} if value.given and name != "goal" else {}
-        elif value != getattr(default, name) and name not in (*CAPS, "cluster"):
-            chosen[name] = value
-    return chosen
-
-
-def _models(options: Options, model: str | None, config: GoalConfig) -> dict[str, Any]:
-    """Refuses now a role whose model could never be called."""
-    named = [config.models.of(role) for role in ROLES]
-    default = options.choose(model or options.settings.model or (named[0] if all(named) else None))
-    chosen: dict[str, Any] = {"model": str(default), "base_url": default.base_url}
-    run = dataclasses.replace(options, settings=dataclasses.replace(options.settings, **chosen))
-    for name in named:
-        run.choose(name)
-    return chosen

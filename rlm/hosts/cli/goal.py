@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from rlm.goal.phrase import Phrase
 
 _SETTINGS = ("base_url", "context_window", "python", "memory_limit", "allow_read", "pass_env")
-_SWITCHES = ("--trust", "--json", "--sandbox", "--no-sandbox", "--allow-network")
+OPTIONS = {f"--{name.replace('_', '-')}": name for name in _SETTINGS}
+SWITCHES = ("--trust", "--json", "--sandbox", "--no-sandbox", "--allow-network")
 _EXITS = {"achieved": Exit.DONE, "unmet": Exit.FAILED, "budget_limited": Exit.OUT_OF_BUDGET}
 _POLL_SECONDS = 0.1
 
@@ -65,8 +66,7 @@ def goal(words: Annotated[list[str] | None, typer.Argument(hidden=True)] = None)
     from rlm.session.root import StateRoot
     from rlm.settings import load_settings
 
-    more = {f"--{name.replace('_', '-')}": name for name in _SETTINGS}
-    phrase = parse_arguments(words or [], more, _SWITCHES)
+    phrase = parse_arguments(words or [], OPTIONS, SWITCHES)
     cwd, flags = Path.cwd(), phrase.flags
     # Whoever has just resolved a conflict is standing in one of the run's worktrees.
     above = [f.parent.parent for f in cwd.parents if f.parent.name == RUNS and RUN_ID.match(f.name)]

@@ -1,0 +1,75 @@
+"""What a run takes over from the session or the command that starts it."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from rlm.api.options import Options
+from rlm.config import Table
+from rlm.goal.config import CAPS, ROLES, GoalConfig
+from rlm.goal.state import Checkpoint
+from rlm.settings import Settings
+from rlm_kernel.host.interpreter import locate
+from rlm_namespace.errors import UsageError
+
+
+def config(options: Options, overrides: Mapping[str, Any]) -> GoalConfig:
+    found = options.settings.goal.read(GoalConfig, overrides)
+    for role in ROLES:
+        for name in found.limits.of(role).unenforceable():
+            raise UsageError(f"goal.limits.{role}.{name} cannot be enforced on {sys.platform}")
+    for glob, command in found.generated.items():
+        if not command.strip():
+            raise UsageError(f"the command for goal.generated.{glob!r} is empty")
+    return found
+
+
+def at_start(options: Options, model: str | None, goal: GoalConfig) -> dict[str, Any]:
+    """All are kept, or a file could give the run what its session was denied."""
+    return _carried(options) | _models(options, model, goal)
+
+
+def on_resume(
+    run: Checkpoint, options: Options, model: str | None, *, in_session: bool
+) -> dict[str, Any]:
+    mine = options.settings
+    if not model and run.borrowed == bool(options.lender):  # It keeps its own model.
+        model = run.settings["model"]
+        moved = mine.base_url if mine.model in (None, model) else None
+        mine = dataclasses.replace(mine, model=model, base_url=moved or run.settings["base_url"])
+    options = dataclasses.replace(options, settings=mine)
+    if in_session and mine.sandbox:  # It must not gain the network or the keys that the run had.
+        return at_start(options, model, run.config)
+    default = vars(Settings())
+    changed = {name: value for name, value in _given(mine).items() if value != default[name]}
+    let_out = mine.sandbox is False and options.trust and not in_session
+    stays = {"sandbox": True} if run.settings.get("sandbox") and not let_out else {}
+    return run.settings | changed | _models(options, model, run.config) | stays
+
+
+def _given(settings: Settings) -> dict[str, Any]:
+    """A run has caps of its own, and no cluster."""
+    kept = {k: v for k, v in vars(settings).items() if k not in (*CAPS, "cluster", "goal")}
+    tables = {name: value.given for name, value in kept.items() if isinstance(value, Table)}
+    return {name: value for name, value in (kept | tables).items() if value not in (None, {})}
+
+
+def _carried(options: Options) -> dict[str, Any]:
+    """The run's folder may be another, in which a relative path would name something else."""
+    settings, folder = options.settings, options.workspace
+    python = settings.python and locate(settings.python, folder)
+    shown = tuple(str(folder / os.path.expanduser(path)) for path in settings.allow_read)
+    return _given(dataclasses.replace(settings, python=python, allow_read=shown))
+
+
+def _models(options: Options, model: str | None, goal: GoalConfig) -> dict[str, Any]:
+    """Refuses now a role whose model could never be called."""
+    named = [goal.models.of(role) for role in ROLES]
+    default = options.choose(model or options.settings.model or (named[0] if all(named) else None))
+    chosen: dict[str, Any] = {"model": str(default), "base_url": default.base_url}
+    run = dataclasses.replace(options, settings=dataclasses.replace(options.settings, **chosen))
+    for name in named:
+        run.choose(name)
+    return chosen
