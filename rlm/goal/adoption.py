@@ -11,9 +11,11 @@ from rlm.goal.working import take_in
 
 async def reconcile(site: Site) -> None:
     run = site.run
-    if not await site.git.resolve(run.head):
-        raise Ending("halted", f"its commit {run.head} is not in {run.origin.top}")
-    await _take_up(site, run.branch)
+    published = await site.git.resolve(f"refs/heads/{run.branch}")
+    if published != run.head:
+        if not await site.git.resolve(run.head):
+            raise Ending("halted", f"its commit {run.head} is not in {run.origin.top}")
+        await _take_up(site, run.branch)
     if run.adopting:
         if run.origin.branch and (tip := await _take_up(site, run.origin.branch)):
             run.origin = dataclasses.replace(run.origin, commit=tip)
@@ -23,7 +25,8 @@ async def reconcile(site: Site) -> None:
             run.phase = "review"
         site.record("continued")
     await _rebase_conflict(site)
-    await site.publish()
+    if published != run.head:
+        await site.publish()
 
 
 async def _take_up(site: Site, branch: str) -> str:

@@ -143,7 +143,10 @@ class Git:
                     f"branch {name}; rename it with `git branch -m {name} NAME`"
                 )
         prefix = await self._text("rev-parse", "--show-prefix")
-        return Origin(top, prefix, await self._branch(), commit, programs)
+        origin = Origin(top, prefix, await self._branch(), commit, programs)
+        if not origin.folder.is_dir():
+            raise UsageError(f"the path {origin.folder} is not UTF-8 text; rename the folder")
+        return origin
 
     async def _unvouched(self, programs: Mapping[str, str]) -> list[str]:
         """Those that are not as the user's or the system's config has them."""
@@ -189,6 +192,8 @@ class Git:
         return await self._text("rev-parse", "-q", "--verify", f"{name}^{{commit}}", ok=1)
 
     async def contains(self, commit: str, ancestor: str) -> bool:
+        if commit == ancestor:
+            return True
         return await self._text("merge-base", commit, ancestor, ok=1) == ancestor
 
     async def move(self, branch: str, commit: str) -> None:
@@ -206,7 +211,8 @@ class Git:
         await self._bytes("update-ref", "-d", f"refs/heads/{branch}")
 
     async def changed(self, old: str, new: str) -> list[str]:
-        return await self._names("diff-tree", "-r", "-z", "--name-only", old, new)
+        flags = "-r", "-z", "--name-only"
+        return [] if old == new else await self._names("diff-tree", *flags, old, new)
 
     async def diff(self, old: str, new: str) -> str:
         return await self._text("diff-tree", "-r", "-M", "--patch-with-stat", old, new)

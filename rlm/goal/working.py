@@ -40,8 +40,8 @@ async def take_in(site: Site, task: Task) -> bool:
     git, worktree = site.git, site.worktree(task)
     commit = await git.snapshot(worktree, task.base, prompts.commit_message(site.run, task))
     await git.settle(worktree, site.run.branch_of(task), commit)
-    changed = bool(await git.changed(task.commit or task.base, commit))
     paths = await git.changed(task.base, commit)
+    changed = bool(await git.changed(task.commit, commit) if task.commit else paths)
     task.commit, task.paths = commit, paths
     task.excursions = decisions.excursions(task.spec, paths, site.run.origin.prefix)
     return changed

@@ -13,8 +13,10 @@ import anyio
 import psutil
 import pytest
 
+from rlm.agent.replies import Failure
 from rlm.api.options import Options
 from rlm.api.systems import goal_control, goal_settings
+from rlm.api.systems.goal_agents import RunClients
 from rlm.api.systems.goal_control import Goals
 from rlm.config import config_dir
 from rlm.goal.config import GoalConfig
@@ -25,7 +27,7 @@ from rlm.settings import Settings, load_settings
 from rlm_namespace.errors import RLMError
 from tests import pi
 from tests.goal.harness import ACHIEVED, APPROVE, commit, git, plan, task, write
-from tests.model_server import Reply, cell
+from tests.model_server import cell
 from tests.support import cli, is_gone, run, wait_until
 
 PONG = "grep -x pong hello.txt"
@@ -71,13 +73,13 @@ def stuck_processes(repo):
 
 
 def test_the_example_reaches_achieved_through_a_rework_a_conflict_and_a_kill(project):
-    example = Path(__file__).parents[2] / "examples/goal/run.py"
-    done = subprocess.run([sys.executable, example, "kept"], capture_output=True, text=True)
+    example, kept = Path(__file__).parents[2] / "examples/goal/run.py", "mon projet d'été"
+    done = subprocess.run([sys.executable, example, kept], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     steps = "t2 rework", "t2 merged by merger", "exited with 3", "wave 3: t5", "achieved, 5/5 tasks"
     places = [done.stdout.index(step) for step in (*steps, "├─ worker t5", "reading ease: 109.0")]
     assert places == sorted(places)
-    assert git("rev-list", "--count", "main", at="kept") == "7"
+    assert git("rev-list", "--count", "main", at=kept) == "7"
 
 
 def test_a_cell_sets_a_goal_that_outlives_its_session_and_resumes_under_a_higher_cap(
@@ -219,6 +221,29 @@ def test_a_run_gains_nothing_that_its_sandboxed_session_was_denied(project):
         found = vars(load_settings(project, carried, trust=False))
         assert {name: found[name] for name in denied} == denied
         assert found["allow_read"] == (str(project / "data"),)
+
+
+@pytest.mark.parametrize("passing", [True, False])
+def test_an_overloaded_provider_is_an_outage_and_a_rejected_request_is_not(passing):
+    async def request(messages):
+        facts = {"unreachable": False, "free": True, "retry_after": None, "too_long": False}
+        raise Failure("it said no", passing=passing, **facts)
+
+    async def ask():
+        await (await clients.get(None)).request([])
+
+    clients = RunClients(SimpleNamespace(client=lambda choice: SimpleNamespace(request=request)))
+    with pytest.raises(Failure):
+        anyio.run(ask)
+    assert list(clients.outages) == ["it said no"] * passing
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="no folder can have such a name")
+def test_a_path_that_is_not_utf8_is_refused_as_such(repo, server, monkeypatch):
+    (folder := repo / os.fsdecode(b"caf\xe9")).mkdir()
+    monkeypatch.chdir(folder)
+    with pytest.raises(RLMError, match="is not UTF-8 text; rename"):
+        call("set", "it works", [], {}, **server.options())
 
 
 def test_a_branch_that_is_in_the_way_of_the_runs_is_named(repo, server):
