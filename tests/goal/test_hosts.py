@@ -127,14 +127,15 @@ def test_a_goal_replaces_the_terminals_and_a_model_that_only_claims_success_ends
     terminal.sees("goal wave 1/1, 0/1 tasks")
 
     server.respond = team()
-    done = cli("goal", "hello.txt", "--max-rework", 0, "holds pong", "--json", *server.flags())
+    flags = "--json", "--full-replans=0", *server.flags()
+    done = cli("goal", "hello.txt", "--max-rework", 0, "holds pong", *flags)
     assert all(map(is_gone, family)) and call("runs")[1].reason == "replaced by another goal"
     status = json.loads(done.stdout.splitlines()[-1])
     assert (done.returncode, status["state"]) == (1, "unmet")
     assert status["condition"] == "hello.txt holds pong"
-    assert [one["state"] for one in status["tasks"]] == ["blocked"] * 3
+    assert [one["state"] for one in status["tasks"]] == ["blocked"] * 2
     assert git("status", "--porcelain") == "" and git("rev-list", "--count", "main") == "1"
-    terminal.sees("goal unmet, 0/3 tasks")
+    terminal.sees("goal unmet, 0/2 tasks")
     terminal.enter("/goal runs")
     terminal.sees("halted  stop the leak")
 
