@@ -7,22 +7,26 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import anyio
 import psutil
 import pytest
 
+from rlm.agent.replies import Failure
 from rlm.api.options import Options
-from rlm.api.systems import goal_control
+from rlm.api.systems import goal_control, goal_settings
+from rlm.api.systems.goal_agents import RunClients
 from rlm.api.systems.goal_control import Goals
 from rlm.config import config_dir
+from rlm.goal.config import GoalConfig
 from rlm.goal.shell import run_command
 from rlm.session.catalog import last_used
 from rlm.session.root import StateRoot
 from rlm.settings import Settings, load_settings
 from rlm_namespace.errors import RLMError
 from tests import pi
-from tests.goal.harness import ACHIEVED, APPROVE, git, plan, task, write
+from tests.goal.harness import ACHIEVED, APPROVE, commit, git, plan, task, write
 from tests.model_server import cell
 from tests.support import cli, is_gone, run, wait_until
 
@@ -46,10 +50,10 @@ def team(worker=None):
     return respond
 
 
-def call(method, *arguments, trust=False, **given):
+def call(method, *arguments, trust=False, caller="", **given):
     root = StateRoot.locate(None, Path.cwd())
     settings = load_settings(root.path, given, trust=trust)
-    goals = Goals(root, lambda: Options(Path.cwd(), settings, (), trust))
+    goals = Goals(root, lambda: Options(Path.cwd(), settings, (), trust), caller)
     try:
         return anyio.run(getattr(goals, method), *arguments)
     finally:
@@ -69,13 +73,13 @@ def stuck_processes(repo):
 
 
 def test_the_example_reaches_achieved_through_a_rework_a_conflict_and_a_kill(project):
-    example = Path(__file__).parents[2] / "examples/goal/run.py"
-    done = subprocess.run([sys.executable, example, "kept"], capture_output=True, text=True)
+    example, kept = Path(__file__).parents[2] / "examples/goal/run.py", "mon projet d'été"
+    done = subprocess.run([sys.executable, example, kept], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     steps = "t2 rework", "t2 merged by merger", "exited with 3", "wave 3: t5", "achieved, 5/5 tasks"
     places = [done.stdout.index(step) for step in (*steps, "├─ worker t5", "reading ease: 109.0")]
     assert places == sorted(places)
-    assert git("rev-list", "--count", "main", at="kept") == "7"
+    assert git("rev-list", "--count", "main", at=kept) == "7"
 
 
 def test_a_cell_sets_a_goal_that_outlives_its_session_and_resumes_under_a_higher_cap(
@@ -96,7 +100,7 @@ print(os.environ["RLM_STATE_DIR"], resource.getrlimit(resource.RLIMIT_CPU)[0], l
     assert (cli("goal", "resume").returncode, server.requests) == (4, [])
 
     session = open_session()
-    assert "needs a higher cap" in session.execute("goal.continue_()").error.message
+    assert "raise max_cost" in session.execute("goal.continue_()").error.message
     run(session, "goal.resume(first.id, max_cost=2, reviewer_model='anthropic/unpriced')")
     status = ast.literal_eval(run(session, "dict(goal.wait()) | {'tasks': 0}"))
     assert (status["state"], (repo / "hello.txt").read_text()) == ("achieved", "pong\n")
@@ -123,14 +127,15 @@ def test_a_goal_replaces_the_terminals_and_a_model_that_only_claims_success_ends
     terminal.sees("goal wave 1/1, 0/1 tasks")
 
     server.respond = team()
-    done = cli("goal", "hello.txt", "--max-rework", 0, "holds pong", "--json", *server.flags())
+    flags = "--json", "--full-replans=0", *server.flags()
+    done = cli("goal", "hello.txt", "--max-rework", 0, "holds pong", *flags)
     assert all(map(is_gone, family)) and call("runs")[1].reason == "replaced by another goal"
     status = json.loads(done.stdout.splitlines()[-1])
     assert (done.returncode, status["state"]) == (1, "unmet")
     assert status["condition"] == "hello.txt holds pong"
-    assert [one["state"] for one in status["tasks"]] == ["blocked"] * 3
+    assert [one["state"] for one in status["tasks"]] == ["blocked"] * 2
     assert git("status", "--porcelain") == "" and git("rev-list", "--count", "main") == "1"
-    terminal.sees("goal unmet, 0/3 tasks")
+    terminal.sees("goal unmet, 0/2 tasks")
     terminal.enter("/goal runs")
     terminal.sees("halted  stop the leak")
 
@@ -174,18 +179,78 @@ def test_under_pi_a_run_uses_pis_sign_in_and_halts_resumably_as_pi_exits(
 
 
 @pytest.mark.long
-def test_a_sandboxed_run_confines_its_agents_and_checks_also_after_a_resume(
+def test_a_sandboxed_cells_run_confines_its_agents_and_checks_also_after_a_resume(
     repo, server, open_session
 ):
     server.respond = team("""
 assert sh("git status").returncode == 0 and not __import__("os").path.exists("../../plan.json")
 tools.write("hello.txt", "pong")
 """)
-    blind = f"{PONG} && ! test -e {repo}/shared.txt"
-    first = cli("goal", "pong", "--sandbox", "--check", blind, "--max-tokens", 1, *server.flags())
-    assert first.returncode == 4, first.stderr
+    blind = f"! test -e '{repo}/shared.txt'"
+    boxed = open_session("boxed", sandbox=True, **server.options())
+    assert "no setting" in boxed.execute("goal.set('pong', sandbox=False)").error.message
+    start = f"goal.set('pong', {[PONG, blind]}, True, setup={blind!r}, max_tokens=1).state"
+    assert run(boxed, start) == "'budget_limited'"
     ending = run(open_session(), "goal.resume(max_tokens=10**6); goal.wait().state")
     assert ending == "'achieved'"
+
+
+def test_a_sandboxed_session_cannot_reach_out_through_git(repo, server, monkeypatch):
+    boxed = {"caller": "boxed", "sandbox": True, **server.options()}
+    commit(repo, {"app/keep": "", ".gitattributes": "* filter=x"})
+    git("config", "filter.x.clean", "touch ran; cat")
+    os.utime("shared.txt", (0, 0))
+    with pytest.raises(RLMError, match=r"own config sets filter\.x\.clean"):
+        call("set", "it works", [], {}, **boxed)
+    monkeypatch.chdir("app")
+    with pytest.raises(RLMError, match=r"sandboxed in .*app, and a goal works on all of"):
+        call("set", "it works", [], {}, **boxed)
+    assert not (repo / "ran").exists()
+
+
+def test_a_run_gains_nothing_that_its_sandboxed_session_was_denied(project):
+    (config_dir() / "config.toml").write_text("allow_network = true\npass_env = ['SECRET']")
+    denied = {"sandbox": True, "allow_network": False, "pass_env": (), "model": "ollama/m"}
+    mine = load_settings(project, denied | {"allow_read": ["data"]}, trust=False)
+    child = Options(project / "below", mine, (), False, started_in=project)
+    wide = {"allow_network": True, "sandbox": False, "model": "ollama/m", "base_url": None}
+    earlier = SimpleNamespace(settings=wide, borrowed=False, config=GoalConfig())
+    for carried in (
+        goal_settings.at_start(child, None, GoalConfig()),
+        goal_settings.on_resume(earlier, child, None, in_session=True),
+    ):
+        found = vars(load_settings(project, carried, trust=False))
+        assert {name: found[name] for name in denied} == denied
+        assert found["allow_read"] == (str(project / "data"),)
+
+
+@pytest.mark.parametrize("passing", [True, False])
+def test_an_overloaded_provider_is_an_outage_and_a_rejected_request_is_not(passing):
+    async def request(messages):
+        facts = {"unreachable": False, "free": True, "retry_after": None, "too_long": False}
+        raise Failure("it said no", passing=passing, **facts)
+
+    async def ask():
+        await (await clients.get(None)).request([])
+
+    clients = RunClients(SimpleNamespace(client=lambda choice: SimpleNamespace(request=request)))
+    with pytest.raises(Failure):
+        anyio.run(ask)
+    assert list(clients.outages) == ["it said no"] * passing
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="no folder can have such a name")
+def test_a_path_that_is_not_utf8_is_refused_as_such(repo, server, monkeypatch):
+    (folder := repo / os.fsdecode(b"caf\xe9")).mkdir()
+    monkeypatch.chdir(folder)
+    with pytest.raises(RLMError, match="is not UTF-8 text; rename"):
+        call("set", "it works", [], {}, **server.options())
+
+
+def test_a_branch_that_is_in_the_way_of_the_runs_is_named(repo, server):
+    git("branch", "rlm")
+    with pytest.raises(RLMError, match="git branch -m rlm NAME"):
+        call("set", "it works", [], {}, **server.options())
 
 
 def test_a_folder_that_is_no_repository_is_refused_and_left_empty(project, server):
