@@ -12,8 +12,9 @@ from rlm.api.mounts import BUILT_IN
 from rlm.api.systems.esr.project import EsrSettings
 from rlm.goal import phrase
 from rlm.goal.config import GoalConfig
-from rlm.hosts import cli, commands
+from rlm.hosts import commands
 from rlm.hosts.cli import goal
+from rlm.hosts.cli.menu import application
 from rlm.memory.settings import MemorySettings
 from rlm.settings import Settings
 
@@ -63,7 +64,7 @@ def _settings(prefix, kind):
 
 def surface():
     found = {*_library(rlm), *_library(rlm_esr), *(f"/{name}" for name in commands.COMMANDS)}
-    found.update(_command_line("$ rlm", typer.main.get_command(cli.app)))
+    found.update(_command_line("$ rlm", typer.main.get_command(application())))
     found.update(f"$ rlm goal {flag}" for flag in (*phrase.FLAGS, *goal.OPTIONS, *goal.SWITCHES))
     tables = {"": Settings, "esr.": EsrSettings, "memory.": MemorySettings, "goal.": GoalConfig}
     for prefix, kind in tables.items():

@@ -10,7 +10,7 @@ from mcp import Client, StdioServerParameters
 from typer.testing import CliRunner
 
 from rlm.hosts import esr_views
-from rlm.hosts.cli import app
+from rlm.hosts.cli.menu import application
 from rlm.hosts.setup import set_up
 from rlm_esr import Graph
 from tests import pi
@@ -34,7 +34,7 @@ def sample():
 
 
 def printed(*words):
-    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False).stdout
+    return CliRunner().invoke(application(), list(map(str, words)), catch_exceptions=False).stdout
 
 
 def test_the_command_line_imports_shows_exports_and_clears(project):

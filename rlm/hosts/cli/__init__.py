@@ -6,42 +6,9 @@ import sys
 import warnings
 from types import FrameType
 
-import typer
-
-from rlm.hosts.cli import (
-    esr,
-    goal,
-    history,
-    interactive,
-    memory,
-    notebooks,
-    plan,
-    replay,
-    running,
-    upkeep,
-)
-from rlm.hosts.cli.hosting import mcp, setup
+from rlm.hosts.cli.menu import application
 from rlm.hosts.cli.options import Exit
 from rlm_namespace.errors import RLMError, UsageError
-
-app = typer.Typer(
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.callback(invoke_without_command=True)(interactive.terminal)
-for _command in (
-    *(running.run, running.exec_, history.stack),
-    *(history.sessions, history.log, history.vars_, history.diff, history.fork, history.rewind),
-    replay.replay,
-    *(notebooks.export, notebooks.notebook),
-    *(upkeep.verify, upkeep.gc, upkeep.rm, upkeep.doctor),
-    *(mcp, setup),
-):
-    app.command(_command.__name__.rstrip("_"))(_command)
-for _system in (esr, memory, plan, goal):
-    _system.register(app)
 
 
 def main() -> None:
@@ -63,7 +30,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, _as_ctrl_c)
     try:
         try:
-            app(arguments, prog_name="rlm")
+            application(arguments)(arguments, prog_name="rlm")
         finally:
             sys.stdout.flush()
     except (RLMError, OSError) as error:
