@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from rlm_esr.records import (
     ARTIFACT_TYPES,
@@ -58,7 +58,9 @@ def filled(what: str, value: Any, limit: int = _MAX_TEXT) -> str:
 
 
 def name(what: str, value: Any) -> str:
-    return filled(what, value, _MAX_NAME)
+    if "\0" in (found := filled(what, value, _MAX_NAME)):  # Parts of SQLite stop reading there.
+        raise invalid(what, "free of NUL characters", value)
+    return found
 
 
 def optional(check: Callable[[str, Any], _T], what: str, value: Any) -> _T | None:
@@ -72,6 +74,8 @@ def word(what: str, value: Any, vocabulary: Collection[str]) -> str:
 
 
 def number(what: str, value: Any) -> float:
+    if type(value) in (int, float) and abs(value) < _MAX_WHOLE:
+        return cast(float, value)
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         with contextlib.suppress(OverflowError):
             if math.isfinite(real := float(value)):
@@ -81,9 +85,10 @@ def number(what: str, value: Any) -> float:
 
 
 def whole(what: str, value: Any) -> int:
-    if not 0 <= (found := number(what, value)) < _MAX_WHOLE or found % 1:
-        raise invalid(what, "a whole number, 0 or more", value)
-    return int(found)
+    with contextlib.suppress(ESRError):
+        if 0 <= (found := number(what, value)) < _MAX_WHOLE and not found % 1:
+            return int(found)
+    raise invalid(what, "a whole number, 0 or more", value)
 
 
 def confidence(value: Any) -> float:

@@ -1,12 +1,11 @@
 """The graph's rules, in the process that has the database. Only plain data goes in and out."""
 
 import dataclasses
-import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from rlm_esr import checks, closure, context, heights, interchange, snapshots
+from rlm_esr import checks, closure, context, expansions, heights, interchange, snapshots
 from rlm_esr.closure import Policy
 from rlm_esr.notes import Notes
 from rlm_esr.records import (
@@ -54,15 +53,20 @@ class Engine:
         metrics: Metrics = None,
     ) -> Entity:
         """Add a Task, Constraint, Concept, Actor or Artifact."""
-        given = {"entity_id": entity_id, "role": role, "label": label, "state": state}
-        given_too = {"confidence": confidence, "metrics": metrics}
-        entity = checks.entity(given | given_too)
+        given: dict[str, Any] = {
+            "entity_id": entity_id,
+            "role": role,
+            "label": label,
+            "state": state,
+        }
+        given |= {"confidence": confidence, "metrics": metrics}
+        entity = checks.entity(given)
         with self._store.writing():
-            if self._store.find(entity.entity_id):
+            if self._store.has(entity.entity_id):
                 raise ESRError("duplicate", f"there is already an entity {entity_id!r}")
             self._store.add_entity(entity)
             self._gate(entity)
-            self._log("create_entity", **{key: entity[key] for key in given | given_too})
+            self._log("create_entity", **{key: entity[key] for key in given})
         return entity
 
     def update_state(
@@ -77,10 +81,10 @@ class Engine:
 
         The call is refused if `expected_version` is given and is not the entity's version.
         """
+        if state is None and confidence is None and metrics is None:
+            raise ESRError("invalid_value", "give a state, a confidence or metrics")
         with self._store.writing():
-            entity = self.get_entity(entity_id)
-            if state is None and confidence is None and metrics is None:
-                raise ESRError("invalid_value", "give a state, a confidence or metrics")
+            entity = self._entity(entity_id)
             expected = checks.optional(checks.whole, "expected_version", expected_version)
             if expected not in (None, entity.version):
                 problem = f"{entity_id!r} is at version {entity.version}, not {expected}"
@@ -102,7 +106,7 @@ class Engine:
     def remove_entity(self, entity_id: str) -> None:
         """Remove an entity, with its relations, sections, refs and evaluations. Notes stay."""
         with self._store.writing():
-            entity_id = self.get_entity(entity_id).entity_id
+            entity_id = self._entity(entity_id).entity_id
             self._store.query("DELETE FROM entities WHERE id = ?", entity_id)
             self._log("remove_entity", entity_id=entity_id)
 
@@ -147,13 +151,12 @@ class Engine:
         source, target = checks.name("source", source), checks.name("target", target)
         relation = Relation(source=source, type=type, target=target)
         with store.writing():
-            store.entity(source)
-            store.entity(target)
+            ends = {source: store.height(source), target: store.height(target)}
             if store.is_linked(source, type, target):
                 raise ESRError("duplicate", f"{source!r} {type} {target!r} is there already")
             if type in OPPOSITES and store.is_linked(source, OPPOSITES[type], target):
                 raise ESRError("contradiction", f"{source!r} already {OPPOSITES[type]} {target!r}")
-            if type in ACYCLIC and not heights.put_above(store, source, target):
+            if type in ACYCLIC and not heights.put_above(store, source, target, ends):
                 raise ESRError("cycle", f"{source!r} {type} {target!r} would close a cycle")
             store.insert("relations", relation)
             self._log("link_relation", **relation)
@@ -191,8 +194,8 @@ class Engine:
         confidence, metrics = checks.confidence(confidence), checks.metrics(metrics)
         store, evaluator = self._store, checks.name("evaluator", evaluator)
         with store.writing():
-            entity = self.get_entity(entity_id)
-            if not store.find(evaluator):
+            entity = self._entity(entity_id)
+            if not store.has(evaluator):
                 cure = f"create_entity({evaluator!r}, 'Actor') makes it"
                 raise ESRError("not_found", f"there is no evaluator {evaluator!r}; {cure}")
             verdict = {"entity_id": entity.entity_id, "evaluator": evaluator}
@@ -260,7 +263,7 @@ class Engine:
         return added
 
     def _refer_to(self, entity_id: str, provider: str, ref_id: str) -> None:
-        if self._store.find(entity_id):
+        if self._store.has(entity_id):
             names = {"entity_id": entity_id, "provider": provider, "ref_id": ref_id}
             self._attach(checks.memory_ref(names | {"kind": "note"}))
 
@@ -286,7 +289,7 @@ class Engine:
         memory_ref: {provider, ref_id, kind, title}. Each constraint is a sentence.
         """
         with self._store.writing():
-            task = self.get_entity(task_id)
+            task = self._entity(task_id)
             if task.role != "Task":
                 raise ESRError("wrong_role", f"{task_id!r} is a {task.role}, and not a Task")
             _check_transition(task, "stable")
@@ -314,7 +317,7 @@ class Engine:
         """What evidence a task has, and what is missing before it may be called stable."""
         with self._store.reading():
             policy = self._policy_with(require_memory_ref_for_stable)
-            return closure.status(self._store, self.get_entity(task_id), policy)
+            return closure.status(self._store, self._entity(task_id), policy)
 
     def list_tasks(
         self,
@@ -348,12 +351,15 @@ class Engine:
     def get_entity(self, entity_id: str) -> Entity:
         """One entity, with its version."""
         with self._store.reading():
-            return self._store.entity(checks.name("entity_id", entity_id))
+            return self._entity(entity_id)
+
+    def _entity(self, entity_id: str) -> Entity:
+        return self._store.entity(checks.name("entity_id", entity_id))
 
     def get_relations_for(self, entity_id: str) -> list[Relation]:
         """The relations that start or end at an entity."""
         with self._store.reading():
-            id = self.get_entity(entity_id).entity_id
+            id = self._entity(entity_id).entity_id
             return self._store.relations("source = ? OR target = ?", id, id)
 
     def get_relations_by_type(self, type: str) -> list[Relation]:
@@ -417,7 +423,7 @@ class Engine:
     ) -> snapshots.Snapshot:
         with self._store.reading():
             if entity_id is not None:
-                entity_id = self.get_entity(entity_id).entity_id
+                entity_id = self._entity(entity_id).entity_id
             return snapshots.take(self._store, entity_id, checks.whole("depth", depth), limit)
 
     def _briefing(self, include_memory: bool) -> str:
@@ -455,44 +461,15 @@ class Engine:
             getattr(self, op)(**args)
 
     def _expand(self, pack: str, goal: str, plan: Data) -> dict[str, Any]:
-        """Apply a pack's plan unless this goal has it, under ids that nothing else holds."""
-        store = self._store
-        own = [one["entity_id"] for one in plan["entities"]] + [a["id"] for a in plan["artifacts"]]
-        with store.writing():
-            known = "SELECT suffix FROM expansions WHERE pack = ? AND goal = ?"
-            suffix, created = store.value(known, pack, goal), False
-            if suffix is None:
-                suffix, created = self._suffix_for(goal, own)
-            ids = {id: id + suffix for id in own}
-            root = next(iter(ids.values()), None)
-            if created:
-                self._apply(plan, lambda id: ids.get(id, id))
-                store.insert("expansions", dict(pack=pack, goal=goal, root=root, suffix=suffix))  # noqa: C408
-        return {"created": created, "root": root, "ids": ids}
+        with self._store.writing():
+            return expansions.expand(self, pack, goal, plan)
 
-    def _suffix_for(self, goal: str, ids: list[str]) -> tuple[str, bool]:
-        """Also whether it is new. An imported graph has the goal only as its root's label."""
-        for suffix in itertools.chain([""], (f"-{n}" for n in itertools.count(2))):
-            holders = [self._store.find(id + suffix) for id in ids]
-            if not any(holders) or (all(holders) and holders[0] and holders[0].label == goal):
-                break
-        return suffix, not any(holders)
-
-    def _apply(self, plan: Data, named: Callable[[str], str]) -> None:
-        for entity in plan["entities"]:
-            self.create_entity(**{**entity, "entity_id": named(entity["entity_id"])})
-        for artifact in plan["artifacts"]:
-            self.update_artifact(**{**artifact, "id": named(artifact["id"])})
-        for one in plan["relations"]:
-            self.link_relation(named(one["source"]), named(one["target"]), one["type"])
-        for constraint in plan["constraints"]:
-            self._constrain(named(constraint["entity_id"]), constraint["description"])
-
-    def _artifact_versions(self, task_id: str) -> dict[str, int]:
+    def _artifact_versions(self, task_id: str) -> dict[str, int] | None:
+        """`None` if the task has been removed."""
         produced = "SELECT target FROM relations WHERE source = ? AND type = 'produces'"
         with self._store.reading():
-            id = self.get_entity(task_id).entity_id
-            return {a.id: a.version for a in self._store.artifacts(f"WHERE id IN ({produced})", id)}
+            found = self._store.artifacts(f"WHERE id IN ({produced})", task_id)
+            return {one.id: one.version for one in found} if self._store.has(task_id) else None
 
     def _recall_output(self, task_id: str, key: str) -> str | None:
         statement = "SELECT output FROM outputs WHERE task_id = ? AND key = ?"
@@ -502,7 +479,7 @@ class Engine:
 
     def _keep_output(self, task_id: str, key: str, output: str) -> None:
         with self._store.writing():
-            if self._store.find(task_id):  # The node may have removed it.
+            if self._store.has(task_id):  # The node may have removed it.
                 row = {"task_id": task_id, "key": key, "output": output}
                 self._store.insert("outputs", row, or_="REPLACE")
 

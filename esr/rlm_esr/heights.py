@@ -22,11 +22,10 @@ _NEXT = {_DOWN: _NEIGHBOURS.format("target", "source"), _UP: _NEIGHBOURS.format(
 _FIRST_PAGE = 8
 
 
-def put_above(store: Store, source: str, target: str) -> bool:
-    """False, with nothing changed, if `target` already leads to `source`."""
+def put_above(store: Store, source: str, target: str, ends: dict[str, int]) -> bool:
+    """False, with nothing changed, if `target` already leads to `source`. `ends` has heights."""
     if source == target:
         return False
-    ends = dict(store.query("SELECT id, height FROM entities WHERE id IN (?, ?)", source, target))
     if ends[source] > ends[target]:
         return True
     sides = itertools.cycle(

@@ -3,6 +3,7 @@
 import graphlib
 import json
 import os
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -32,13 +33,15 @@ def existing_file(path: str | os.PathLike[str]) -> Path:
     return file
 
 
-def read(path: str | os.PathLike[str]) -> State:
+def read(path: str | os.PathLike[str], opener: Callable[[str, int], int] | None = None) -> State:
     file = existing_file(path)
     with checks.at(file):
         if file.stat().st_size > _MAX_FILE:
             raise ESRError("invalid_value", "it is over the limit of 512 MiB")
         try:
-            if (data := file.read_bytes()).startswith(b"SQLite format"):
+            with open(file, "rb", opener=opener) as opened:
+                data = opened.read() or b""
+            if data.startswith(b"SQLite format"):
                 cure = "for pi-esr's memory.db, use memory.import_notes (rlm memory import-notes)"
                 raise ESRError("invalid_value", f"it is a database; {cure}")
             return checked(json.loads(data))
@@ -52,17 +55,26 @@ def read(path: str | os.PathLike[str]) -> State:
 
 
 def write(path: str | os.PathLike[str], state: State) -> None:
-    """A full disk or a kill leaves an earlier export as it was."""
-    file = Path(path).expanduser().resolve()
-    draft = file.with_name(f".{file.name}.{os.getpid()}")
+    file, text = Path(path).expanduser(), json.dumps(state, indent=2, ensure_ascii=False) + "\n"
     try:
-        draft.write_text(json.dumps(state, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-        draft.replace(file)
+        if file.exists() and not file.is_file():  # A pipe or a device must not be replaced.
+            file.write_text(text, encoding="utf-8")
+        else:
+            _replace(file.resolve(), text)
     except OSError as error:
         raise ESRError("invalid_value", f"cannot write {path}: {error.strerror}") from None
+
+
+def _replace(file: Path, text: str) -> None:
+    """A full disk or a kill leaves an earlier export as it was."""
+    draft = file.with_name(f".{file.name}.{os.getpid()}")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        if file.exists():
+            shutil.copymode(file, draft)
+        draft.replace(file)
     finally:
-        if draft.is_file():
-            draft.unlink()
+        draft.unlink(missing_ok=True)
 
 
 def checked(data: Any) -> State:
@@ -144,9 +156,8 @@ def _heights(state: State) -> dict[str, int]:
         return {id: height for height, id in enumerate(sorter.static_order())}
     except graphlib.CycleError as error:
         ring = error.args[1][::-1]
-        shown = " → ".join(map(repr, ring[:_SHOWN_OF_A_CYCLE])) + " → …" * (
-            len(ring) > _SHOWN_OF_A_CYCLE
-        )
+        more = ["…"] if len(ring) > _SHOWN_OF_A_CYCLE else []
+        shown = " → ".join([*map(repr, ring[:_SHOWN_OF_A_CYCLE]), *more])
         raise ESRError("cycle", f"relations: they form a cycle, {shown}") from None
 
 

@@ -48,13 +48,16 @@ class Local(abc.ABC):
 
     def detect_pack(self, prompt: str) -> packs.Match:
         """The pack that suits a prompt best, with its score from 0 to 1."""
-        pack, score = packs.best(checks.text("prompt", prompt))
+        pack, score = packs.best(checks.text("prompt", prompt), packs.discover())
         return packs.Match(score=score, **pack.info)
 
     def expand_with_pack(self, goal: str, pack_name: str | None = None) -> packs.Expansion:
         """Turn a goal into a pack's tasks, artifacts and constraints, once. Its task is .root."""
         goal = checks.filled("goal", goal)
-        pack = packs.best(goal)[0] if pack_name is None else packs.named(pack_name)
+        if pack_name is None:
+            pack, _ = packs.best(goal, packs.discover())
+        else:
+            pack = packs.named(pack_name)
         plan = pack.expand(goal)
         with checks.at(f"pack {pack.info.name}"):
             applied = self._call("_expand", pack=pack.info.name, goal=goal, plan=plan)
@@ -93,4 +96,4 @@ class Local(abc.ABC):
 
         It starts at most `max_steps` nodes, and another call carries on.
         """
-        return nodes.Run(dict(self._nodes), self._call).finish(checks.whole("max_steps", max_steps))
+        return nodes.Run(self._nodes, self._call).finish(checks.whole("max_steps", max_steps))

@@ -14,6 +14,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any, Self
 
 from rlm_esr import checks
@@ -21,7 +22,7 @@ from rlm_esr.records import ESRError, Record
 from rlm_namespace.errors import describe
 
 _THREADS = 32
-_CONSTANT = (str, bytes, int, float, bool, type(None))
+_CONSTANT = (str, bytes, int, float, type(None), range, PurePath)
 
 
 class NodeResult(Record):
@@ -46,8 +47,10 @@ class Node:
     def checked(
         cls, id: Any, task_id: Any, function: Any, inputs: Any, depends_on: Any, max_retries: Any
     ) -> Self:
-        if not callable(function):
-            raise checks.invalid("fn", "a function", function)
+        try:
+            inspect.signature(function)
+        except (TypeError, ValueError):
+            raise checks.invalid("fn", "a function with named parameters", function) from None
         given = [depends_on] if isinstance(depends_on, str) else depends_on or ()
         names = (checks.name("a dependency", one) for one in checks.listed("depends_on", given))
         node = cls(
@@ -84,7 +87,7 @@ class Node:
             try:
                 value = self.bound(outputs)()
                 value = asyncio.run(value) if inspect.iscoroutine(value) else value
-            except Exception as error:
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
                 problem = describe(error)
                 continue
             try:
@@ -118,10 +121,14 @@ def _identity(function: Any, outer: tuple[Any, ...] = ()) -> Iterator[str]:
         with contextlib.suppress(ValueError):  # It is not bound yet.
             captured += [cell.cell_contents] * (name not in counters)
     for value in captured:
-        if isinstance(value, _CONSTANT):
+        if _is_constant(value):
             yield repr(value)
         elif inspect.isfunction(value) and value not in (*outer, function):
             yield from _identity(value, (*outer, function))
+
+
+def _is_constant(value: Any) -> bool:
+    return all(map(_is_constant, value)) if type(value) is tuple else isinstance(value, _CONSTANT)
 
 
 def _compiled(code: types.CodeType) -> Iterator[str]:
@@ -144,17 +151,20 @@ def refuse_cycle(nodes: Mapping[str, Node], new: Node) -> None:
 
 
 class Run:
-    def __init__(self, nodes: Mapping[str, Node], call: Callable[..., Any]) -> None:
-        if not nodes:
-            problem = "there are no nodes to run. Outputs last, but add_node must be called again"
-            raise ESRError("not_found", f"{problem} after a restart")
+    def __init__(self, declared: dict[str, Node], call: Callable[..., Any]) -> None:
+        """Nodes whose task has been removed are taken out of `declared`."""
+        tasks = dict.fromkeys(node.task_id for node in declared.values())
+        self._versions = {task: call("_artifact_versions", task_id=task) for task in tasks}
+        for node in [one for one in declared.values() if self._versions[one.task_id] is None]:
+            del declared[node.id]
+        if not (nodes := dict(declared)):
+            cure = "Call add_node again after a restart, or after removing their task"
+            raise ESRError("not_found", f"there are no nodes to run. {cure}")
         for node in nodes.values():
             if unknown := [id for id in node.depends_on if id not in nodes]:
-                problem = f"node {node.id!r} depends on {unknown[0]!r}, which was never added"
-                raise ESRError("not_found", problem)
+                why = "which was never added, or went with its task"
+                raise ESRError("not_found", f"node {node.id!r} depends on {unknown[0]!r}, {why}")
         self._nodes, self._call = nodes, call
-        tasks = dict.fromkeys(node.task_id for node in nodes.values())
-        self._versions = {task: call("_artifact_versions", task_id=task) for task in tasks}
         self._results = {
             id: NodeResult(state="pending", output=None, error=None, attempts=0) for id in nodes
         }

@@ -1,6 +1,7 @@
 """`esr.db`: its tables, its rows and its transactions. The rules are elsewhere."""
 
 import fcntl
+import functools
 import json
 import os
 import sqlite3
@@ -17,6 +18,7 @@ from rlm_namespace.errors import StoreError
 PATIENCE = 30.0
 IS_OPEN_TASK = f"role = 'Task' AND state IN {OPEN_STATES}"
 _ENTITY = "id, role, state, confidence, label, metrics, version, updated_at"
+_NESTED = dict, list, tuple
 _OWNER = "TEXT NOT NULL REFERENCES entities (id) ON DELETE CASCADE"
 _MIGRATIONS = [
     f"""
@@ -97,6 +99,12 @@ def _delete(*databases: Path) -> None:
             Path(f"{path}{suffix}").unlink(missing_ok=True)
 
 
+@functools.cache
+def _insertion(table: str, columns: tuple[str, ...], or_: str) -> str:
+    marks = ", ".join("?" * len(columns))
+    return f"INSERT OR {or_} INTO {table} ({', '.join(columns)}) VALUES ({marks})"
+
+
 class Store(Database):
     """With no path, it lives in memory."""
 
@@ -113,6 +121,7 @@ class Store(Database):
             if path and not self.value("SELECT version FROM formats WHERE owner = 'esr'"):
                 raise self.damaged("it holds no graph")
             self.migrate("esr", _MIGRATIONS)
+            self.query("PRAGMA synchronous = NORMAL")  # It survives a kill, and waits for no disk.
         except BaseException:
             self.close()
             raise
@@ -132,12 +141,15 @@ class Store(Database):
             return True
 
     def query(self, statement: str, *parameters: Any) -> list[Any]:
+        # Most statements here take less time than entering `_errors` does.
         try:
-            return super().query(statement, *parameters)
-        except StoreError as error:
-            if getattr(error.__cause__, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY:
+            with self._lock:
+                return self._connection.execute(statement, parameters).fetchall()
+        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY:
                 raise self._busy() from None
-            raise
+            with self._errors():
+                raise
 
     # Transactions
 
@@ -160,11 +172,6 @@ class Store(Database):
         """Returns what `end` needs. Unlike `writing`, the two may run on different threads."""
         with self._errors():
             outermost = not self._connection.in_transaction
-        if self._durable is None:
-            self.query(
-                "PRAGMA synchronous = NORMAL"
-            )  # It survives a kill, with no wait for the disk.
-            self._durable = False
         self.query(statement if outermost else "SAVEPOINT step")
         return outermost, len(self._after_commit)
 
@@ -219,12 +226,11 @@ class Store(Database):
 
     def insert(self, table: str, row: Mapping[str, Any], *, or_: str = "ABORT") -> int | None:
         """The new row's id, or `None` if it was ignored."""
-        values = [json.dumps(v) if isinstance(v, dict | list | tuple) else v for v in row.values()]
-        columns, marks = ", ".join(row), ", ".join("?" * len(row))
-        statement = f"INSERT OR {or_} INTO {table} ({columns}) VALUES ({marks})"
-        with self._lock, self._errors():
-            cursor = self._connection.execute(statement, values)
-            return cursor.lastrowid if cursor.rowcount else None
+        values = [json.dumps(v) if isinstance(v, _NESTED) else v for v in row.values()]
+        with self._lock:
+            self.query(_insertion(table, tuple(row), or_), *values)
+            added: int | None = self.value("SELECT last_insert_rowid() WHERE changes()")
+        return added
 
     @property
     def revision(self) -> int:
@@ -246,17 +252,27 @@ class Store(Database):
             for id, role, state, confidence, label, metrics, version, updated_at in rows
         ]
 
+    def has(self, entity_id: str) -> bool:
+        return bool(self.query("SELECT 1 FROM entities WHERE id = ?", entity_id))
+
     def find(self, entity_id: str) -> Entity | None:
         return next(iter(self.entities("WHERE id = ?", entity_id)), None)
 
     def entity(self, entity_id: str) -> Entity:
         if not (found := self.find(entity_id)):
-            raise ESRError("not_found", f"there is no entity {entity_id!r}")
+            raise _unknown(entity_id)
         return found
 
+    def height(self, entity_id: str) -> int:
+        """See `heights.py`."""
+        if not (found := self.query("SELECT height FROM entities WHERE id = ?", entity_id)):
+            raise _unknown(entity_id)
+        return int(found[0][0])
+
     def add_entity(self, entity: Mapping[str, Any], height: int = 0) -> None:
-        row = {"id" if key == "entity_id" else key: value for key, value in entity.items()}
-        self.insert("entities", row | {"height": height})
+        row = {**entity, "height": height}
+        row["id"] = row.pop("entity_id")
+        self.insert("entities", row)
 
     def save_entity(self, entity: Entity) -> None:
         self.query(
@@ -272,7 +288,8 @@ class Store(Database):
         return [Relation(source=s, type=kind, target=t) for s, kind, t in rows]
 
     def is_linked(self, source: str, type: str, target: str) -> bool:
-        return bool(self.relations("source = ? AND type = ? AND target = ?", source, type, target))
+        statement = "SELECT 1 FROM relations WHERE source = ? AND type = ? AND target = ?"
+        return bool(self.query(statement, source, type, target))
 
     def artifacts(self, clauses: str = "", *parameters: Any) -> list[Artifact]:
         rows = self.query(
@@ -282,3 +299,7 @@ class Store(Database):
             Artifact(id=id, type=type, version=version, sections=self.decoded(sections))
             for id, type, version, sections in rows
         ]
+
+
+def _unknown(entity_id: str) -> ESRError:
+    return ESRError("not_found", f"there is no entity {entity_id!r}")

@@ -58,7 +58,7 @@ def test_the_table_of_transitions():
 @pytest.mark.parametrize(
     "arguments",
     [
-        *({"entity_id": id} for id in ("", " ", None, 7, "\ud800", "x" * 5000)),
+        *({"entity_id": id} for id in ("", " ", None, 7, "\ud800", "a\0b", "x" * 5000)),
         *({"confidence": c} for c in (float("nan"), True, "0.5", None, 10**400)),
         *({"metrics": m} for m in ({"a": float("inf")}, {"a": "1"}, {1: 1}, [1], {"a": None})),
         {"label": 3},
@@ -83,6 +83,8 @@ def test_versions_and_revisions_rise_and_outlast_clearing(graph):
     assert graph.update_state("a", "active", expected_version=1).version == 2
     with refused("version_conflict", "at version 2"):
         graph.update_state("a", "stable", expected_version=1)
+    with refused("invalid_value", "give a state"):
+        graph.update_state("nobody")
     graph.clear()
     logged = [(c.revision, c.op, c.actor, c.session) for c in graph.changes(1)]
     assert logged == [(2, "update_state", "library", "s1"), (3, "clear", "library", "s1")]

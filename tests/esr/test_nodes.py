@@ -1,3 +1,4 @@
+import sys
 import threading
 
 import pytest
@@ -48,6 +49,7 @@ def test_inputs_captured_constants_and_only_the_tasks_own_artifacts_invalidate(g
         run(2, 2),
         run(2, 3),
     ] == ["succeeded", "cached", "succeeded", "succeeded"]
+    assert [run(2, (1,)), run(2, (1,)), run(2, (2,))] == ["succeeded", "cached", "succeeded"]
     graph.update_artifact(**FILE)
     assert run(2, 3) == "cached"
     graph.link_relation("t", "f", "produces")
@@ -67,9 +69,10 @@ def test_failure_blocks_only_descendants_and_retries_are_counted(graph):
     graph.add_node("grandchild", "t", lambda: 1, depends_on=["child"])
     graph.add_node("free", "t", free, max_retries=5)
     graph.add_node("set", "t", lambda: {1})
+    graph.add_node("exit", "t", lambda: sys.exit(2))
     found = graph.run()
-    assert states(found) == ["failed", "blocked", "blocked", "succeeded", "failed"]
-    assert [one.attempts for one in found.values()] == [2, 0, 0, 3, 1]
+    assert states(found) == ["failed", "blocked", "blocked", "succeeded", "failed", "failed"]
+    assert [one.attempts for one in found.values()] == [2, 0, 0, 3, 1, 1]
     assert "ZeroDivisionError" in found["bad"].error and "JSON" in found["set"].error
 
 
@@ -83,8 +86,18 @@ def test_a_run_stops_at_its_steps_and_the_next_carries_on(graph):
 def test_nodes_that_could_never_run_are_refused(graph):
     with refused("invalid_value", "'typo'"):
         graph.add_node("a", "t", lambda typo: 1, {"type": 1})
+    with refused("invalid_value", "named parameters"):
+        graph.add_node("a", "t", dict)
     graph.add_node("a", "t", lambda: 1, depends_on=["b"])
     with refused("cycle"):
         graph.add_node("b", "t", lambda: 1, depends_on=["a"])
     with refused("not_found", "'b'"):
         graph.run()
+
+
+def test_nodes_go_with_their_task(graph):
+    graph.add_node("old", "t", lambda: 1)
+    graph.clear()
+    graph.create_entity("u", "Task")
+    graph.add_node("new", "u", lambda: 2)
+    assert list(graph.run()) == ["new"]

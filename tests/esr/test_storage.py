@@ -1,6 +1,7 @@
 """Files and processes."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -152,3 +153,13 @@ def test_a_file_that_is_cut_short_is_refused_with_the_line(graph, project):
     (project / "cut.json").write_text('{\n"entities": [\n{')
     with refused("invalid_value", "line 3"):
         graph.import_state("cut.json")
+
+
+def test_an_export_keeps_a_files_mode_and_goes_through_a_pipe(graph, project):
+    (project / "out.json").touch(0o600)
+    graph.export_state("out.json")
+    assert (project / "out.json").stat().st_mode & 0o777 == 0o600
+    os.mkfifo("pipe")
+    with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)) as pipe:
+        graph.export_state("pipe")
+        assert json.load(pipe)["entities"] == []

@@ -64,11 +64,11 @@ class Validation(Record):
 
 
 class Pack:
-    def __init__(self, module: Any, source: str) -> None:
+    def __init__(self, module: Any, source: str, cwd: Path) -> None:
         needed = "name", "version", "detect", "expand", "validate"
         if lacking := [name for name in needed if not hasattr(module, name)]:
             raise ESRError("invalid_value", f"it lacks {', '.join(lacking)}")
-        self._module = module
+        self._module, self._cwd = module, cwd
         self.info = PackInfo(
             name=checks.name("its name", module.name),
             version=str(module.version),
@@ -106,7 +106,7 @@ class Pack:
 
     def _call(self, function: str, text: str) -> Any:
         try:
-            return getattr(self._module, function)(text, Path.cwd())
+            return getattr(self._module, function)(text, self._cwd)
         except (Exception, SystemExit) as error:
             raise ESRError("invalid_value", f"{function} raised {describe(error)}") from error
 
@@ -134,14 +134,14 @@ def renamed(plan: Mapping[str, Any], ids: Mapping[str, str]) -> dict[str, Any]:
     return {**plan, **{part: list(map(one, plan[part])) for part in _ITEM_CHECKS}}
 
 
-def discover() -> list[Pack]:
+def discover(cwd: Path | None = None, *, distrust_cwd: bool = False) -> list[Pack]:
     """By name. Of two with the same name, the one that is found first stays."""
-    found: dict[str, Pack] = {}
-    for source, load in _candidates():
+    cwd, found = cwd or Path.cwd(), dict[str, Pack]()
+    for source, load in _candidates(cwd, distrust_cwd):
         try:
-            pack = Pack(load(), source)
+            pack = Pack(load(), source, cwd)
         except (Exception, SystemExit) as error:
-            _report_broken(source, error)
+            _report_broken(source, describe(error))
         else:
             found.setdefault(pack.info.name, pack)
     return [found[name] for name in sorted(found)]
@@ -154,22 +154,21 @@ def named(name: str) -> Pack:
     return found[name]
 
 
-def best(prompt: str) -> tuple[Pack, float]:
+def best(prompt: str, among: list[Pack]) -> tuple[Pack, float]:
     scores = []
-    for pack in discover():
+    for pack in among:
         try:
             scores.append((pack, pack.detect(prompt)))
         except ESRError as error:
-            _report_broken(pack.info.source, error)
+            _report_broken(pack.info.source, str(error))
     if not scores:
         raise ESRError("not_found", "every pack is broken")
     return max(scores, key=lambda scored: scored[1])
 
 
-def _report_broken(source: str, error: BaseException) -> None:
+def _report_broken(source: str, why: str) -> None:
     # `warn` would say it only the first time.
-    message = f"skipped the pack at {source}: {describe(error)}"
-    warnings.warn_explicit(message, UserWarning, "esr", 0)
+    warnings.warn_explicit(f"skipped the pack at {source}: {why}", UserWarning, "esr", 0)
 
 
 def places() -> list[Path]:
@@ -181,17 +180,26 @@ def places() -> list[Path]:
     return [*(Path(os.path.expanduser(entry)) for entry in listed if entry), Path(config, "packs")]
 
 
-def _candidates() -> Iterator[tuple[str, Callable[[], Any]]]:
+def _candidates(cwd: Path, distrust_cwd: bool) -> Iterator[tuple[str, Callable[[], Any]]]:
     from importlib.metadata import entry_points
 
-    for place in (place for place in places()[:-1] if not place.exists()):
-        _report_broken(str(place), ESRError("not_found", "ESR_PACKS_PATH names nothing there"))
-    for place in places():
-        yield from ((str(file), partial(_load, file)) for file in _files(place))
+    *listed, own = (cwd / place for place in places())
+    for place in (place for place in listed if not place.exists()):
+        _report_broken(str(place), "ESR_PACKS_PATH names nothing there")
+    for file in (file for place in (*listed, own) for file in _files(place)):
+        if distrust_cwd and any(step.resolve() == cwd.resolve() for step in _steps_to(file)):
+            _report_broken(str(file), "a sandboxed cell could have written it")
+        else:
+            yield str(file), partial(_load, file)
     for point in sorted(entry_points(group="rlm.packs"), key=lambda point: point.name):
         yield f"entry point {point.name}", point.load
     for name in _BUILT_IN:
         yield "built in", partial(importlib.import_module, f"{__name__}.{name}")
+
+
+def _steps_to(file: Path) -> list[Path]:
+    """The folders that lead to it, as written and with links followed."""
+    return [*Path(os.path.normpath(file)).parents, *file.resolve().parents]
 
 
 def _files(place: Path) -> list[Path]:

@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
@@ -37,7 +38,7 @@ class EsrSystem(System):
 
     def __init__(self, live: "Live") -> None:
         super().__init__(live)
-        self.project = Project.of(live.store.root, live.options.cwd, live.options.settings)
+        self.project = Project.of(live.store.root, live.options.workspace, live.options.settings)
         # Machines that share only a disk cannot share a database in WAL mode.
         remote = live.store.database.shared_disk
         self._service = None if remote else Service(self.project, live.store.name)
@@ -96,10 +97,15 @@ class EsrSystem(System):
 
     async def first_prompt(self, prompt: str) -> list[str]:
         """Expand it with the pack that suits it, if the settings say so. Returns notes."""
-        if not self.project.settings.auto_expand or self.live.seat.depth or not prompt.strip():
+        live = self.live
+        # A child's task, a goal's brief and a plan's batch are not the user's prompt.
+        from_user = not (live.seat.depth or live.plan.driver)
+        if not (self.project.settings.auto_expand and from_user and prompt.strip()):
             return []
+        sandboxed = bool(live.options.settings.sandbox)
         try:
-            pack, score = await offload(packs.best, prompt)
+            found = await offload(partial(packs.discover, self.project.cwd, distrust_cwd=sandboxed))
+            pack, score = await offload(packs.best, prompt, found)
             if score > _AUTO_EXPAND_ABOVE:
                 plan, name = await offload(pack.expand, prompt), pack.info.name
                 await self.call("_expand", actor="pack", pack=name, goal=prompt, plan=plan)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -10,7 +11,7 @@ from rlm.memory.settings import MemorySettings
 from rlm.session.reader import Reader
 from rlm.session.root import DATABASE, StateRoot
 from rlm.settings import Settings
-from rlm_esr import ESRError, Graph, Policy, store
+from rlm_esr import ESRError, Graph, Policy, interchange, store
 from rlm_esr.records import Change
 from rlm_namespace.database import Database
 from rlm_namespace.errors import RLMError
@@ -58,16 +59,25 @@ class Project:
 
     def _inherit(self, draft: Path) -> None:
         with Graph(draft, actor="recovery") as graph, graph.transaction():
-            if (file := self.cwd / _PI_STATE).exists():
-                try:
-                    graph.import_state(file)
-                except ESRError as error:
-                    cure = "A new graph starts from that file, so mend it or move it away."
-                    raise ESRError(error.code, f"{error}. {cure}") from None
+            if state := self._pi_state():
+                graph._load(state, replace=False)
                 return
             for _, _, op, args in sorted(self._recorded()):
                 with contextlib.suppress(ESRError):  # It built on what no session recorded.
                     graph._repeat(op, json.loads(args))
+
+    def _pi_state(self) -> interchange.State | None:
+        if not (file := self.cwd / _PI_STATE).exists():
+            return None
+        # A sandboxed cell could have planted it, to have us read what the cell cannot.
+        if file.is_symlink() or file.parent.is_symlink():
+            cure = f"If it is yours, run `rlm esr import {file}`; if not, move it away."
+            raise ESRError("invalid_value", f"a new graph does not start from a link. {cure}")
+        try:
+            return interchange.read(file, _open_past_no_link)
+        except ESRError as error:
+            cure = "A new graph starts from that file, so mend it or move it away."
+            raise ESRError(error.code, f"{error}. {cure}") from None
 
     def _recorded(self) -> set[tuple[str, int, str, str]]:
         """A set, because a fork has a copy of its origin's."""
@@ -86,6 +96,16 @@ class Project:
             return (self.root.folder(name) / DATABASE).stat().st_mtime
         except OSError:
             return 0
+
+
+def _open_past_no_link(path: str, flags: int) -> int:
+    """Even if the file or its folder has just been swapped for one."""
+    parent, name = os.path.split(path)
+    folder = os.open(parent, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+    finally:
+        os.close(folder)
 
 
 class SessionRecord:
