@@ -54,7 +54,7 @@ class Drawing:
         lines = []
         for id, one in self._entities.items():
             label = "<br>".join(
-                map(inert, filter(None, (id, one.label, f"{one.role}, {one.state}")))
+                map(inert, filter(None, (id, svg.short_label(one), f"{one.role}, {one.state}")))
             )
             lines.append(f"{names[id]}{_SHAPES[one.role].format(label)}:::{one.state}")
         lines += (f"{names[r.source]} -->|{r.type}| {names[r.target]}" for r in self._relations)

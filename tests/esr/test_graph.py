@@ -28,12 +28,12 @@ def test_it_does_what_pi_esr_was_recorded_doing(case):
     outcomes = []
     with Graph(policy=Policy(**case.get("policy", {}))) as graph:
         for step in case["steps"]:
-            before = exported(graph), graph.memory.journal()
+            before = graph._state(), graph.memory.journal()
             try:
                 outcomes.append((None, getattr(graph, step["op"])(**step["args"])))
             except ESRError as error:
                 outcomes.append((error.code, None))
-                assert (exported(graph), graph.memory.journal()) == before
+                assert (graph._state(), graph.memory.journal()) == before
         check_against_oracle(case, outcomes, exported(graph))
 
 
@@ -231,4 +231,17 @@ def test_drawings_show_each_entity_once_and_no_box_covers_another(graph, seed):
     found = re.findall(r'<rect x="(\d+)" y="(\d+)"', graph.show().svg())
     assert len(found) == 30
     for (x, y), (other_x, other_y) in itertools.combinations(found, 2):
-        assert x != other_x or abs(int(y) - int(other_y)) >= 54
+        assert abs(int(x) - int(other_x)) >= 184 or abs(int(y) - int(other_y)) >= 66
+
+
+def test_a_picture_tells_long_ids_apart_and_no_label_covers_another(graph):
+    graph.import_state(SAMPLE)
+    texts = list(
+        ElementTree.fromstring(graph.show().svg()).iter("{http://www.w3.org/2000/svg}text")
+    )
+    assert len({text.text for text in texts if text.get("font-weight")}) == 14
+    assert "Skip transactions already|in the ledger" in "|".join(text.text for text in texts)
+    labels = [(int(text.get("x")), int(text.get("y"))) for text in texts if text.get("stroke")]
+    assert len(labels) == 13
+    for (x, y), (other_x, other_y) in itertools.combinations(labels, 2):
+        assert abs(x - other_x) > 60 or abs(y - other_y) > 10
