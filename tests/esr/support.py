@@ -6,7 +6,9 @@ import re
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from rlm.hosts.cli import app
 from rlm_esr import ESRError
 
 DATA = Path(__file__).parents[1] / "data"
@@ -22,6 +24,10 @@ def refused(code, words=""):
     with pytest.raises(ESRError, match=re.escape(words) or None) as caught:
         yield
     assert caught.value.code == code
+
+
+def printed(*words):
+    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False).stdout
 
 
 def exported(graph):

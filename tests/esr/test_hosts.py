@@ -7,14 +7,13 @@ import tomllib
 
 import pytest
 from mcp import Client, StdioServerParameters
-from typer.testing import CliRunner
 
 from rlm.hosts import esr_views
-from rlm.hosts.cli import app
 from rlm.hosts.setup import set_up
 from rlm_esr import Graph
+from rlm_namespace.errors import UsageError
 from tests import pi
-from tests.esr.support import ORACLE, SAMPLE, check_against_oracle, exported
+from tests.esr.support import ORACLE, SAMPLE, check_against_oracle, exported, printed
 from tests.esr.test_notes import pi_memory
 from tests.hosts.jupyter.conftest import jupyter_home, notebook  # noqa: F401
 from tests.support import RLM, cli
@@ -33,10 +32,6 @@ def sample():
         yield graph
 
 
-def printed(*words):
-    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False).stdout
-
-
 def test_the_command_line_imports_shows_exports_and_clears(project):
     assert printed("esr") == "The graph is empty.\n"
     (project / "bad.json").write_text("[]")
@@ -51,7 +46,9 @@ def test_the_command_line_imports_shows_exports_and_clears(project):
     assert "└─ ● tests/test_parse.py" in printed("esr", "show")
     assert printed("esr", "show", "--format", "mermaid").count("-->") == 13
     assert len(json.loads(printed("esr", "show", "ci", "--json"))["entities"]) == 2
-    assert cli("esr", "clear").returncode == 2 and cli("esr", "clear", "-y").returncode == 0
+    with pytest.raises(UsageError, match="pass --yes"):
+        printed("esr", "clear")
+    printed("esr", "clear", "-y")
     assert printed("esr") == "The graph is empty.\n"
 
 

@@ -1,5 +1,6 @@
 """`esr` and `memory` in cells, in the agent's context, and in children."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -7,9 +8,13 @@ from pathlib import Path
 
 import pytest
 
+import rlm
+from rlm.api.systems.plan_driver import Driver, Stage
+from rlm.plan.workstream import Workstream
+from rlm.session.evaluator import Evaluator
 from rlm_esr import Graph
 from rlm_namespace.errors import RLMError
-from tests.esr.support import ORACLE, SAMPLE, check_against_oracle, exported
+from tests.esr.support import ORACLE, SAMPLE, check_against_oracle, exported, printed
 from tests.esr.test_notes import pi_memory
 from tests.esr.test_packs import PACK
 from tests.model_server import cell
@@ -26,6 +31,11 @@ def attempt(case):
     esr.export_state("state.json")
     return outcomes, __import__("json").load(open("state.json"))
 """
+
+
+@pytest.fixture
+def no_early_kernel(monkeypatch):
+    monkeypatch.setattr(Evaluator, "warm", lambda self: None)
 
 
 def tasks():
@@ -137,6 +147,7 @@ def test_a_large_graph_is_cut_down_to_its_open_tasks_first(graph):
     assert len(briefing) <= 16_000 and "\nzz Task" in briefing and " more: see" in briefing
 
 
+@pytest.mark.usefixtures("no_early_kernel")
 def test_a_first_prompt_expands_if_the_settings_ask(open_session, server):
     configure("[esr]\nauto_expand = true")
     server.respond = lambda request: "ok"
@@ -148,8 +159,26 @@ def test_a_first_prompt_expands_if_the_settings_ask(open_session, server):
     assert len(tasks()) == 7
 
 
-def test_a_new_graph_starts_from_pi_esrs_file_and_never_from_a_malformed_one(session, project):
+@pytest.mark.usefixtures("no_early_kernel")
+def test_a_plans_batch_is_not_expanded_as_a_first_prompt(server):
+    async def run_a_plan():
+        stage = Stage(await rlm.AsyncSession.open("job", **server.options()), lambda _: None, None)
+        await Driver(stage).start()
+        await stage.session._writable.plan.do(Workstream.write, b"# T\n## Refactor\n- [ ] A tool")
+        await Driver(stage, auto=True).run()
+        await stage.session.close()
+
+    configure("[esr]\nauto_expand = true")
+    server.respond = lambda request: "ok"
+    asyncio.run(run_a_plan())
+    assert "## Refactor" in server.requests[0].last and tasks() == []
+
+
+def test_a_new_graph_starts_from_pi_esrs_file_unless_it_is_a_link_or_malformed(session, project):
     (file := project / ".pi-esr-memory/esr-state.json").parent.mkdir()
+    file.symlink_to(SAMPLE)
+    assert "does not start from a link" in session.execute("esr.list_tasks()").text
+    file.unlink()
     file.write_text("{")
     assert "esr-state.json: it is not JSON" in session.execute("esr.list_tasks()").text
     assert not (project / ".rlm/esr.db").exists()
@@ -177,7 +206,7 @@ def test_a_lost_graph_is_made_again_from_sessions_and_a_replay_changes_nothing(s
         assert cli("replay", "-s", "test", "--yes").returncode == 0
         assert exported(graph) == before
     (project / ".rlm/esr.db").unlink()
-    assert cli("esr").returncode == 0
+    assert "task-refactor" in printed("esr")
     with Graph(".rlm/esr.db") as graph:
         assert repr(graph.fingerprint()) == fingerprint
         assert exported(graph)["version"] == before["version"]
@@ -194,14 +223,15 @@ def test_settings_are_checked_and_the_null_provider_says_so(open_session):
 
 
 def test_a_sandboxed_cell_has_the_graph_and_the_users_packs_but_not_their_files(
-    open_session, monkeypatch, tmp_path_factory
+    open_session, server, monkeypatch, tmp_path_factory
 ):
     require("bwrap")
     Path("linked").symlink_to(outside := tmp_path_factory.mktemp("outside"))
-    monkeypatch.setenv("ESR_PACKS_PATH", "linked")
+    monkeypatch.setenv("ESR_PACKS_PATH", "linked:planted")
+    configure("[esr]\nauto_expand = true")
     (folder := Path(os.environ["RLM_CONFIG_DIR"], "packs")).mkdir()
     (folder / "mine.py").write_text(PACK % ("papers", 1))
-    session = open_session(sandbox=True)
+    session = open_session(sandbox=True, **server.options())
     assert run(session, "esr.expand_with_pack('a paper').root") == "'paper'"
     assert tasks() == ["paper"]
     assert (
@@ -209,3 +239,10 @@ def test_a_sandboxed_cell_has_the_graph_and_the_users_packs_but_not_their_files(
         == "False"
     )
     assert "Read-only" in session.execute(f"open({str(folder / 'mine.py')!r}, 'w')").text
+
+    pack = f"open({str(outside / 'ran')!r}, 'w')"
+    run(session, f"os.mkdir('planted'); tools.write('planted/pack.py', {pack!r})")
+    server.script += ["ok"]
+    with pytest.warns(UserWarning, match="a sandboxed cell could have written it"):
+        session.ask("Write another paper")
+    assert tasks() == ["paper", "paper-2"] and not (outside / "ran").exists()
