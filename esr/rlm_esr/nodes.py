@@ -1,6 +1,5 @@
 """Execution nodes: functions that run concurrently, and again only when something has changed."""
 
-import asyncio
 import contextlib
 import contextvars
 import copy
@@ -85,9 +84,8 @@ class Node:
         problem = ""
         for attempts in range(1, self.max_retries + 2):
             try:
-                value = self.bound(outputs)()
-                value = asyncio.run(value) if inspect.iscoroutine(value) else value
-            except (Exception, SystemExit, asyncio.CancelledError) as error:
+                value = _awaited(self.bound(outputs)())
+            except BaseException as error:  # It is the node's own: no signal comes to this thread.
                 problem = describe(error)
                 continue
             try:
@@ -97,6 +95,14 @@ class Node:
                 problem = str(error)
                 break
         return NodeResult(state="failed", output=None, error=problem, attempts=attempts)
+
+
+def _awaited(value: Any) -> Any:
+    if not inspect.iscoroutine(value):
+        return value
+    import asyncio  # It would be two fifths of the library's import time.
+
+    return asyncio.run(value)
 
 
 def _identity(function: Any, outer: tuple[Any, ...] = ()) -> Iterator[str]:
