@@ -24,7 +24,7 @@ async def ask(
         raise UsageError("the task is empty, or is not text")
     if steps is not None and steps < 1:
         raise UsageError("max_steps is at least 1")
-    model = live.options.choose()
+    model, as_given = live.options.choose(), task
     if returns is not None:
         from rlm_subagents.returns import Mismatch, Shape
 
@@ -37,6 +37,8 @@ async def ask(
             gathered = await offload(gather, context)
             await live.bind({"context": gathered.plain})
             notes.append(gathered.note)
+        if as_given and not live.store.transcript.head:
+            notes += await live.esr.first_prompt(as_given)
         live.evaluator.warm()
         for last_chance in (False, True):
             stop = await live.ask(task, notes, model, steps, emit)

@@ -28,12 +28,12 @@ def test_it_does_what_pi_esr_was_recorded_doing(case):
     outcomes = []
     with Graph(policy=Policy(**case.get("policy", {}))) as graph:
         for step in case["steps"]:
-            before = exported(graph), graph.memory.journal()
+            before = graph._state(), graph.memory.journal()
             try:
                 outcomes.append((None, getattr(graph, step["op"])(**step["args"])))
             except ESRError as error:
                 outcomes.append((error.code, None))
-                assert (exported(graph), graph.memory.journal()) == before
+                assert (graph._state(), graph.memory.journal()) == before
         check_against_oracle(case, outcomes, exported(graph))
 
 
@@ -58,7 +58,7 @@ def test_the_table_of_transitions():
 @pytest.mark.parametrize(
     "arguments",
     [
-        *({"entity_id": id} for id in ("", " ", None, 7, "\ud800", "x" * 5000)),
+        *({"entity_id": id} for id in ("", " ", None, 7, "\ud800", "a\0b", "x" * 5000)),
         *({"confidence": c} for c in (float("nan"), True, "0.5", None, 10**400)),
         *({"metrics": m} for m in ({"a": float("inf")}, {"a": "1"}, {1: 1}, [1], {"a": None})),
         {"label": 3},
@@ -83,6 +83,8 @@ def test_versions_and_revisions_rise_and_outlast_clearing(graph):
     assert graph.update_state("a", "active", expected_version=1).version == 2
     with refused("version_conflict", "at version 2"):
         graph.update_state("a", "stable", expected_version=1)
+    with refused("invalid_value", "give a state"):
+        graph.update_state("nobody")
     graph.clear()
     logged = [(c.revision, c.op, c.actor, c.session) for c in graph.changes(1)]
     assert logged == [(2, "update_state", "library", "s1"), (3, "clear", "library", "s1")]
@@ -229,4 +231,17 @@ def test_drawings_show_each_entity_once_and_no_box_covers_another(graph, seed):
     found = re.findall(r'<rect x="(\d+)" y="(\d+)"', graph.show().svg())
     assert len(found) == 30
     for (x, y), (other_x, other_y) in itertools.combinations(found, 2):
-        assert x != other_x or abs(int(y) - int(other_y)) >= 54
+        assert abs(int(x) - int(other_x)) >= 184 or abs(int(y) - int(other_y)) >= 66
+
+
+def test_a_picture_tells_long_ids_apart_and_no_label_covers_another(graph):
+    graph.import_state(SAMPLE)
+    texts = list(
+        ElementTree.fromstring(graph.show().svg()).iter("{http://www.w3.org/2000/svg}text")
+    )
+    assert len({text.text for text in texts if text.get("font-weight")}) == 14
+    assert "Skip transactions already|in the ledger" in "|".join(text.text for text in texts)
+    labels = [(int(text.get("x")), int(text.get("y"))) for text in texts if text.get("stroke")]
+    assert len(labels) == 13
+    for (x, y), (other_x, other_y) in itertools.combinations(labels, 2):
+        assert abs(x - other_x) > 60 or abs(y - other_y) > 10
