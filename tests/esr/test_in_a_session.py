@@ -151,7 +151,8 @@ def test_a_large_graph_is_cut_down_to_its_open_tasks_first(graph):
 def test_a_first_prompt_expands_if_the_settings_ask(open_session, server):
     configure("[esr]\nauto_expand = true")
     server.respond = lambda request: "ok"
-    open_session("chat", **server.options()).ask("Say hello")
+    server.script = ["2"]
+    open_session("chat", **server.options()).ask("How many moons has Mars?", returns=int)
     session = open_session(**server.options())
     session.ask("Refactor the parser")
     assert "task-refactor Task draft" in server.requests[-1].last
