@@ -43,7 +43,7 @@ class Recall:
     ) -> list[Hit]:
         """Find earlier messages and observations that hold all these words, oldest first.
 
-        Those with the whole phrase come first. Case is ignored, and punctuation is literal.
+        The whole phrase ranks first, then the words in order. Case is ignored; punctuation counts.
         `before` and `after` take a message's id or a time. session="all" covers the project.
         """
         found = self._call("search", query, limit, regex, session, before, after)

@@ -94,8 +94,11 @@ class Search:
         self._before, self._after = _bound("before", before), _bound("after", after)
         # Each round has the phrases that the index can narrow by, and the test that decides.
         self._rounds: list[tuple[list[str], Finder]] = [([], _pattern(query))] if regex else []
-        for phrases in () if regex else dict.fromkeys([(query.strip(),), tuple(query.split())]):
-            self._rounds.append((list(phrases), _holding(phrases)))
+        if not regex:
+            phrase, words = [query.strip()], query.split()
+            self._rounds.append((phrase, _holding(phrase)))
+            if len(words) > 1:
+                self._rounds += [(words, _in_order(words)), (words, _holding(words))]
 
     def run(self, stores: Iterable[Store]) -> list[Hit]:
         ranked = [hit for store in stores for hit in self._in(store)]
@@ -149,6 +152,20 @@ def _last_finished(transcript: Transcript) -> int:
 def _holding(phrases: Iterable[str]) -> Finder:
     folded = [phrase.casefold() for phrase in phrases]
     return lambda text: min(map(text.casefold().find, folded))
+
+
+def _in_order(words: Iterable[str]) -> Finder:
+    folded = [word.casefold() for word in words]
+
+    def find(text: str) -> int:
+        text, end = text.casefold(), 0
+        for word in folded:
+            if (at := text.find(word, end)) < 0:
+                return -1
+            end = at + len(word)
+        return text.find(folded[0])
+
+    return find
 
 
 def _pattern(query: str) -> Finder:

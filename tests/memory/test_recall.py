@@ -23,6 +23,7 @@ def test_pages_and_searches_of_pruned_messages(agent, server):
         r"r'=0x\w+]', regex=True",
     ):
         assert id in value(session, f"[hit.id for hit in memory.search({query})]")
+    assert value(session, "[hit.id for hit in memory.search('shard 7 lacks')]") == [id, id - 1]
     for query in ('"', "a AND", "NEAR(x y)", "col:*", "%", "\0\0\0"):
         run(session, f"memory.search({query!r})")
     assert value(session, f"memory.search('code=0x1F3', after={id})") == []
