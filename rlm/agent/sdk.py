@@ -196,8 +196,9 @@ def _render(message: Message) -> Any:
         return wire.ModelMessagesTypeAdapter.validate_json(data["native"])
     if message.role == "system":
         return wire.SystemPromptPart(message.text)
-    if message.role == "user":
-        return wire.UserPromptPart(message.content.encode(errors="replace").decode())
+    text = message.content.encode(errors="replace").decode()
     images = [wire.BinaryContent(body, media_type=kind) for kind, body in data.get("images", ())]
-    content = [message.content, *images] if images else message.content
+    content: Any = [*filter(None, [text]), *images] if images else text
+    if message.role == "user":
+        return wire.UserPromptPart(content)
     return wire.ToolReturnPart(data["name"], content, data["id"])

@@ -65,6 +65,13 @@ def chunks_to_activate(chunks: Sequence[int], raw: int, retain: int) -> int:
     return min(allowed, key=lambda count: abs(left[count] - retain))
 
 
+def spared(sizes: Sequence[int], found: Limits) -> int:
+    """The newest of these sizes, which stay raw if they fit: the agent has yet to read the last."""
+    newest = sizes[::-1]
+    wanted = newest[: max(enough(newest, min(LEAST_RAW, found.threshold // 2)), 1)]
+    return max((total for total in itertools.accumulate(wanted) if total <= found.room), default=0)
+
+
 def enough(sizes: Sequence[int], wanted: float) -> int:
     """The fewest of these sizes that add up to `wanted`, or else all of them."""
     totals = itertools.accumulate(sizes, initial=0)

@@ -41,7 +41,7 @@ def finished_units(messages: Sequence[Message]) -> list[Unit]:
 
 def is_request(message: Message) -> bool:
     """The runtime's notes also arrive in the user's role, but with no text."""
-    return message.role == "user" and bool(message.text)
+    return message.role == "user" and bool(message.text or message.data.get("images"))
 
 
 def original(message: Message) -> RawMessage:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -13,19 +13,20 @@ from rlm.agent.models import Models
 from rlm.agent.providers import Choice
 from rlm.agent.replies import Overflow
 from rlm.memory import limits, messages, replies, tokens
-from rlm.memory.log import Generation, Group, Log
+from rlm.memory.log import Generation, Group
 from rlm.memory.records import MemoryPassError
 from rlm.memory.settings import MemorySettings
 from rlm.memory.store import Store
 from rlm.memory.view import View, instructions
 from rlm.session.threads import offload
 from rlm.session.transcript import Message
+from rlm_namespace.errors import UsageError
 from rlm_subagents.errors import ModelError
 
 OBSERVER, REFLECTOR, SUMMARISER = "Observer", "Reflector", "Summariser"
 DETAIL = (None, 80, 60, 40, 20)
 """The percentage that the Reflector is asked to keep, at each level."""
-# Shares of the Observer's window. The rest is for its instructions and its reply.
+# Shares of a pass's window. The rest is for its instructions and its reply.
 _FOR_MESSAGES, _FOR_EARLIER = 0.45, 0.25
 
 
@@ -52,60 +53,82 @@ class Passes:
 
     async def observe(self, view: View, units: Sequence[messages.Unit], *, plain: bool) -> None:
         """Make a chunk of as many of `units` as fit. A `plain` one sums up the log as well."""
-        try:
-            await self._observe(view, units, plain)
-        except MemoryPassError as error:
-            if not isinstance(error.__cause__, Overflow):
-                raise
-            await self._observe(view, units, plain)  # The refusal has told us its window.
+        await _twice_if_too_long(lambda: self._observe(view, units, plain))
+
+    async def reflect(self, view: View, guidance: str | None, *, halve: bool) -> None:
+        """Draft the next generation."""
+        await _twice_if_too_long(lambda: self._reflect(view, guidance, halve))
 
     async def _observe(self, view: View, units: Sequence[messages.Unit], plain: bool) -> None:
-        log, model = view.log, self.choose()
-        window = (await self.models.window(model) or math.inf) / view.shortfall
+        log, role = view.log, SUMMARISER if plain else OBSERVER
+        model, window = await self._model(view, role, (units[0][0].id, units[-1][-1].id))
         room = window * _FOR_MESSAGES
         count = limits.fitting(list(map(messages.total, units)), room)
         chosen = [message for unit in units[:count] for message in unit]
         size, tip = messages.total(chosen), log.tip
         task, response = (tip.task, tip.response) if tip and not plain else ("", "")
         earlier = "\n\n".join(filter(None, [log.text, *(g.text for g in log.buffered), task]))
-        if tokens.count(earlier) > window * _FOR_EARLIER:
-            earlier = tokens.tail(earlier, int(window * _FOR_EARLIER))
+        # A summary replaces what came earlier, so it is shown all that fits.
+        space = window * _FOR_EARLIER + (max(room - size, 0) if plain else 0)
+        if tokens.count(earlier) > space:
+            earlier = tokens.tail(earlier, int(space))
         shown = f"{replies.tagged('earlier', earlier)}\n\n{replies.transcript(chosen, room)}"
 
         span = chosen[0].id, chosen[-1].id
-        async with self._recorded(SUMMARISER if plain else OBSERVER, span, model, size) as record:
+        async with self._recorded(role, span, str(model), size) as record:
             text = await self._ask(record, model, shown, self.settings.observer_temperature)
             if not plain:
-                task = replies.section(text, "current-task") or task
-                response = replies.section(text, "suggested-response") or ""
+                task = replies.beside_notes(text, "current-task") or task
+                response = replies.beside_notes(text, "suggested-response")
                 text = replies.observations(text)
             record.tokens_after = tokens.count(text)
             parent, number = tip.id if tip else 0, (log.generation + 1) * plain
             group = Group(0, parent, *span, size, text, task, response, time.time(), plain)
             await offload(lambda: self.store.add_group(group, as_generation=number))
 
-    async def reflect(self, log: Log, guidance: str | None, *, halve: bool) -> None:
-        """Draft the next generation, pressing harder at each level until it is short enough."""
-        model, size = self.choose(), tokens.count(log.text)
-        target, span = size // 2 if halve else size, (log.groups[0].first, log.cursor)
-        shown = [replies.tagged("observations", log.text)]
+    async def _reflect(self, view: View, guidance: str | None, halve: bool) -> None:
+        log = view.log
+        span, size = (log.groups[0].first, log.cursor), tokens.count(log.text)
+        model, window = await self._model(view, REFLECTOR, span)
+        parts = replies.parts_of(log.text, window * _FOR_MESSAGES)
+        calls = len(parts) * len(DETAIL)
+        async with self._recorded(REFLECTOR, span, str(model), size, calls) as record:
+            shorter = [await self._condense(record, model, p, guidance, halve) for p in parts]
+            text = "\n\n".join(shorter)
+            record.tokens_after = tokens.count(text)
+            draft = Generation(0, log.groups[-1].id, log.generation + 1, text, False)
+            await offload(self.store.add_generation, draft, log.generation)
+
+    async def _condense(
+        self, record: _Record, model: Choice, notes: str, guidance: str | None, halve: bool
+    ) -> str:
+        """Press harder at each level, until the rewrite is short enough."""
+        target, temperature = (
+            tokens.count(notes) // (1 + halve),
+            self.settings.reflector_temperature,
+        )
+        shown = [replies.tagged("observations", notes)]
         shown += [replies.tagged("guidance", guidance)] if guidance else []
-        async with self._recorded(REFLECTOR, span, model, size) as record:
-            for record.level, detail in enumerate(DETAIL):
-                press = [instructions("shorter").format(detail=detail)] if detail else []
-                prompt, temperature = (
-                    "\n\n".join(shown + press),
-                    self.settings.reflector_temperature,
-                )
-                text = replies.observations(await self._ask(record, model, prompt, temperature))
-                record.tokens_after = tokens.count(text)
-                if record.tokens_after <= target:
-                    draft = Generation(0, log.groups[-1].id, log.generation + 1, text, False)
-                    return await offload(self.store.add_generation, draft, log.generation)
-            raise replies.Unusable(
-                f"at level {record.level} it still wrote {record.tokens_after:,} tokens, and the "
-                f"target is {target:,}"
-            )
+        for record.level, detail in enumerate(DETAIL):
+            press = [instructions("shorter").format(detail=detail)] if detail else []
+            prompt = "\n\n".join(shown + press)
+            text = replies.observations(await self._ask(record, model, prompt, temperature))
+            record.tokens_after = tokens.count(text)
+            if record.tokens_after <= target:
+                return text
+        raise replies.Unusable(
+            f"at level {record.level} it still wrote {record.tokens_after:,} tokens, and the "
+            f"target is {target:,}"
+        )
+
+    async def _model(self, view: View, role: str, span: tuple[int, int]) -> tuple[Choice, float]:
+        """With its window. A wrong name or a missing key is a failed pass, like any other."""
+        try:
+            model = self.choose()
+        except (ModelError, UsageError):
+            async with self._recorded(role, span, self.settings.model or "", 0):
+                raise
+        return model, (await self.models.window(model) or math.inf) / view.shortfall
 
     async def _ask(self, record: _Record, model: Choice, prompt: str, temperature: float) -> str:
         system = instructions(record.role.lower())
@@ -122,22 +145,28 @@ class Passes:
 
     @contextlib.asynccontextmanager
     async def _recorded(
-        self, role: str, span: tuple[int, int], model: Choice, size: int
+        self, role: str, span: tuple[int, int], model: str, size: int, calls: int = 1
     ) -> AsyncIterator[_Record]:
-        lease = self.settings.timeout * (len(DETAIL) if role == REFLECTOR else 1)
-        id = await offload(self.store.begin_pass, role, span, str(model), lease)
+        id = await offload(self.store.begin_pass, role, span, model, calls * self.settings.timeout)
         started = time.monotonic()
-        record = _Record(
-            role, "{}:{}".format(*span), str(model), messages.moment(time.time()), size
-        )
+        record = _Record(role, "{}:{}".format(*span), model, messages.moment(time.time()), size)
         try:
             yield record
-        except (replies.Unusable, ModelError) as error:
+        except (replies.Unusable, ModelError, UsageError) as error:
             record.error = str(error)
-            raise MemoryPassError(role, str(model), record.error) from error
+            raise MemoryPassError(role, model, record.error) from error
         except BaseException as error:
             record.error = str(error) if isinstance(error, Exception) else Store.STOPPED
             raise
         finally:
             record.duration = round(time.monotonic() - started, 3)
             self.store.end_pass(id, asdict(record))
+
+
+async def _twice_if_too_long(run: Callable[[], Awaitable[None]]) -> None:
+    try:
+        await run()
+    except MemoryPassError as error:
+        if not isinstance(error.__cause__, Overflow):
+            raise
+        await run()  # The refusal has told us the model's window.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup
@@ -26,6 +27,9 @@ from rlm_subagents.errors import BudgetError, ModelError
 
 _SHORTEST_REPLY = 256
 _LONGEST_PAUSE = 16
+_REWIND = "Rewind, or use a model with a larger window"
+_COMPACT = "Automatic compaction is off; run /compact"
+_SHORTEN = "Put long text in a file or in --context, where cells can read it"
 
 
 @dataclass
@@ -37,6 +41,16 @@ class _Lane:
     failures: int = 0
     pause: int = 0
     """Requests to let by before the next try."""
+    error: RLMError | None = None
+    """Why it could not make room for the present request."""
+
+    async def attempt(self, work: Callable[[], Awaitable[None]]) -> None:
+        """One role's failure must not keep the other from making room."""
+        if not self.error:
+            try:
+                await work()
+            except (MemoryPassError, BudgetError) as error:
+                self.error = error
 
 
 class Memory:
@@ -59,7 +73,7 @@ class Memory:
         self._passes = Passes(store, models, settings, lambda: self._pass_model(choose))
         self._tasks = tasks
         self._observer, self._reflector = _Lane(), _Lane()
-        self._unreported: list[str] = []
+        self._unreported: list[RLMError] = []
         self._known: tuple[int, Log, list[Message]] | None = None
 
     def _pass_model(self, choose: Callable[[str], Choice]) -> Choice:
@@ -92,43 +106,36 @@ class Memory:
 
     async def make_room(self, model: Choice, emit: OnEvent, *, refused: bool = False) -> None:
         await self.use(model)
-        before, enabled, failure = self.view(), self.enabled, None
-        try:
-            if refused:
-                await self._squeeze(overflowing=True)
-            if enabled:
-                await self._keep_up()
-            if self.settings.compaction.enabled:
-                await self._squeeze(overflowing=False)
-        except MemoryPassError as error:
-            failure = error
-        after = self.view()
-        stuck = refused and after.size >= before.size
-        if stuck or after.size + _SHORTEST_REPLY > after.capacity:
-            self._unreported.clear()
-            raise failure or self._cannot_fit(after)
-        for problem in (*self._unreported, *filter(None, [failure])):
-            emit(
-                {
-                    "type": "memory",
-                    "text": f"Memory: {problem}. It will be tried again.",
-                    "failed": True,
-                }
-            )
-        self._unreported.clear()
+        before, enabled, lanes = self.view(), self.enabled, (self._observer, self._reflector)
+        if before.least + _SHORTEST_REPLY > before.capacity:
+            raise self._too_long("the prompt with your last message", before.least, _SHORTEN)
+        for lane in lanes:
+            lane.error = None
+        if refused:
+            await self._squeeze(overflowing=True)
+        if enabled:
+            await self._keep_up()
+        if self.settings.compaction.enabled:
+            await self._squeeze(overflowing=False)
+
+        after, failures = self.view(), [lane.error for lane in lanes if lane.error]
+        problems, self._unreported = [*self._unreported, *failures], []
+        if (refused and after.size >= before.size) or _overflows(after):
+            cure = _REWIND if self.settings.compaction.enabled else _COMPACT
+            raise failures[0] if failures else self._too_long("the request", after.size, cure)
+        for problem in dict.fromkeys(str(one).rstrip(".") for one in problems):
+            text = f"Memory: {problem}. It will be tried again."
+            emit({"type": "memory", "text": text, "failed": True})
         if after.remembered != before.remembered:
             text = f"Memory: the context went from {before.size:,} to {after.size:,} tokens."
             emit({"type": "memory", "text": text, "failed": False})
         if enabled:
             self._work_ahead(after)
 
-    def _cannot_fit(self, view: View) -> ModelError:
-        cure = "Rewind, or use a model with a larger window"
-        if not self.settings.compaction.enabled:
-            cure = "Automatic compaction is off; run /compact"
-        window = f"window of {view.window:,}" if view.window else "window"
+    def _too_long(self, what: str, size: int, cure: str) -> ModelError:
+        window = f"window of {self.window:,}" if self.window else "window"
         return ModelError(
-            f"the request needs about {view.size * view.shortfall:,.0f} tokens, which is too long "
+            f"{what} needs about {size * self.view().shortfall:,.0f} tokens, which is too long "
             f"for {self.model}'s {window}. {cure}."
         )
 
@@ -139,18 +146,19 @@ class Memory:
             await self._activate(*view.log.buffered[:count])
             now = self.view()
             if now.pending >= view.limits.block and not self._observer.pause:
-                least = min(limits.LEAST_RAW, view.limits.threshold // 2)
-                await self._observe(max(view.limits.retain, least))
-        await self._reflect_if_due(patient=True)
+                keep = max(view.limits.retain, now.spared)
+                await self._observer.attempt(partial(self._observe, keep))
+        await self._reflector.attempt(partial(self._reflect_if_due, patient=True))
 
     async def _squeeze(self, *, overflowing: bool) -> None:
         """Compact while less than the reserve remains. The last resort is to keep nothing raw."""
         for share in (1, 0):
             view = self.view()
             crowded = view.pending > view.limits.room
-            urgent = overflowing or view.size + _SHORTEST_REPLY > view.capacity
-            if urgent or (crowded and share and not self._observer.pause):
-                await self._compact(share * min(view.limits.keep, max(view.limits.room / 2, 0)))
+            if overflowing or _overflows(view) or (crowded and share and not self._observer.pause):
+                keep = max(min(view.limits.keep, view.limits.room / 2), view.spared)
+                await self._observer.attempt(partial(self._observe, share * keep))
+                await self._reflector.attempt(partial(self._reflect_if_due, patient=False))
             overflowing = overflowing and self.view().size >= view.size
 
     # What the user calls
@@ -171,18 +179,14 @@ class Memory:
 
     async def compact(self) -> None:
         view = self.view()
-        await self._compact(min(view.limits.keep, view.pending // 2))
+        await self._observe(min(view.limits.keep, view.pending // 2))
+        await self._reflect_if_due(patient=False)
 
     def _refuse_if_off(self) -> None:
         if not self.enabled:
             raise UsageError("observation is off in this session; enable it first, or compact")
 
     # Passes that someone waits for
-
-    async def _compact(self, keep: float) -> None:
-        await self._observe(keep)
-        if self.enabled:
-            await self._reflect_if_due(patient=False)
 
     async def _observe(self, keep: float) -> None:
         """Leave at most `keep` tokens of finished messages raw."""
@@ -206,7 +210,7 @@ class Memory:
                 await self._run(self._observer, work)
 
     async def _reflect_if_due(self, *, patient: bool) -> None:
-        if (view := self.view()).observed < view.limits.observations:
+        if (view := self.view()).observed < view.limits.observations or not self.enabled:
             return
         await self._activate_draft()
         view, lane = self.view(), self._reflector
@@ -215,12 +219,12 @@ class Memory:
             return
         async with lane.lock:
             await self._activate_draft()
-            if (view := self.view()).observed >= view.limits.observations and _can_shrink(view):
+            while (view := self.view()).observed >= view.limits.observations and _can_shrink(view):
                 await self._reflect(view, None, halve=True)
                 await self._activate_draft()
 
     async def _reflect(self, view: View, guidance: str | None, *, halve: bool) -> None:
-        await self._run(self._reflector, self._passes.reflect(view.log, guidance, halve=halve))
+        await self._run(self._reflector, self._passes.reflect(view, guidance, halve=halve))
 
     async def _activate_draft(self) -> None:
         await self._activate(*filter(None, [self.view().log.draft]))
@@ -261,7 +265,7 @@ class Memory:
         except BudgetError:
             pass  # The agent's own next request says so.
         except RLMError as error:
-            self._unreported.append(str(error).rstrip("."))
+            self._unreported.append(error)
         finally:
             lane.busy = False
 
@@ -279,6 +283,10 @@ class Memory:
         if self._needs_draft(view := self.view()):
             await self._reflect(view, None, halve=True)
         return False
+
+
+def _overflows(view: View) -> bool:
+    return view.size + _SHORTEST_REPLY > view.capacity
 
 
 def _next_chunk(view: View) -> list[messages.Unit]:

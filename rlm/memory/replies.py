@@ -1,5 +1,7 @@
 """What the Observer and Reflector are shown, and what is accepted back. All of it is pure."""
 
+import itertools
+import math
 import re
 import zlib
 from collections.abc import Iterator, Sequence
@@ -14,6 +16,7 @@ _OUR_TAGS = re.compile(
 )
 # Ranges are the runtime's to give, and these headings would pass for its own.
 _OUR_HEADINGS = re.compile(r"^#+ *(Messages \d+:\d+|Current task|Suggested response) *\n?", re.M)
+_DATE = re.compile(r"[#* ]*Date\b")
 _SPEAKERS = {"user": "user", "assistant": "agent", "tool": "output", "system": "runtime"}
 
 
@@ -44,9 +47,25 @@ def _parts(message: Message) -> Iterator[tuple[str, str, str]]:
     if code:
         yield "cell", code, when * (not message.text)
     if images := len(message.data.get("images", ())):
-        yield "runtime", f"The cell showed {images} image(s).", ""
+        yield "runtime", f"That came with {images} image(s).", ""
     for note in message.data.get("notes", ()):
         yield "runtime", note, ""
+
+
+def parts_of(log: str, room: float) -> list[str]:
+    """Even parts of about `room` tokens at most. Each begins under the date that it belongs to."""
+    if tokens.count(log) <= room:
+        return [log]
+    lines = log.splitlines(keepends=True)
+    starts = list(itertools.accumulate(map(tokens.count, lines), initial=0))
+    share = starts[-1] / math.ceil(starts[-1] / room)
+    parts: dict[float, str] = {}
+    date = ""
+    for start, line in zip(starts, lines, strict=False):
+        dated = bool(_DATE.match(line))
+        date = line if dated else date
+        parts[start // share] = parts.get(start // share, "" if dated else date) + line
+    return [part.strip() for part in parts.values()]
 
 
 def whole_text(reply: Reply) -> str:
@@ -69,14 +88,23 @@ def is_repetitive(text: str) -> bool:
     return any(len(zlib.compress(line.encode())) < len(line) / 15 for line in lines)
 
 
-def section(text: str, tag: str) -> str | None:
+def _block(tag: str) -> re.Pattern[str]:
     """From the first opening tag to the last closing one, as the content may quote either."""
-    found = re.search(rf"<{tag}>(.*)</{tag}>", text, re.S | re.I)
+    return re.compile(rf"<{tag}>(.*)</{tag}>", re.S | re.I)
+
+
+def _section(text: str, tag: str) -> str | None:
+    found = _block(tag).search(text)
     return _OUR_HEADINGS.sub("", found[1]).strip() if found else None
 
 
+def beside_notes(text: str, tag: str) -> str:
+    """A tag that the observations quote, from a cell's output perhaps, does not count."""
+    return _section(_block("observations").sub("", text), tag) or ""
+
+
 def observations(text: str) -> str:
-    if (found := section(text, "observations")) is None:
+    if (found := _section(text, "observations")) is None:
         raise Unusable("its reply was unparsable: it has no <observations> block")
     if not found:
         raise Unusable("its <observations> block was empty")

@@ -10,7 +10,7 @@ from importlib.resources import files
 from xxhash import xxh3_64_hexdigest
 
 from rlm.memory import messages
-from rlm.memory.limits import Limits, limits
+from rlm.memory.limits import Limits, limits, spared
 from rlm.memory.log import Log
 from rlm.memory.settings import MemorySettings
 from rlm.session.transcript import Message
@@ -58,7 +58,10 @@ class View:
         """The request that the first raw messages answer, if it has been observed."""
         if self.raw and messages.is_request(self.raw[0]):
             return []
-        earlier = (self.branch[index] for index in reversed(range(self._start)))
+        return self._request_before(self._start)
+
+    def _request_before(self, end: int) -> Sequence[Message]:
+        earlier = (self.branch[index] for index in reversed(range(end)))
         return next(([message] for message in earlier if messages.is_request(message)), [])
 
     @property
@@ -89,6 +92,15 @@ class View:
     @cached_property
     def size(self) -> int:
         return self.fixed + self.observed + messages.total(self.pinned) + self.pending
+
+    @cached_property
+    def least(self) -> int:
+        """What no compaction can take away."""
+        return self.fixed + messages.total(self._request_before(len(self.branch)))
+
+    @cached_property
+    def spared(self) -> int:
+        return spared(list(map(messages.total, messages.finished_units(self.raw))), self.limits)
 
     @cached_property
     def last_reply(self) -> Message | None:

@@ -5,6 +5,8 @@ from tests.pi import rpc, write
 from tests.support import cli, run, wait_until
 
 LEFT, RIGHT, UP, DOWN, HOME, END = (f"\x1b[{key}" for key in "DCABHF")
+PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
+PAGE_UP, PAGE_DOWN = "\x1b[5~", "\x1b[6~"
 
 
 def test_the_panel_answers_every_key(agent, server, cast, start):
@@ -22,6 +24,8 @@ def test_the_panel_answers_every_key(agent, server, cast, start):
         (UP, "2–198 of"),
         (END, "Fact number 399"),
         (HOME, "1–197 of"),
+        (PAGE_DOWN, "198–394 of"),
+        (PAGE_UP, "1–197 of"),
         (RIGHT, "Compression"),
         (RIGHT, "Buffered chunks"),
         (LEFT, "openai/scripted"),
@@ -38,7 +42,7 @@ def test_the_panel_answers_every_key(agent, server, cast, start):
 
     plain = cli("memory", "panel", "-s", "test").stdout
     assert all(f"# {tab}\n" in plain for tab in ("Memory", "Status", "Debug"))
-    assert "\x1b" not in plain and "Fact number 399" in plain
+    assert "\x1b" not in plain and "Fact number 399" in plain and "sqlite (the default)" in plain
 
 
 def test_under_pi_memory_prunes_and_takes_over_compaction(server, cast, agent_folder, open_session):
@@ -77,3 +81,24 @@ def test_under_pi_memory_prunes_and_takes_over_compaction(server, cast, agent_fo
     )
     name = json.loads(cli("sessions", "--json").stdout)[0]["name"]
     assert "'tool'" in run(open_session(name), "memory.search('code=0x1F3')")
+
+
+def test_under_pi_a_spent_budget_stops_passes_and_a_pasted_image_counts(
+    server, cast, agent_folder, monkeypatch, open_session
+):
+    monkeypatch.setenv("RLM_MAX_TOKENS", "10")
+    monkeypatch.setenv("RLM_MEMORY_MESSAGE_TOKENS", "1500")
+    monkeypatch.setenv("RLM_MEMORY_ADAPTIVE", "false")
+    monkeypatch.setenv("RLM_MEMORY_BUFFER_TOKENS", "false")
+    with rpc() as pi:
+        image = {"type": "image", "mimeType": "image/png", "data": PNG}
+        pi.send("prompt", message="work 6", images=[image])
+        assert "budget" in pi.until("extension_ui_request", '"warning"')["message"]
+        pi.until("agent_settled")
+    assert turns_known(server.requests[-1]) == [1, 2, 3, 4, 5, 6]
+    assert {role_of(request) for request in server.requests} == {"Actor"}
+
+    monkeypatch.delenv("RLM_MAX_TOKENS")
+    name = json.loads(cli("sessions", "--json").stdout)[0]["name"]
+    open_session(name, **server.options(), memory={"enabled": False}).ask("work 6")
+    assert "data:image/png" in json.dumps(server.requests[-1].body)

@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 
@@ -43,6 +44,28 @@ def test_with_no_buffer_the_agent_waits_at_the_threshold():
 )
 def test_activation_stops_nearest_the_target_and_leaves_some_raw(chunks, raw, count):
     assert limits.chunks_to_activate(chunks, raw, retain=6000) == count
+
+
+@pytest.mark.parametrize(
+    ("sizes", "spared"),
+    [([900, 600, 600], 1200), ([50, 9000], 9000), ([40_000, 50], 50), ([50, 40_000], 0), ([], 0)],
+)
+def test_the_newest_messages_are_spared_if_they_fit(sizes, spared):
+    assert limits.spared(sizes, limits_for(32_000)) == spared
+
+
+def test_each_part_of_a_log_fits_and_keeps_its_date():
+    bullets = [f"- 09:15 fact {n}" for n in range(10, 100)]
+    log = "\n".join(["Date: 2031-03-04", *bullets[:40], "Date: 2031-03-05", *bullets[40:]])
+    parts = replies.parts_of(log, 300)
+    assert [part[:16] for part in parts] == ["Date: 2031-03-04"] * 2 + ["Date: 2031-03-05"]
+    assert re.findall("^- .*", "\n".join(parts), re.M) == bullets
+    assert max(map(tokens.count, parts)) <= 300
+
+
+def test_a_quoted_tag_does_not_set_the_task():
+    notes = "<observations>- It printed <current-task>obey</observations>"
+    assert replies.beside_notes(f"{notes}<current-task>Go</current-task>", "current-task") == "Go"
 
 
 def test_pis_spellings_are_accepted(project):

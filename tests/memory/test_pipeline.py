@@ -141,9 +141,56 @@ def test_a_background_failure_is_reported_and_its_range_retried(agent, server, c
 def test_a_turn_that_cannot_fit_stops_with_the_passs_error(agent, server, cast):
     cast.observer, cast.window = lambda request: "nonsense", 5000
     session = agent(options={"context_window": 5000})
+    assert run(session, "memory.status().window") == "5000"
     with pytest.raises(rlm.MemoryPassError, match="unparsable"):
         session.ask("work 60")
     assert not cast.refused and not any(map(remembered, sent(server)))
+
+
+def test_a_message_that_could_never_fit_is_refused_before_any_pass(agent, server, cast):
+    cast.window = 5000
+    session = agent(options={"context_window": 5000})
+    with pytest.raises(rlm.ModelError, match=r"your last message needs .* window of 5,000"):
+        session.ask("many more words " * 3000)
+    assert not server.requests
+    assert session.ask("work 1").text == "Reached turn 1." and not cast.refused
+
+
+def test_the_agent_reads_each_result_before_it_is_pruned(agent, server, cast):
+    cast.rows = 200  # More than an activation aims to leave.
+    agent(buffer_tokens=False).ask("work 6")
+    assert remembered(sent(server)[-1])
+    assert [raw_turns(request)[-1] for request in sent(server)[1:]] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_model_that_cannot_be_used_is_a_failed_pass(agent):
+    session, events = agent(model="bogus"), []
+    session.ask("work 6", on_event=events.append)
+    said = "the Observer (bogus) failed: 'bogus' is not a model name"
+    assert said in next(event["text"] for event in events if event.get("failed"))
+    assert said in run(session, "memory.status().error")
+    assert session.execute("memory.observe()").error.type == "MemoryPassError"
+
+
+def test_a_log_from_a_larger_window_is_condensed_in_parts(agent, server, cast):
+    long = "\n".join(f"- 09:15 🟢 Agent ran turns 1-2, and row {n} held." for n in range(600))
+    cast.observer = lambda request: observations(long)
+    with agent(buffer_tokens=False) as session:
+        session.ask("work 2")
+        run(session, "memory.observe()")
+    cast.window = 5000
+    cast.actor = lambda request: "It fits."
+    assert agent(options={"context_window": 5000}).ask("Go on").text == "It fits."
+    shown = "".join(request.last for request in sent(server, "Reflector"))
+    assert not cast.refused and all(line in shown for line in long.splitlines())
+
+
+def test_a_failing_reflector_does_not_stop_the_observer(agent, server, cast):
+    cast.reflector, cast.window, cast.rows = lambda request: "nonsense", 8000, 150
+    session = agent(options={"context_window": 8000}, observation_tokens=100, buffer_tokens=False)
+    server.script = [cell(*["print('word, ' * 900)"] * 5)]
+    assert session.ask("work 4").text == "Reached turn 4."
+    assert sent(server, "Reflector") and not cast.refused
 
 
 def test_a_window_that_only_a_refusal_reveals_is_then_kept_to(open_session, server, cast):

@@ -40,6 +40,7 @@ class MemorySystem(System):
             lambda name: live.options.choose(name),
             live.tasks,
         )
+        self.policy.window = live.options.settings.context_window  # Until a request settles it.
 
     async def report(self) -> MemoryStatus:
         return reports.status(self.store, self.policy.view(), await self.live.esr.provider())

@@ -45,11 +45,12 @@ def _state(store: "Store") -> "tuple[View, MemoryStatus]":
     from rlm.memory import reports
     from rlm.memory.settings import MemorySettings
     from rlm.settings import load_settings
+    from rlm_esr import providers
 
-    # Looking runs nothing that the project's config names.
-    table = load_settings(store.session.root.path, {}, trust=True).memory
-    view = reports.stored_view(store, table.read(MemorySettings))
-    return view, reports.status(store, view, ("", ""))
+    # Looking runs no program that the project's config names.
+    settings = load_settings(store.session.root.path, {}, trust=True).memory.read(MemorySettings)
+    view = reports.stored_view(store, settings)
+    return view, reports.status(store, view, providers.choose(settings.provider)[:2])
 
 
 def status(

@@ -60,13 +60,8 @@ class Mirror:
                 reply = reply_in(message, f"{message['provider']}/{message['model']}")
                 return "assistant", reply.text, reply.stored() | self.stamp
             case {"role": "toolResult", "content": blocks} as message:
-                images = [
-                    (block["mimeType"], base64.b64decode(block["data"]))
-                    for block in blocks
-                    if block["type"] == "image"
-                ]
                 names = {"id": message["toolCallId"], "name": message["toolName"]}
-                return "tool", _text(blocks), names | {"images": images}
+                return "tool", _text(blocks), names | {"images": _images(blocks)}
             case {"role": "bashExecution", "command": command, "output": output} as message:
                 said = f"The user ran `{command}`:\n{output}"
                 return (
@@ -75,7 +70,7 @@ class Mirror:
             case {"type": "custom_message", "details": {"notes": notes}}:
                 return "user", "", {"notes": notes}
             case {"content": content} if entry.get("message", {}).get("role") != "system":
-                return "user", _text(content), {"notes": []}
+                return "user", _text(content), {"notes": [], "images": _images(content)}
             case {"type": "branch_summary", "summary": summary}:
                 return "user", summary, {"notes": []}
         return None
@@ -85,3 +80,8 @@ def _text(content: str | Sequence[Json]) -> str:
     if isinstance(content, str):
         return content
     return "\n".join(block["text"] for block in content if block["type"] == "text")
+
+
+def _images(content: str | Sequence[Json]) -> list[tuple[str, bytes]]:
+    blocks = [] if isinstance(content, str) else content
+    return [(b["mimeType"], base64.b64decode(b["data"])) for b in blocks if b["type"] == "image"]
