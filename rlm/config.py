@@ -8,6 +8,7 @@ pydantic's bounds, such as `gt`.
 import dataclasses
 import difflib
 import os
+import stat
 import tomllib
 import typing
 from collections.abc import Iterator, Mapping
@@ -21,6 +22,7 @@ from rlm_namespace.errors import UntrustedError, UsageError
 _T = TypeVar("_T")
 Key = tuple[str, ...]
 _BOUNDS = ("gt", "ge", "lt", "le")
+_MAX_BYTES = 1 << 20
 
 
 def config_dir() -> Path:
@@ -39,11 +41,17 @@ class Layer(NamedTuple):
     @classmethod
     def from_file(cls, path: Path, *, trusted: bool = True) -> "Layer":
         try:
+            found = path.stat()
+            # A clone's may be a link to a device or a pipe, which would never end.
+            if not stat.S_ISREG(found.st_mode) or found.st_size > _MAX_BYTES:
+                raise UsageError(f"cannot read {path}: a config is a plain file of at most 1 MiB")
             values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         except (FileNotFoundError, NotADirectoryError):
             values = {}
         except UnicodeDecodeError:
             raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+        except RecursionError:
+            raise UsageError(f"cannot read {path}: it is nested too deeply") from None
         except (OSError, tomllib.TOMLDecodeError) as error:
             raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
         return cls(str(path), values, trusted)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -41,3 +41,14 @@ def load_settings(root: Path, given: Mapping[str, Any], *, trust: bool) -> Setti
     user = Layer.from_file(config_dir() / "config.toml")
     project = Layer.from_file(root / "config.toml", trusted=trust)
     return Table((), (user, project), given).read(Settings)
+
+
+def as_variables(given: Mapping[str, Any]) -> dict[str, str]:
+    """The environment in which another process reads these flags as its settings."""
+    variables = {}
+    for one in fields(Settings):
+        if (value := given.get(one.name)) is not None:
+            parts = value if isinstance(value, list | tuple) else [value]
+            separator = one.metadata.get("separator", ",")
+            variables[f"RLM_{one.name.upper()}"] = separator.join(map(str, parts))
+    return variables

@@ -1,11 +1,14 @@
 """Input past a stated limit is refused before any work is done."""
 
+import os
+import subprocess
+
 import pytest
 
 import rlm
 from rlm_subagents import frames
 from tests.model_server import cell
-from tests.support import cli, run
+from tests.support import RLM, cli, run
 
 
 def test_cells_prompts_batches_and_payloads(open_session, server):
@@ -41,3 +44,26 @@ def test_context(project):
         file.truncate((1 << 30) + 1)
     done = cli("exec", "--context", "huge.txt", "1")
     assert done.returncode == 2 and "1 GiB" in done.stderr
+
+
+def test_a_cell_from_a_file_or_a_pipe_is_not_read_to_its_end(project):
+    with open("/dev/zero") as endless:
+        piped = subprocess.run([*RLM, "exec", "-"], stdin=endless, capture_output=True, text=True)
+    for done in (piped, cli("exec", "-f", "/dev/zero")):
+        assert done.returncode == 2 and "at most 16,777,216 characters" in done.stderr
+    assert not list(project.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (os.mkfifo, "plain file"),
+        (lambda path: path.write_text("#" * (2 << 20)), "at most 1 MiB"),
+        (lambda path: path.write_text("model = " + "[" * 5000), "cannot read"),
+    ],
+)
+def test_a_config(project, make, cause):
+    (project / ".rlm").mkdir()
+    make(project / ".rlm" / "config.toml")
+    with pytest.raises(rlm.UsageError, match=cause):
+        rlm.Session.open()

@@ -4,7 +4,7 @@ import pytest
 
 import rlm
 from rlm.config import config_dir, option
-from rlm.settings import Settings, load_settings
+from rlm.settings import Settings, as_variables, load_settings
 
 
 @pytest.fixture
@@ -102,3 +102,12 @@ def test_a_bad_nested_value_is_named(load, project, text, message):
     (project / "config.toml").write_text(text)
     with pytest.raises(rlm.RLMError, match=message):
         load().goal.read(Outer)
+
+
+def test_flags_reach_another_process_as_they_were(project, monkeypatch):
+    given = {"allow_read": ["my data", "a,b"], "pass_env": ["A", "B"], "sandbox": False}
+    given |= {"max_cost": 0.5, "memory_limit": "4GB", "python": None}
+    wanted = load_settings(project, given, trust=False)
+    for name, value in as_variables(given).items():
+        monkeypatch.setenv(name, value)
+    assert load_settings(project, {}, trust=False) == wanted != Settings()

@@ -21,7 +21,10 @@ from rlm_namespace.process import ProcessState
 from rlm_namespace.reach import EVERYTHING
 from rlm_namespace.records import Binding, Delta, Group, Records, groups_in, pack
 
-_NEVER_SAVED = {"__builtins__", "__doc__", "__warningregistry__", "_exit_code", "rlm"}
+_NEVER_SAVED = {
+    *("__builtins__", "__doc__", "__warningregistry__", "rlm"),
+    *("_exit_code", "__nonzero__"),  # Left by `!cmd` and `%run`.
+}
 _MANY_NAMES = 64
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rlm.api.options import Options
 from rlm.config import config_dir
+from rlm.session.reader import Reader
 from rlm.session.root import StateRoot
 from rlm.session.writer import Writer
 from rlm.settings import Settings
@@ -39,7 +40,7 @@ def check(options: Options) -> None:
         _interpreter(options)
 
 
-def remembered(options: Options, store: Writer) -> Options:
+def checked_for(options: Options, store: Reader) -> Options:
     """Loading a value can run code, so what a sandboxed cell stored stays in the sandbox."""
     wanted, stored = options.settings.sandbox, bool(store.field("sandboxed"))
     if stored and wanted is False and not options.trust:
@@ -50,7 +51,12 @@ def remembered(options: Options, store: Writer) -> Options:
     if wanted is None:
         settings = dataclasses.replace(options.settings, sandbox=stored)
         check(options := dataclasses.replace(options, settings=settings))
-    elif wanted != stored:
+    return options
+
+
+def remembered(options: Options, store: Writer) -> Options:
+    options = checked_for(options, store)
+    if (wanted := options.settings.sandbox) != bool(store.field("sandboxed")):
         with store.database.transaction():
             store.database.query("UPDATE session SET sandboxed = ?", wanted)
     return options

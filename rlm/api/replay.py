@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from rlm.api.asynchronous import AsyncSession
@@ -15,7 +14,6 @@ from rlm.session.calls import Playback
 from rlm.session.cells import Row
 from rlm.session.evaluator import Evaluator
 from rlm.session.reader import Reader
-from rlm.settings import load_settings
 from rlm_namespace.errors import UsageError
 from rlm_namespace.records import Records, difference, groups_in
 
@@ -42,11 +40,12 @@ def cells_to_replay(store: Reader, first: int | None, last: int | None) -> list[
 
 
 async def replay(
-    original: Reader, rows: list[Row], cwd: Path, trust: bool, on_cell: Callable[[Row], object]
+    original: Reader, rows: list[Row], options: Options, on_cell: Callable[[Row], object]
 ) -> Divergence | None:
+    trust = options.trust
     original.state(rows[0].parent, signed=not trust)  # Its code is about to run.
-    settings = replace(load_settings(original.root.path, {}, trust=trust), cluster=None)
-    options = Options(cwd, settings, (), trust, Playback(original.database))
+    settings = replace(options.settings, cluster=None)
+    options = replace(options, settings=settings, playback=Playback(original.database))
     name = f"{original.name[:40]}-replay-{os.urandom(2).hex()}"
     original.fork(name, rows[0].parent)
     async with await AsyncSession._start(

@@ -9,14 +9,15 @@ from rlm_kernel.host.kernel import Outcome
 from rlm_kernel.results import CellResult
 from rlm_namespace.errors import UsageError
 
-_MAX_CODE = 16 << 20
+MAX_CODE = 16 << 20
+TOO_LONG = f"a cell has at most {MAX_CODE:,} characters; put data in a file"
 
 
 def check_cell(code: Any, timeout: Any) -> None:
     if not isinstance(code, str):
         raise UsageError(f"a cell is text, not {type(code).__name__}")
-    if len(code) > _MAX_CODE:
-        raise UsageError(f"a cell has at most {_MAX_CODE:,} characters; put data in a file")
+    if len(code) > MAX_CODE:
+        raise UsageError(TOO_LONG)
     try:
         code.encode()
     except UnicodeEncodeError as error:

@@ -35,6 +35,8 @@ def test_a_conversation_with_children_a_typed_cell_and_a_rewind(server, start, c
     terminal.sees("Rewound to cell 1")
     terminal.enter(">>> print(x * 111, '\\x1b[2J')")
     assert "get to work" in terminal.sees("\n111 \\x1b[2J")
+    terminal.enter("/help")
+    assert "…" not in terminal.sees("Ctrl-D  leave").partition("COMMAND")[2]
     assert terminal.leave() == 0
     assert "Come back with: rlm -s talk" in terminal.text()
 

@@ -109,6 +109,7 @@ def test_tracebacks_show_only_the_users_frames_in_plain_text(session):
     ]
     assert "return json.loads(text)" in traceback
     assert "\x1b" not in traceback
+    assert session.execute("memory.search('x', limit=0)").error.traceback.count("File ") == 1
 
 
 def test_nothing_waits_for_a_keyboard(session):

@@ -139,3 +139,13 @@ def test_it_refuses_rather_than_fall_back(project, home, monkeypatch):
     assert (
         done.returncode == 2 and "needs bubblewrap" in done.stderr and not list(project.iterdir())
     )
+
+
+def test_a_replay_takes_the_flags_of_the_run(open_session, home):
+    with open_session(sandbox=True, allow_read=[home / "secret"]) as session:
+        run(session, f"open({str(home / 'secret')!r}).read()")
+    replay = "replay", "-s", "test", "--yes"
+    assert cli(*replay, "--allow-read", home / "secret").returncode == 0
+    assert "has run in the sandbox" in cli(*replay, "--no-sandbox").stderr
+    assert os.listdir(".rlm/sessions") == ["test"]
+    assert "status: ok → error" in cli(*replay).stdout

@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable
@@ -32,4 +33,6 @@ def render(error: BaseException, known_names: Iterable[str]) -> tuple[str, str, 
 def _is_users(filename: str) -> bool:
     if not filename.startswith("<") and not os.path.exists(filename):
         return False  # Compiled code, such as Cython's.
-    return not filename.startswith(_STDLIB) and not _OURS.search(filename)
+    # By its place, since a user's own folder may be named `rlm` too.
+    package = (folder + os.sep for folder in getattr(sys.modules.get("rlm"), "__path__", ()))
+    return not filename.startswith((_STDLIB, *package)) and not _OURS.search(filename)

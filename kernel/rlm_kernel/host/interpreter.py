@@ -106,5 +106,8 @@ def _dependencies(executable: str, tag: str) -> Path:
     digest = hashlib.sha256(repr(pins).encode()).hexdigest()[:12]
     target = installing.cache_root() / "kernels" / f"{tag}-{digest}" / "site-packages"
     if not target.exists():
-        installing.install(pins, [], executable, target, f"the kernel's packages for {executable}")
+        what = f"the kernel's packages for {executable}"
+        if os.isatty(2):  # It can take a minute, which looks like a hang.
+            print(f"[installing {what} into rlm's cache, once]", file=sys.stderr)
+        installing.install(pins, [], executable, target, what)
     return target

@@ -8,7 +8,8 @@ from typer import Option
 
 from rlm.hosts.cli import display
 from rlm.hosts.cli.history import At
-from rlm.hosts.cli.options import Continue, Exit, Name, Trust, looked_at, reading
+from rlm.hosts.cli.options import Continue, Exit, Name, Trust, for_a_fork, looked_at, reading
+from rlm.hosts.cli.settings import ALL, Given, taking
 from rlm_namespace.errors import UsageError
 
 
@@ -31,7 +32,9 @@ def export(
     display.say(f"Wrote {first}{more}.")
 
 
+@taking(ALL)
 def notebook(
+    given: Given,
     session: Name = None,
     latest: Continue = False,
     at: At = None,
@@ -44,17 +47,24 @@ def notebook(
 ) -> None:
     """Open a session in JupyterLab, on a fork of its variables."""
     from rlm.hosts.jupyter import lab
+    from rlm.settings import as_variables
 
-    if attach and at is not None:
-        raise UsageError("--attach joins the session as it is now, so it takes no --at")
+    chosen = [name for name, value in ({"at": at} | given).items() if value is not None]
+    if attach and chosen:
+        flag = chosen[0].replace("_", "-")
+        raise UsageError(f"--attach joins the session as it is now, so it takes no --{flag}")
     with reading(looked_at(session)) as store:
         lab.check_installed()
         if attach:
             path, did = lab.prepare_to_attach(store, Path.cwd()), f"Attaching to {store.name}"
         else:
+            for_a_fork(store, given, trust=trust)
             path = lab.prepare(store, at, Path.cwd(), trust=trust)
             did = f"Forked {store.name} into {path.stem}"
     display.say(f"{did}, and wrote {path.name}. Ctrl-C stops.")
-    live = store.name if attach else ""
-    if lab.serve(store.root, path, attach=live, port=port, browser=not no_browser, trust=trust):
+    variables = as_variables(given) | {
+        "RLM_SESSION": store.name if attach else path.stem,
+        "RLM_STATE_DIR": str(store.root.path),
+    }
+    if lab.serve(path, variables, attach=attach, port=port, browser=not no_browser, trust=trust):
         raise typer.Exit(Exit.FAILED)

@@ -4,13 +4,14 @@ import contextlib
 import enum
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from rlm_namespace.errors import UsageError
 
 if TYPE_CHECKING:
+    from rlm.api.options import Options
     from rlm.session.reader import Reader
     from rlm.session.root import StateRoot
 
@@ -71,3 +72,14 @@ def reading(name: str) -> Iterator["Reader"]:
 
     with contextlib.closing(Reader.read(state_root(), name)) as store:
         yield store
+
+
+def for_a_fork(store: "Reader", given: dict[str, Any], *, trust: bool) -> "Options":
+    """Refuses settings that could not run it, before there is a fork to leave behind."""
+    from rlm.api import confinement
+    from rlm.api.options import Options
+    from rlm.settings import load_settings
+
+    options = Options(Path.cwd(), load_settings(store.root.path, given, trust=trust), (), trust)
+    confinement.check(options)
+    return confinement.checked_for(options, store)

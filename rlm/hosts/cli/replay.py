@@ -1,7 +1,6 @@
 """`rlm replay`."""
 
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,11 +8,14 @@ from typer import Option
 
 from rlm.hosts import text
 from rlm.hosts.cli import display
-from rlm.hosts.cli.options import Continue, Exit, Json, Name, Trust, changed, reading
+from rlm.hosts.cli.options import Continue, Exit, Json, Name, Trust, changed, for_a_fork, reading
+from rlm.hosts.cli.settings import KERNEL, Given, taking
 from rlm_namespace.errors import UsageError
 
 
+@taking(KERNEL)
 def replay(
+    given: Given,
     session: Name = None,
     latest: Continue = False,
     first: Annotated[
@@ -31,6 +33,7 @@ def replay(
 
     with reading(changed(session, latest)) as store:
         rows = replaying.cells_to_replay(store, first, last)
+        options = for_a_fork(store, given, trust=trust)
         count = f"{len(rows)} cell{'s' * (len(rows) > 1)}"
         warning = f"{count} will run again, and repeat whatever they did to files or elsewhere"
         if not yes and not sys.stdin.isatty():
@@ -39,7 +42,7 @@ def replay(
             raise typer.Exit(Exit.FAILED)
         found = anyio.run(
             replaying.replay,
-            *(store, rows, Path.cwd(), trust),
+            *(store, rows, options),
             lambda row: display.say(f"cell {row.number}: {text.telling_line(row.code, 60)}"),
         )
     if json:

@@ -1,5 +1,6 @@
 """`rlm run` and `rlm exec`."""
 
+import contextlib
 import os
 import select
 import stat
@@ -102,8 +103,10 @@ def exec_(
     """Run one cell, in the session `default` unless another is named."""
     from rlm.agent.events import cell_event
     from rlm.api.blocking import Session
+    from rlm.session.outcomes import check_cell
 
     source, name = _source(code, file), flags.named(session, latest)
+    check_cell(source, timeout)  # A cell that cannot run should leave no empty session behind.
     data = _context(context, piped=False)
     ends_line, unwritable = True, list[OSError]()
 
@@ -179,12 +182,18 @@ def _context(paths: list[Path] | None, *, piped: bool) -> "Context | None":
 def _source(code: str | None, file: Path | None) -> str:
     from importlib.util import decode_source
 
+    from rlm.session.outcomes import MAX_CODE, TOO_LONG
+
     if (code is None) == (file is None):
         raise UsageError("give the code, or - for stdin, or -f FILE: one of the three")
     if code is not None and code != "-":
         return code
     try:
-        return decode_source(file.read_bytes() if file else sys.stdin.buffer.read())
+        with file.open("rb") if file else contextlib.nullcontext(sys.stdin.buffer) as stream:
+            data = stream.read(4 * MAX_CODE + 1)  # A character takes at most four bytes.
+        if len(data) > 4 * MAX_CODE:
+            raise UsageError(TOO_LONG)
+        return decode_source(data)
     except OSError as error:
         raise UsageError(f"cannot read {file}: {error.strerror}") from None
     except (SyntaxError, UnicodeDecodeError):

@@ -11,6 +11,13 @@ from rlm_subagents.frames import ACTIVE
 async def _help(desk: Desk) -> str:
     """List the commands."""
     rows = [(one.usage, one.summary) for one in COMMANDS.values() if one.name not in desk.without]
+    if desk.width:  # A table would cut what each one does.
+        room = max(desk.width - max(len(usage) for usage, _ in rows) - 2, 20)
+        rows = [
+            ("" if index else usage, line)
+            for usage, summary in rows
+            for index, line in enumerate(text.wrapped(summary, room))
+        ]
     return text.table(("COMMAND", "JOB"), rows, desk.width)
 
 

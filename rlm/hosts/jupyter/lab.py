@@ -12,7 +12,6 @@ from rlm.hosts.jupyter import export, ipynb, kernelspec, story
 from rlm.hosts.views import FILES_STAY
 from rlm.session import upkeep
 from rlm.session.reader import Reader
-from rlm.session.root import StateRoot
 from rlm.session.visits import check_running
 from rlm_namespace.errors import RLMError, UsageError
 
@@ -55,9 +54,15 @@ def prepare_to_attach(store: Reader, folder: Path) -> Path:
 
 
 def serve(
-    root: StateRoot, notebook: Path, *, attach: str, port: int | None, browser: bool, trust: bool
+    notebook: Path,
+    variables: dict[str, str],
+    *,
+    attach: bool,
+    port: int | None,
+    browser: bool,
+    trust: bool,
 ) -> int:
-    """Run JupyterLab until it ends, and return its exit code."""
+    """Run JupyterLab until it ends, and return its exit code. Its kernels get `variables`."""
     command = [sys.executable, "-P", "-m", "jupyterlab", str(notebook), "--ip=127.0.0.1"]
     command += [f"--ServerApp.root_dir={notebook.parent}"]
     command += ["--MappingKernelManager.transport_encryption=auto"]
@@ -66,15 +71,10 @@ def serve(
     command += ["--allow-root"]
     with tempfile.TemporaryDirectory(prefix="rlm-jupyter-") as data:
         # A kernelspec of its own needs no set-up, and no `env` in the user's can redirect it.
-        spec = kernelspec.spec(
-            f"--SessionKernel.trust={trust}", f"--SessionKernel.attach={bool(attach)}"
-        )
+        spec = kernelspec.spec(f"--SessionKernel.trust={trust}", f"--SessionKernel.attach={attach}")
         export.write([(kernelspec.file_in(Path(data)), spec)])
-        environment = os.environ | {
-            "JUPYTER_PATH": os.pathsep.join(filter(None, (data, os.environ.get("JUPYTER_PATH")))),
-            "RLM_SESSION": attach or notebook.stem,
-            "RLM_STATE_DIR": str(root.path),
-        }
+        search = os.pathsep.join(filter(None, (data, os.environ.get("JUPYTER_PATH"))))
+        environment = os.environ | variables | {"JUPYTER_PATH": search}
         with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) as server:
             previous = signal.signal(signal.SIGINT, lambda *_: server.terminate())
             try:

@@ -100,6 +100,7 @@ class Terminal:
         session, screen = self._desk.session, self._screen
         count = len(await session.variables())
         held = f" · {count} variable{'s' * (count > 1)}" * bool(count)
+        held += " · sandbox" * bool(session._tree.live.options.settings.sandbox)
         screen.show(Text.assemble(("rlm", "bold"), (f" · {session.name}{held} · /help", "dim")))
         messages = session._store.transcript.read()
         if task := next((m for m in reversed(messages) if m.role == "user" and m.text), None):

@@ -41,9 +41,8 @@ def test_at_shows_the_variables_as_they_were_and_leaves_the_original(failed_run)
         return [cli(command, "-s", "test", "--json").stdout for command in ("log", "vars")]
 
     before, outputs = evidence(), []
-    command = start_cli(
-        "notebook", "-s", "test", "--at", 11, "--no-browser", "--port", 0, stderr=None
-    )
+    flags = "--at", 11, "--no-browser", "--port", 0, "--max-tokens", 777
+    command = start_cli("notebook", "-s", "test", *flags, stderr=None)
     client = BlockingKernelClient()
     try:
         server = runtime_file("jpserver-*.json")
@@ -61,7 +60,7 @@ def test_at_shows_the_variables_as_they_were_and_leaves_the_original(failed_run)
         client.load_connection_info(runtime_file(f"kernel-{kernel}.json"))
         client.start_channels()
         client.wait_for_ready(60)
-        code = "print(rows); rows.append('changed')"
+        code = "print(rows, rlm.budget().tokens); rows.append('changed')"
         client.execute_interactive(code, output_hook=outputs.append, timeout=60)
         started = psutil.Process(command.pid).children(recursive=True)
     finally:
@@ -70,7 +69,7 @@ def test_at_shows_the_variables_as_they_were_and_leaves_the_original(failed_run)
         command.communicate(timeout=60)
     assert command.returncode == 0
     wait_until(lambda: all(is_gone(process.pid) for process in started))
-    assert "".join(o["content"].get("text", "") for o in outputs) == f"{list(range(2, 12))}\n"
+    assert "".join(o["content"].get("text", "") for o in outputs) == f"{list(range(2, 12))} 777\n"
     assert evidence() == before
     last, note, failed = book.cells[-3:]
     assert (last.execution_count, failed.outputs[0].ename) == (11, "ZeroDivisionError")
@@ -96,6 +95,8 @@ def test_a_refusal_names_its_cause_and_makes_no_fork(failed_run, tmp_path_factor
     )
     assert "rlm-kernel[notebook]" in done.stderr
     assert "there is no cell 13" in cli("notebook", "--at", 13).stderr
+    assert "there is no Python at" in cli("notebook", "--python", "missing/python").stderr
+    assert "takes no --sandbox" in cli("notebook", "--attach", "--sandbox").stderr
     stranger = os.environ | {"RLM_CONFIG_DIR": str(tmp_path_factory.mktemp("stranger"))}
     assert "--trust" in cli("notebook", env=stranger).stderr
     assert (os.listdir(), os.listdir(".rlm/sessions")) == ([".rlm"], ["test"])
