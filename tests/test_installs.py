@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,8 @@ def test_a_fresh_install_runs_the_tour_and_the_agent(server, project, source, ve
     if source == "wheel":
         output(uv, "build", "--out-dir", "dist", CHECKOUT)
         (wanted,) = project.glob("dist/*.whl")
+        shipped = set(zipfile.ZipFile(wanted).namelist())
+        assert set(output("git", "ls-files", "rlm", cwd=CHECKOUT).splitlines()) <= shipped
     output(uv, "venv", "--python", version, environment)
     output(uv, "pip", "install", "--python", environment, wanted)
 

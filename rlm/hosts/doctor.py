@@ -13,6 +13,8 @@ from typing import Any, Literal, NamedTuple
 
 from rlm.agent.providers import choose
 from rlm.api.blocking import Session
+from rlm.api.systems.esr.project import EsrSettings
+from rlm.goal.config import GoalConfig
 from rlm.memory.settings import MemorySettings
 from rlm.session.root import StateRoot
 from rlm.settings import Settings, load_settings
@@ -35,6 +37,8 @@ def examine(root: StateRoot, given: dict[str, Any], *, trust: bool) -> Iterator[
     try:
         settings = load_settings(root.path, given, trust=trust)
         settings.memory.read(MemorySettings)
+        settings.esr.read(EsrSettings)
+        settings.goal.read(GoalConfig)
     except RLMError as error:
         yield Finding("settings", "failed", str(error))
         return

@@ -1,5 +1,9 @@
 import json
 
+import pytest
+
+from rlm.hosts.doctor import examine
+from rlm.session.root import StateRoot
 from tests.support import cli
 
 
@@ -20,8 +24,18 @@ def test_it_tries_each_part_and_fails_only_for_one_that_is_asked_for(project, se
     assert code == 1 and found["sandbox"]["state"] == found["kernel"]["state"] == "failed"
 
 
-def test_it_names_a_bad_config(project):
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ("[memory]\nmesage_tokens = 1", "Did you mean message_tokens"),
+        ("[esr]\nstrikt = true", "Did you mean strict"),
+        ("[goal]\nsetup = 'make'", "--trust"),
+    ],
+)
+def test_it_names_a_bad_config(project, config, cause):
     (project / ".rlm").mkdir()
-    (project / ".rlm" / "config.toml").write_text("[memory]\nmesage_tokens = 1")
-    code, found = examined()
-    assert code == 1 and "Did you mean message_tokens" in found["settings"]["detail"]
+    (project / ".rlm" / "config.toml").write_text(config)
+    (finding,) = (
+        one for one in examine(StateRoot(project / ".rlm"), {}, trust=False) if one.state != "ok"
+    )
+    assert (finding.part, finding.state) == ("settings", "failed") and cause in finding.detail
