@@ -66,6 +66,7 @@ class Live:
             launch=lambda birth: seat.launch(
                 confinement.confined(birth, options, store.root, store)
             ),
+            python_version=confinement.python_version(options),
         )
         self.evaluator: Evaluator = Evaluator(store, blueprint, tasks)
         self.news = News(self.evaluator, seat.link, mounts, self.briefing)

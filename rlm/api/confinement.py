@@ -21,6 +21,8 @@ from rlm_namespace.errors import UntrustedError, UsageError
 from rlm_subagents.guest import OUTBOX
 
 _LEAST_MEMORY_MB = 200
+_MOST_MEMORY_MB = 1 << 40
+"""Above any machine's memory, and below what `setrlimit` overflows on."""
 
 
 def check(options: Options) -> None:
@@ -146,6 +148,10 @@ def _allowed(options: Options) -> list[Path]:
     return [Path(os.path.normpath(path)) for path in paths]
 
 
+def python_version(options: Options) -> str:
+    return _interpreter(options).version if options.settings.python else ""
+
+
 def _interpreter(options: Options) -> Interpreter:
     python = options.settings.python
     return interpreter(locate(python, options.workspace)) if python else interpreter()
@@ -167,4 +173,4 @@ def _memory_mb(settings: Settings) -> int:
         )
     if Ceilings(megabytes).unenforceable():
         raise UsageError("memory_limit needs Linux; other systems do not enforce it")
-    return megabytes
+    return min(megabytes, _MOST_MEMORY_MB)

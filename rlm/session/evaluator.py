@@ -59,7 +59,7 @@ class Evaluator:
     def report(self) -> reports.RestoreReport:
         """What the present kernel began with, or else what the next one will."""
         self._report = self._report or reports.restore_report(
-            self.store.current, self.store.missing_cells()
+            self.store.current, self.store.missing_cells(), self._blueprint.python_version
         )
         return self._report
 

@@ -36,12 +36,13 @@ def bindings_in(records: Mapping[str, bytes | None]) -> dict[str, Binding]:
     return {binding.name: binding for group in groups_in(records) for binding in group.bindings}
 
 
-def restore_report(state: State, missing_cells: list[int]) -> RestoreReport:
+def restore_report(state: State, missing_cells: list[int], python: str = "") -> RestoreReport:
+    """`python` is the kernel's version, where that may not be the host's."""
     restored, deferred = list[str](), list[str]()
     lost: dict[str, str] = {}
     for group in groups_in(state.records):
         for binding in group.bindings:
-            if group.python not in ("", PYTHON):
+            if group.python not in ("", python or PYTHON):
                 lost[binding.name] = f"code for Python {group.python}, from cell {binding.cell}"
                 continue
             if binding.lost:

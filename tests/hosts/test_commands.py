@@ -139,3 +139,9 @@ def test_setup_jupyter_installs_and_removes_the_kernelspec(project, monkeypatch)
     for flags, installed in ((["--dry-run"], False), ([], True), (["--remove"], False)):
         assert cli("setup", "jupyter", *flags).returncode == 0
         assert (project / "kernels/rlm/kernel.json").exists() == installed
+
+
+def test_a_working_directory_that_is_gone_is_named(project):
+    (project / "gone").mkdir()
+    done = cli("sessions", cwd="gone", preexec_fn=(project / "gone").rmdir)
+    assert done.returncode == 1 and "working directory has been deleted" in done.stderr

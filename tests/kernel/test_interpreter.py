@@ -8,11 +8,15 @@ from pathlib import Path
 import pytest
 
 import rlm
+from rlm.session import reports
 from tests.model_server import cell
 from tests.support import run
 
 
-def test_cells_run_on_the_users_interpreter_and_nothing_is_installed_there(open_session, server):
+def test_cells_run_on_the_users_interpreter_and_nothing_is_installed_there(
+    open_session, server, monkeypatch
+):
+    monkeypatch.setattr(reports, "PYTHON", "3.0")  # As if the host's were another version.
     environment = Path("my env é").absolute()
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": environment}))
@@ -24,7 +28,7 @@ def test_cells_run_on_the_users_interpreter_and_nothing_is_installed_there(open_
 
     server.script = [cell("import sys; rlm.answer((sys.prefix, thing.size))")]
     with open_session(python="my env é", **server.options()) as session:
-        run(session, "import libcst, sys, theirs; thing = theirs.Thing()")
+        run(session, "import libcst, sys, theirs; thing = theirs.Thing(); f = lambda: 1")
         assert run(session, "libcst.whose") == "'theirs'"
         assert session.execute("import pandas").error.type == "ModuleNotFoundError"
         assert run(session, "sh('command -v python').stdout.strip() == sys.executable") == "True"
@@ -32,6 +36,7 @@ def test_cells_run_on_the_users_interpreter_and_nothing_is_installed_there(open_
         assert child == repr((str(environment), 3))
     session = open_session(python=environment / "bin" / "python")
     assert run(session, "thing.size, memory.search('x'), len(tools.ls())") == "(3, [], 1)"
+    assert (session.restore_report.lost, run(session, "f()")) == ({}, "1")
     assert set(environment.rglob("*.py")) == before
 
 
@@ -58,4 +63,4 @@ def test_a_runaway_allocation_is_a_memory_error(open_session, resume):
     for code in ("bytearray(2 << 30)", "numpy.ones(1 << 28)", runaway):
         assert "MemoryError" in session.execute(code).error.type
     assert run(session, "kept.append(2); len(bytearray(100 << 20))") == str(100 << 20)
-    assert run(resume(session), "kept") == "[1, 2]"
+    assert run(resume(session, memory_limit="99999999999TB"), "kept") == "[1, 2]"

@@ -43,6 +43,7 @@ class Interpreter:
     """A module's name follows it."""
     prefixes: tuple[Path, ...]
     imports: tuple[Path, ...]
+    version: str
 
     @property
     def executable(self) -> Path:
@@ -62,7 +63,7 @@ def locate(python: str, cwd: Path) -> str:
 @functools.cache
 def interpreter(executable: str = sys.executable) -> Interpreter:
     """Blocks. The first time that a version of Python is used, it installs."""
-    executable, prefixes, path, tag = _probe(executable)
+    version, executable, prefixes, path, tag = _probe(executable)
     ours = {name: _folder_of(name) for name in _OURS}
     imports = [*path, *(os.path.join(folder, name) for name, folder in ours.items())]
     command: tuple[str, ...] = OWN_PYTHON
@@ -71,10 +72,11 @@ def interpreter(executable: str = sys.executable) -> Interpreter:
         plan = {"fallback": fallback, "ours": ours | dict.fromkeys(_JUPYTER, fallback)}
         boot = Path(__file__).parents[1] / "guest" / "boot.py"
         command, imports = (executable, "-P", str(boot), json.dumps(plan)), [*imports, fallback]
-    return Interpreter(command, tuple(map(Path, prefixes)), tuple(map(Path, filter(None, imports))))
+    folders = tuple(map(Path, filter(None, imports)))
+    return Interpreter(command, tuple(map(Path, prefixes)), folders, version)
 
 
-def _probe(executable: str) -> tuple[str, list[str], list[str], str]:
+def _probe(executable: str) -> tuple[str, str, list[str], list[str], str]:
     try:
         done = subprocess.run(
             [executable, "-c", _PROBE],
@@ -92,7 +94,7 @@ def _probe(executable: str) -> tuple[str, list[str], list[str], str]:
         raise UsageError(f"{executable} is not a working Python 3. {said}".strip()) from None
     if version < [3, 11]:
         raise UsageError("{} is Python {}.{}; rlm needs 3.11 or later".format(executable, *version))
-    return facts[0], facts[1], facts[2], facts[3]
+    return "{}.{}".format(*version), facts[0], facts[1], facts[2], facts[3]
 
 
 def _folder_of(package: str) -> str:

@@ -52,6 +52,8 @@ class Blueprint:
     pass_env: Collection[str] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
     launch: Launcher = launch_plain
+    python_version: str = ""
+    """Such as `3.13`, if `launch` starts another interpreter than ours."""
     quarantine: set[str] = field(default_factory=set)
     """Names whose loading killed an earlier kernel."""
 

@@ -63,6 +63,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, _as_ctrl_c)
     try:
         try:
+            _check_working_directory()
             app(arguments, prog_name="rlm")
         finally:
             sys.stdout.flush()
@@ -72,6 +73,13 @@ def main() -> None:
         if not isinstance(error, BrokenPipeError):
             print(f"rlm: {error}", file=sys.stderr)
         sys.exit(Exit.USAGE if isinstance(error, UsageError) else Exit.FAILED)
+
+
+def _check_working_directory() -> None:
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        raise RLMError("the working directory has been deleted; go to another") from None
 
 
 def _as_ctrl_c(number: int, frame: FrameType | None) -> None:
