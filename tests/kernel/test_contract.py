@@ -112,6 +112,11 @@ def test_tracebacks_show_only_the_users_frames_in_plain_text(session):
     assert session.execute("memory.search('x', limit=0)").error.traceback.count("File ") == 1
 
 
+def test_magics_leave_no_variables_of_their_own(session):
+    run(session, "open('script.py', 'w').write('made = 1')", "%run script.py\n!true")
+    assert [variable.name for variable in session.variables()] == ["made"]
+
+
 def test_nothing_waits_for_a_keyboard(session):
     for code in ("input()", "import getpass; getpass.getpass()"):
         assert session.execute(code, timeout=20).status == "error"
