@@ -62,12 +62,12 @@ def read(paths: Sequence[Path], piped: bytes = b"") -> Context:
         folders = [path for path in named if path.is_dir()]
         files = {file: False for top in folders for file in _files_in(top)}
         files |= {path: True for path in named if path not in folders}
-        if sum(file.stat().st_size for file in files) > room:
-            raise UsageError("the context is over 1 GiB; let cells read it from disk in pieces")
+        _check_room(room - sum(file.stat().st_size for file in files))
         for file, by_name in files.items():
             with file.open("rb") as stream:
-                text = _decode(stream.read(room))
-            if text is not None:
+                data = stream.read(room + 1)
+            _check_room(room := room - len(data))  # A pipe has no size until it is read.
+            if (text := _decode(data)) is not None:
                 texts[str(file)] = text
             elif by_name:
                 raise _not_text(file)
@@ -82,6 +82,11 @@ def read(paths: Sequence[Path], piped: bytes = b"") -> Context:
     if not texts:
         raise UsageError(f"the context {listing(paths)} holds no UTF-8 text files")
     return Context(texts if folders or len(texts) > 1 else texts.popitem()[1], skipped)
+
+
+def _check_room(left: int) -> None:
+    if left < 0:
+        raise UsageError("the context is over 1 GiB; let cells read it from disk in pieces")
 
 
 def _files_in(folder: Path) -> list[Path]:

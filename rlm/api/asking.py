@@ -13,6 +13,7 @@ from rlm.session import parcels
 from rlm.session.threads import offload
 from rlm_namespace.errors import UsageError
 from rlm_subagents.errors import ModelError
+from rlm_subagents.handle import text_of
 from rlm_subagents.parcel import Packer
 from rlm_subagents.usage import Usage
 
@@ -22,6 +23,7 @@ async def ask(
 ) -> Answer:
     if task is not None and not (isinstance(task, str) and task.strip()):
         raise UsageError("the task is empty, or is not text")
+    task = task and text_of(task, "task")
     if steps is not None and steps < 1:
         raise UsageError("max_steps is at least 1")
     model, as_given = live.options.choose(), task

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rlm.api.options import Options
 from rlm.config import config_dir
+from rlm.session.reader import Reader
 from rlm.session.root import StateRoot
 from rlm.session.writer import Writer
 from rlm.settings import Settings
@@ -20,6 +21,8 @@ from rlm_namespace.errors import UntrustedError, UsageError
 from rlm_subagents.guest import OUTBOX
 
 _LEAST_MEMORY_MB = 200
+_MOST_MEMORY_MB = 1 << 40
+"""Above any machine's memory, and below what `setrlimit` overflows on."""
 
 
 def check(options: Options) -> None:
@@ -39,7 +42,7 @@ def check(options: Options) -> None:
         _interpreter(options)
 
 
-def remembered(options: Options, store: Writer) -> Options:
+def checked_for(options: Options, store: Reader) -> Options:
     """Loading a value can run code, so what a sandboxed cell stored stays in the sandbox."""
     wanted, stored = options.settings.sandbox, bool(store.field("sandboxed"))
     if stored and wanted is False and not options.trust:
@@ -50,7 +53,12 @@ def remembered(options: Options, store: Writer) -> Options:
     if wanted is None:
         settings = dataclasses.replace(options.settings, sandbox=stored)
         check(options := dataclasses.replace(options, settings=settings))
-    elif wanted != stored:
+    return options
+
+
+def remembered(options: Options, store: Writer) -> Options:
+    options = checked_for(options, store)
+    if (wanted := options.settings.sandbox) != bool(store.field("sandboxed")):
         with store.database.transaction():
             store.database.query("UPDATE session SET sandboxed = ?", wanted)
     return options
@@ -140,6 +148,10 @@ def _allowed(options: Options) -> list[Path]:
     return [Path(os.path.normpath(path)) for path in paths]
 
 
+def python_version(options: Options) -> str:
+    return _interpreter(options).version if options.settings.python else ""
+
+
 def _interpreter(options: Options) -> Interpreter:
     python = options.settings.python
     return interpreter(locate(python, options.workspace)) if python else interpreter()
@@ -161,4 +173,4 @@ def _memory_mb(settings: Settings) -> int:
         )
     if Ceilings(megabytes).unenforceable():
         raise UsageError("memory_limit needs Linux; other systems do not enforce it")
-    return megabytes
+    return min(megabytes, _MOST_MEMORY_MB)
