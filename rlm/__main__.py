@@ -1,5 +1,6 @@
 """The entry point of `rlm` and `python -m rlm`."""
 
+import gc
 import sys
 
 
@@ -10,6 +11,8 @@ def main() -> None:
         cli.main()
     except KeyboardInterrupt:  # It came before there was anything to stop.
         sys.exit(130)
+    finally:
+        gc.freeze()  # Collecting a model SDK's classes, as Python exits, takes a second.
 
 
 if __name__ == "__main__":

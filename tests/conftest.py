@@ -95,7 +95,7 @@ def cluster(tmp_path_factory):
         yield running.scheduler_address, config
 
 
-@pytest.fixture(params=["local", "cluster"])
+@pytest.fixture(params=["local", pytest.param("cluster", marks=pytest.mark.long)])
 def where(request, monkeypatch, server):
     """Set through the environment, so that it holds for commands too."""
     monkeypatch.setenv("RLM_MODEL", server.options()["model"])

@@ -15,7 +15,7 @@ class Terminal:
         self.screen, self.raw = pyte.Screen(columns, 200), b""
         self._stream = pyte.ByteStream(self.screen)
         environment = os.environ | {"TERM": "xterm", "LC_ALL": "C.UTF-8"} | environment
-        environment.pop("COLUMNS", None)
+        environment = {k: v for k, v in environment.items() if k not in ("COLUMNS", "LINES")}
         command = [*RLM[1:], *arguments]
         self.process = pexpect.spawn(RLM[0], command, env=environment, dimensions=(200, columns))
         self.screen.write_process_input = self.process.send

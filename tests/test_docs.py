@@ -19,7 +19,7 @@ def blocks(language):
 
 
 def test_the_readmes_commands_run(server, project, monkeypatch):
-    for name, value in server.options("anthropic").items():
+    for name, value in (server.options() | {"model": "openai/gpt-5.5"}).items():
         monkeypatch.setenv(f"RLM_{name.upper()}", value)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     (project / "logs").mkdir()

@@ -2,8 +2,6 @@
 
 import os
 import subprocess
-
-import os
 from pathlib import Path
 
 import pytest

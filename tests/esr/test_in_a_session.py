@@ -110,6 +110,7 @@ with esr.transaction():
     assert run(session, "len(esr.list_tasks())") == "1"
 
 
+@pytest.mark.parametrize("where", ["local", "cluster"], indirect=True)
 def test_children_share_the_graph(where, server, open_session):
     server.respond, session = obey, open_session()
     run(session, "esr.create_entity('t', 'Task')")

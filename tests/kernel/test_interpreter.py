@@ -33,7 +33,7 @@ def test_cells_run_on_the_users_interpreter_and_nothing_is_installed_there(
         assert session.execute("import pandas").error.type == "ModuleNotFoundError"
         assert run(session, "sh('command -v python').stdout.strip() == sys.executable") == "True"
         child = run(session, "rlm.run('look', vars={'thing': thing}, returns=tuple).result()")
-        assert child == repr((str(environment), 3))
+        assert eval(child) == (str(environment), 3)
     session = open_session(python=environment / "bin" / "python")
     assert run(session, "thing.size, memory.search('x'), len(tools.ls())") == "(3, [], 1)"
     assert (session.restore_report.lost, run(session, "f()")) == ({}, "1")

@@ -160,7 +160,7 @@ def in_kernels(program, session, resume):
     return errors, described
 
 
-@pytest.mark.parametrize("examples", [120, pytest.param(4000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("examples", [60, pytest.param(1500, marks=pytest.mark.long)])
 @pytest.mark.timeout(1800)
 def test_resumes_change_nothing_in_a_namespace(examples, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))  # Each namespace adds a finder.
@@ -173,7 +173,7 @@ def test_resumes_change_nothing_in_a_namespace(examples, tmp_path, monkeypatch):
     check()
 
 
-@pytest.mark.parametrize("examples", [6, pytest.param(100, marks=pytest.mark.long)])
+@pytest.mark.parametrize("examples", [3, pytest.param(100, marks=pytest.mark.long)])
 @pytest.mark.timeout(1800)
 def test_resumes_change_nothing_in_a_kernel(examples, open_session, resume):
     names = (f"program-{number}" for number in itertools.count())

@@ -54,6 +54,7 @@ def test_run_returns_at_admission_and_a_child_with_no_cell_needs_no_kernel(sessi
     assert not (child.session_dir / "outbox").exists()
 
 
+@pytest.mark.parametrize("where", ["local", "cluster"], indirect=True)
 def test_children_take_and_return_real_objects(session):
     run(
         session,

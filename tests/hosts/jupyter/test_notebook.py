@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import socket
 import subprocess
 import sys
 import urllib.request
@@ -47,6 +48,8 @@ def test_at_shows_the_variables_as_they_were_and_leaves_the_original(failed_run)
     try:
         server = runtime_file("jpserver-*.json")
         assert server["hostname"] == "127.0.0.1" and server["token"]
+        with socket.socket() as probe:  # The file is written before the server listens.
+            wait_until(lambda: probe.connect_ex(("127.0.0.1", server["port"])) == 0)
         (path,) = Path().glob("*.ipynb")
         book = nbformat.read(path, as_version=4)
         body = {"path": path.name, "type": "notebook", "kernel": book.metadata.kernelspec}
