@@ -41,7 +41,7 @@ def failures(session, cases, half):
     return [f"### {case.title}\n{one.text}" for case, one in results if one.status != "ok"]
 
 
-@pytest.mark.parametrize("resumes", [pytest.param(0, marks=pytest.mark.long), 1, 2])
+@pytest.mark.parametrize("resumes", [*(pytest.param(n, marks=pytest.mark.long) for n in (0, 1)), 2])
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 def test_values_behave_as_if_the_process_had_never_stopped(file, resumes, session, resume):
     """No resume checks the cases themselves. A second one saves values that were restored."""
