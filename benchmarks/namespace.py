@@ -48,7 +48,7 @@ class Line:
             theirs = getattr(self.peer[1], self.field)
             held, ratio = figure <= self.limit * theirs, figure / theirs
             judged = [f"{self.peer[0]}: {show(theirs)}", f"{ratio:.2f}×", f"≤ {self.limit:g}×"]
-            if self.limit < 1:
+            if self.limit < 1 and (1 / self.limit).is_integer():
                 judged[1:] = f"{1 / ratio:.1f}× faster", f"≥ {1 / self.limit:g}× faster"
         others = [show(getattr(one, self.field)) if one else "" for one in (self.dill, self.kishu)]
         return [self.measure, show(figure), *judged, "held" if held else "**missed**", *others]
