@@ -144,7 +144,8 @@ def main() -> None:
     options, rows = parser.parse_args(), list[Row]()
     with serving() as options.url, scratch_project():
         for name in options.only:
-            with rlm.Session.open(name, model="openai/scripted", base_url=options.url) as session:
+            model = {"model": "openai/scripted", "base_url": options.url}
+            with rlm.Session.open(name, **model, memory={"enabled": False}) as session:
                 rows += ROWS[name](session, options)
     print(table(("Measure", "rlm", "Beside", "Ratio", "Target", ""), rows))
 
