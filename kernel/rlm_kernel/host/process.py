@@ -174,11 +174,12 @@ class Process:
 
         with contextlib.suppress(psutil.Error):
             supervisor, kernel = map(int, self._report.split()[:2])
-            if self._child and self._child.pid != supervisor:  # A sandbox has pids of its own.
-                supervisor, kernel = self._child.pid, 0
-            family = {p for p in psutil.Process(supervisor).children(True) if p.pid != kernel}
-            if not kernel:
-                family -= set(sorted(family, key=lambda one: (one.create_time(), one.pid))[:2])
+            if self._child and self._child.pid != supervisor:
+                # A sandbox has pids of its own. Its two oldest are the supervisor and the kernel.
+                inside = psutil.Process(self._child.pid).children(True)
+                family = set(sorted(inside, key=lambda one: (one.create_time(), one.pid))[2:])
+            else:
+                family = {p for p in psutil.Process(supervisor).children(True) if p.pid != kernel}
             spared = {child for one in spare & family for child in one.children(True)}
             yield from family - spare - spared
 

@@ -47,13 +47,13 @@ class Compaction:
     async def briefing(self, task: str | None) -> list[str]:
         """What the model should have in view, and has not."""
         view, news = self._memory.view(), self._live.news
-        first = not any(message.role == "user" for message in view.branch)
-        notes = await self._live.esr.first_prompt(task) if task and first else []
+        notes: list[str] = []
+        if task and not any(message.role == "user" for message in view.branch):
+            notes = await self._live.esr.first_prompt(task)
         pruned, self._briefed_on = view.remembered != self._briefed_on, view.remembered
         if pruned:
             return notes + await news.after_pruning(view.context)
-        told = notes_in(view.context)
-        return [] if task is None else notes + await self._live.briefing(told)
+        return [] if task is None else notes + await self._live.briefing(notes_in(view.context))
 
     def interrupt(self) -> None:
         self._scope.cancel()
