@@ -57,21 +57,33 @@ def _row(name: str, ours: str, peer: str, ratio: float, target: float | None) ->
 
 def queries(session: rlm.Session, options: argparse.Namespace) -> Iterator[Row]:
     for delay in DELAYS:
-        yield from _queries(session, options, delay)
+        code, took = _batch(session, delay)
+        yield _beside_the_ideal("", delay, took)
+        if options.rlms:
+            command = [options.rlms, "-I", "-c", _RLMS, options.url, code]
+            peer = float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+            yield _row("", "", f"{duration(peer)}, rlms", took / peer, None)
+    hosted = {"model": "anthropic/scripted", "base_url": options.url.removesuffix("/v1")}
+    with rlm.Session.open("hosted", **hosted) as through_the_sdk:
+        for delay in DELAYS:
+            yield _beside_the_ideal(
+                ", Anthropic's format", delay, _batch(through_the_sdk, delay)[1]
+            )
 
 
-def _queries(session: rlm.Session, options: argparse.Namespace, delay: float) -> Iterator[Row]:
+def _batch(session: rlm.Session, delay: float) -> tuple[str, float]:
+    """Its code, and the seconds that it took."""
     prompts = f"[f'wait {delay} {{n}}' for n in range({QUERIES})]"
     code = f"print(llm_query_batched({prompts}) == ['ok'] * {QUERIES})"
     session.execute("llm_query('wait 0')")
-    result, ideal = session.execute(code), delay * QUERIES / CONCURRENCY
+    result = session.execute(code)
     assert result.stdout == "True\n", result.text
-    name, took = f"{QUERIES:,} queries of {duration(delay)}", result.duration
-    yield _row(name, duration(took), f"{duration(ideal)}, ideal", took / ideal, 1.2)
-    if options.rlms:
-        command = [options.rlms, "-I", "-c", _RLMS, options.url, code]
-        peer = float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-        yield _row(name, duration(took), f"{duration(peer)}, rlms", took / peer, None)
+    return code, result.duration
+
+
+def _beside_the_ideal(wire: str, delay: float, took: float) -> Row:
+    name, ideal = f"{QUERIES:,} queries of {duration(delay)}{wire}", delay * QUERIES / CONCURRENCY
+    return _row(name, duration(took), f"{duration(ideal)}, ideal", took / ideal, 1.2)
 
 
 def children(session: rlm.Session, options: argparse.Namespace) -> Iterator[Row]:

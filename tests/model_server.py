@@ -22,7 +22,8 @@ class Reply:
     status: int = 200
     headers: dict = field(default_factory=dict)
     broken: str = ""
-    """`dropped` (the connection), `unfinished` (the stream), `garbage` or `html`."""
+    """`dropped` (the connection), `unfinished` (the stream), `garbage`, `html`, or `verbatim`
+    (the text is the whole body)."""
 
 
 def cell(*codes, **options):
@@ -137,6 +138,9 @@ class _Handler(BaseHTTPRequestHandler):
             reply = server.script.pop(0) if server.script else server.respond
         reply = reply(request) if callable(reply) else reply
         reply = Reply(reply) if isinstance(reply, str) else reply
+        if reply.broken == "verbatim":
+            kind = "text/event-stream" if reply.status == 200 else "application/json"
+            return self._send(reply, kind, reply.text)
         if reply.status != 200:
             error = {"type": "error", "error": {"type": "scripted", "message": reply.text}}
             return self._send(reply, "application/json", json.dumps(error))

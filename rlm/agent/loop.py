@@ -10,10 +10,11 @@ from rlm.agent.answer import Status
 from rlm.agent.context_policy import ContextPolicy, Request
 from rlm.agent.conversation import Conversation, call_key
 from rlm.agent.events import OnEvent, cell_event
+from rlm.agent.failures import Overflow
 from rlm.agent.models import Models
 from rlm.agent.news import News
 from rlm.agent.providers import Choice
-from rlm.agent.replies import BadCall, Call, Overflow, Reply
+from rlm.agent.replies import BadCall, Call, Reply
 from rlm.session import parcels
 from rlm.session.evaluator import Evaluator
 from rlm.session.transcript import Message

@@ -1,28 +1,24 @@
 """Calls models within the budget, and tries again when that may help."""
 
-import contextlib
 import itertools
 import math
 import random
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol
 
 import anyio
 
+from rlm.agent.clients import Client, Clients, is_plain
 from rlm.agent.events import OnEvent, ignore
+from rlm.agent.failures import Failure, Overflow
 from rlm.agent.providers import Choice
-from rlm.agent.replies import Failure, Overflow, Reply
-from rlm.session.threads import offload
+from rlm.agent.replies import Reply
 from rlm.session.transcript import Message
 from rlm_namespace.errors import UsageError
 from rlm_subagents.budget import Limits, Need
 from rlm_subagents.errors import BudgetError, ModelError
 from rlm_subagents.link import Link
 from rlm_subagents.usage import Usage
-
-if TYPE_CHECKING:
-    from rlm.agent import sdk
 
 _ATTEMPTS = 7
 _ATTEMPTS_IF_UNREACHABLE = 3
@@ -32,65 +28,6 @@ _REPLY_UNDER_A_CAP = 8192
 _PER_REQUEST, _PER_MESSAGE, _PER_TOOL, _PER_IMAGE = 100, 20, 1000, 50_000
 _STATED_WINDOW = re.compile(r"(?:(?:size|length|window|limit)\D{1,12}|> ?)(\d[\d,]{3,})")
 _AFTER_A_REFUSAL = 0.75
-
-
-class Client(Protocol):
-    @property
-    def window(self) -> int | None: ...
-
-    async def request(
-        self,
-        messages: Sequence[Message],
-        *,
-        tool: bool,
-        max_tokens: int,
-        temperature: float | None,
-        emit: OnEvent,
-    ) -> Reply: ...
-
-    def price(
-        self, input_tokens: int, output_tokens: int, cache_reads: int = 0, cache_writes: int = 0
-    ) -> float | None: ...
-
-
-class Lender(Protocol):
-    """A host whose own models and sign-in stand in for ours."""
-
-    def choose(self, model: str | None) -> Choice: ...
-
-    def client(self, choice: Choice) -> Client: ...
-
-
-class Clients:
-    """Connections, which a whole tree of sessions shares."""
-
-    def __init__(self, lender: Lender | None = None) -> None:
-        self.refused_at: dict[Choice, int] = {}
-        """The windows that providers' refusals have revealed."""
-        self._lender = lender
-        self._clients: dict[Choice, Client] = {}
-        self._connecting = anyio.Lock()
-        self._connections = contextlib.AsyncExitStack()
-
-    async def get(self, choice: Choice) -> Client:
-        if self._lender:
-            return self._lender.client(choice)
-        if choice not in self._clients:
-            async with self._connecting:
-                if choice not in self._clients:
-                    client = await offload(_make_client, choice)
-                    await self._connections.enter_async_context(client.model)
-                    self._clients[choice] = client
-        return self._clients[choice]
-
-    async def aclose(self) -> None:
-        await self._connections.aclose()
-
-
-def _make_client(choice: Choice) -> "sdk.Client":
-    from rlm.agent.sdk import Client
-
-    return Client(choice)
 
 
 class Models:
@@ -121,7 +58,8 @@ class Models:
         emit: OnEvent = ignore,
     ) -> Reply:
         """`size` estimates the request, and `longest` the reply, if it may pass the usual cap."""
-        client = await self._clients.get(choice)
+        plain = not tool and temperature is None and is_plain(messages)
+        client = await self._clients.get(choice, plain=plain)
         bound = input_bound(messages, str(choice)) + tool * _PER_TOOL if self._capped else 0
         wanted = self._max_output and max(self._max_output, longest)
         if size and (window := await self.window(choice)):
@@ -176,7 +114,7 @@ class Models:
             await self._link("afford", tokens, (cost or 0) * len(prompts))
 
     async def priced(self, choice: Choice) -> Client:
-        client = await self._clients.get(choice)
+        client = await self._clients.get(choice, plain=True)
         if client.price(1, 1) is None:
             raise UsageError(
                 f"{choice} has no known price, so its cost cannot be capped; cap tokens"

@@ -4,7 +4,6 @@ import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rlm_subagents.errors import ModelError
 from rlm_subagents.usage import Usage
 
 DESCRIPTION = "Run Python in the persistent IPython kernel, and return its output."
@@ -65,28 +64,6 @@ class Reply:
         }
 
 
-class Overflow(ModelError):
-    """The provider found the request too long for the model's window."""
-
-
-class Failure(ModelError):
-    """One attempt failed."""
-
-    def __init__(
-        self,
-        text: str,
-        *,
-        passing: bool,
-        unreachable: bool,
-        free: bool,
-        retry_after: float | None,
-        too_long: bool,
-    ) -> None:
-        super().__init__(text)
-        self.passing = passing
-        """Whether another attempt may succeed."""
-        self.unreachable = unreachable
-        self.free = free
-        """Whether it is sure to have cost nothing."""
-        self.retry_after = retry_after
-        self.too_long = too_long
+def without_half_characters(text: str) -> str:
+    """Half a surrogate pair, as at a cut, can be neither stored nor sent back."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

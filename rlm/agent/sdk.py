@@ -1,7 +1,6 @@
 """All that touches pydantic-ai, which takes two seconds to import and so is imported late."""
 
 import json
-import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -12,11 +11,12 @@ from pydantic_ai.direct import model_request_stream
 from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
-from pydantic_ai.usage import RequestUsage
 
 from rlm.agent.events import OnEvent
+from rlm.agent.failures import Failure, diagnose
+from rlm.agent.prices import Price
 from rlm.agent.providers import Choice, connect
-from rlm.agent.replies import DESCRIPTION, PARAMETERS, Call, Failure, Reply
+from rlm.agent.replies import DESCRIPTION, PARAMETERS, Call, Reply, without_half_characters
 from rlm.session.transcript import Message
 from rlm_subagents.usage import Usage
 
@@ -25,8 +25,8 @@ _EXECUTE = ToolDefinition(
 )
 # Sending the same request again would get the same refusal.
 _LASTING = (errors.ModelRequestRejectedError, errors.ModelQuotaExceededError, errors.UserError)
-# As llama.cpp, LM Studio and other local servers word it.
-_TOO_LONG = re.compile(r"context[ _](size|length|window)|(prompt|input) is too long", re.I)
+# An error inside a stream has a kind, but no status.
+_STATUSES = {errors.ModelAuthenticationError: 401, errors.ModelNotFoundError: 404}
 # Memory's passes ask for a temperature, which models that reason do without.
 warnings.filterwarnings("ignore", r"Sampling parameters \['temperature'\]")
 
@@ -34,10 +34,9 @@ warnings.filterwarnings("ignore", r"Sampling parameters \['temperature'\]")
 class Client:
     def __init__(self, choice: Choice) -> None:
         self.choice = choice
-        self.model = connect(choice)
-        self.window = self.model.context_window
-        self._unpriced = False
-        self.price(1, 1)  # The first look at the price list is slow.
+        self.connection = connect(choice)
+        self.window = self.connection.context_window
+        self.price = Price(choice)
 
     async def request(
         self,
@@ -58,7 +57,10 @@ class Client:
         history = _history(messages)
         try:
             async with model_request_stream(
-                self.model, history, model_settings=settings, model_request_parameters=parameters
+                self.connection,
+                history,
+                model_settings=settings,
+                model_request_parameters=parameters,
             ) as stream:
                 async for event in stream:
                     _announce(event, emit)
@@ -69,39 +71,11 @@ class Client:
         except (errors.AgentRunError, errors.UserError) as error:
             raise self._failure(error) from error
 
-    def price(
-        self, input_tokens: int, output_tokens: int, cache_reads: int = 0, cache_writes: int = 0
-    ) -> float | None:
-        """In dollars, if this model's price is known."""
-        if self._unpriced:
-            return None
-        usage = RequestUsage(
-            input_tokens=input_tokens,
-            output_tokens=output_tokens,
-            cache_read_tokens=cache_reads,
-            cache_write_tokens=cache_writes,
-        )
-        response = wire.ModelResponse(
-            [], usage=usage, model_name=self.choice.name, provider_name=self.choice.provider
-        )
-        try:
-            return float(response.cost().total_price)
-        except LookupError:
-            self._unpriced = True
-        except ValueError:
-            pass  # The server's counts contradict each other.
-        return None
-
     def _reply(self, response: wire.ModelResponse, *, kept: bool) -> Reply:
         for part in response.parts:
-            # Half a surrogate pair, as at a cut, can be neither stored nor sent back.
             for name, text in vars(part).items():
                 if isinstance(text, str) and not text.isascii():
-                    setattr(
-                        part,
-                        name,
-                        text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"),
-                    )
+                    setattr(part, name, without_half_characters(text))
         used = response.usage
         counts = used.input_tokens, used.output_tokens, used.cache_read_tokens
         return Reply(
@@ -116,45 +90,21 @@ class Client:
         )
 
     def _failure(self, error: Exception) -> Failure:
-        choice, status = self.choice, getattr(error, "status_code", 0)
-        said = _server_message(getattr(error, "body", None)) or _server_message(str(error))
-        said = said.replace(choice.key, "…") if len(choice.key) > 8 else said
-        where = f"{choice} at {choice.base_url}" if choice.base_url else str(choice)
-        unsent = getattr(error, "phase", None) in ("pool", "connect")
-        too_long = isinstance(error, errors.ModelContextWindowExceededError) or (
-            status in (400, 413) and bool(_TOO_LONG.search(said))
-        )
-        if isinstance(error, errors.ModelAuthenticationError) or status == 401:
-            text = f"{where} refused the key ({said}). Check {choice.key_variable}."
-        elif unsent:
-            text = f"cannot reach {where}. Check the address, and that the server is running."
-        elif too_long:
-            text = f"the request is too long for {where} ({said}). Rewind, or use a larger model."
-        elif isinstance(error, errors.ModelNotFoundError) or status == 404:
-            text = f"{where} was not found ({said}). Check the model's name and the base URL."
-        elif status:
-            text = f"{where} answered with status {status} ({said})"
-        else:
-            text = f"{where} gave a broken reply ({said})"
-        refused = 300 <= status < 500 and status not in (408, 409, 429)
-        return Failure(
-            text,
-            passing=not refused and not isinstance(error, _LASTING),
-            unreachable=unsent,
-            free=unsent or (status >= 400 and not getattr(error, "in_stream", False)),
+        by_kind = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 0)
+        return diagnose(
+            self.choice,
+            getattr(error, "body", None) or str(error),
+            status=by_kind or getattr(error, "status_code", 0),
+            unsent=getattr(error, "phase", None) in ("pool", "connect"),
+            in_stream=getattr(error, "in_stream", False),
+            lasting=isinstance(error, _LASTING),
+            too_long=isinstance(error, errors.ModelContextWindowExceededError),
             retry_after=getattr(error, "retry_after", None),
-            too_long=too_long,
         )
 
 
 def _as_json(arguments: Any) -> str:
     return arguments if isinstance(arguments, str) else json.dumps(arguments or {})
-
-
-def _server_message(body: Any) -> str:
-    while isinstance(body, dict):
-        body = body.get("message") or body.get("error")
-    return " ".join(str(body or "").split())[:300]
 
 
 def _announce(event: Any, emit: OnEvent) -> None:

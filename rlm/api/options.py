@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rlm.agent.models import Clients, Lender
+from rlm.agent.clients import Clients, Lender
 from rlm.agent.providers import Choice, choose
 from rlm.session.calls import Playback
 from rlm.settings import Settings

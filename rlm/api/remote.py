@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlm.agent.models import Clients
+from rlm.agent.clients import Clients
 from rlm.api.children import run_child, store_opener
 from rlm.api.options import Options, Seat
 from rlm.api.systems.esr.project import Project

@@ -9,7 +9,7 @@ from functools import partial
 
 import anyio
 
-from rlm.agent.models import Clients
+from rlm.agent.clients import Clients
 from rlm.api.assembly import Live, assemble
 from rlm.api.children import run_child, store_opener
 from rlm.api.delegation import ledger_of

@@ -9,9 +9,9 @@ from typing import Any
 
 import anyio
 
+from rlm.agent.failures import Overflow
 from rlm.agent.models import Models
 from rlm.agent.providers import Choice
-from rlm.agent.replies import Overflow
 from rlm.memory import limits, messages, replies, tokens
 from rlm.memory.log import Generation, Group
 from rlm.memory.records import MemoryPassError

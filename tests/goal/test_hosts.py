@@ -13,7 +13,7 @@ import anyio
 import psutil
 import pytest
 
-from rlm.agent.replies import Failure
+from rlm.agent.failures import Failure
 from rlm.api.options import Options
 from rlm.api.systems import goal_control, goal_settings
 from rlm.api.systems.goal_agents import RunClients
@@ -227,8 +227,7 @@ def test_a_run_gains_nothing_that_its_sandboxed_session_was_denied(project):
 @pytest.mark.parametrize("passing", [True, False])
 def test_an_overloaded_provider_is_an_outage_and_a_rejected_request_is_not(passing):
     async def request(messages):
-        facts = {"unreachable": False, "free": True, "retry_after": None, "too_long": False}
-        raise Failure("it said no", passing=passing, **facts)
+        raise Failure("it said no", passing=passing)
 
     async def ask():
         await (await clients.get(None)).request([])

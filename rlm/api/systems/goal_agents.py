@@ -8,9 +8,10 @@ from typing import Any
 
 import anyio
 
-from rlm.agent.models import Client, Clients, Lender
+from rlm.agent.clients import Client, Clients, Lender
+from rlm.agent.failures import Failure
 from rlm.agent.providers import Choice
-from rlm.agent.replies import Failure, Reply
+from rlm.agent.replies import Reply
 from rlm.api.tree import Tree
 from rlm.goal.config import ROLES
 from rlm.goal.markdown import fenced
@@ -46,8 +47,8 @@ class RunClients(Clients):
         self.unknown_price: float | None = None
         self.outages: set[str] = set()
 
-    async def get(self, choice: Choice) -> Client:
-        return _Watched(await super().get(choice), self)
+    async def get(self, choice: Choice, *, plain: bool = False) -> Client:
+        return _Watched(await super().get(choice, plain=plain), self)
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,7 @@ class _Watched:
             return await self.client.request(messages, **options)
         except Failure as failure:
             # Any other agent would fare the same. A passing fault counts only if retries run out.
-            status = getattr(failure.__cause__, "status_code", 0)
-            if failure.passing or failure.unreachable or status in _REFUSALS:
+            if failure.passing or failure.unreachable or failure.status in _REFUSALS:
                 self.owner.outages.add(str(failure))
             raise
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlm.agent.events import OnEvent
+from rlm.agent.failures import Failure
 from rlm.agent.providers import Choice
-from rlm.agent.replies import DESCRIPTION, PARAMETERS, Call, Failure, Reply
+from rlm.agent.replies import DESCRIPTION, PARAMETERS, Call, Reply
 from rlm.hosts.pi.peer import Peer
 from rlm.session.transcript import Message
 from rlm_subagents.errors import ModelError
@@ -83,9 +84,7 @@ class _Client:
             raise Failure(
                 f"{self.choice} failed in pi ({message.get('errorMessage', 'aborted')})",
                 passing=answer["retryable"],
-                unreachable=False,
                 free=not (message["content"] or message["usage"]["totalTokens"]),
-                retry_after=None,
                 too_long=answer["tooLong"],
             )
         return reply_in(message, str(self.choice))

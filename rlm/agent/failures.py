@@ -1,0 +1,76 @@
+"""What a failed request means: what to tell the user, and whether to try again."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from rlm.agent.providers import Choice
+from rlm_subagents.errors import ModelError
+
+# As llama.cpp, LM Studio, vLLM and other local servers word it.
+_TOO_LONG = re.compile(r"context[ _](size|length|window)|(prompt|input) is too long", re.I)
+_PASSING_STATUSES = (408, 409, 429)
+
+
+class Overflow(ModelError):
+    """The provider found the request too long for the model's window."""
+
+
+@dataclass(eq=False)
+class Failure(ModelError):
+    """One attempt failed."""
+
+    text: str
+    passing: bool
+    """Whether another attempt may succeed."""
+    status: int = 0
+    unreachable: bool = False
+    free: bool = False
+    """Whether it is sure to have cost nothing."""
+    retry_after: float | None = None
+    too_long: bool = False
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def diagnose(
+    choice: Choice,
+    body: Any,
+    *,
+    status: int = 0,
+    unsent: bool = False,
+    in_stream: bool = False,
+    lasting: bool = False,
+    too_long: bool = False,
+    retry_after: float | None = None,
+) -> Failure:
+    """`body` is what the server said, as text or as its JSON."""
+    while isinstance(body, dict) and (inner := body.get("message") or body.get("error")):
+        body = inner
+    said = " ".join(str(body or "").split())
+    said = (said.replace(choice.key, "…") if len(choice.key) > 8 else said)[:300]
+    where = f"{choice} at {choice.base_url}" if choice.base_url else str(choice)
+    too_long |= status in (400, 413) and bool(_TOO_LONG.search(said))
+    if status == 401:
+        text = f"{where} refused the key ({said}). Check {choice.key_variable}."
+    elif unsent:
+        text = f"cannot reach {where}. Check the address, and that the server is running."
+    elif too_long:
+        text = f"the request is too long for {where} ({said}). Rewind, or use a larger model."
+    elif status == 404:
+        text = f"{where} was not found ({said}). Check the model's name and the base URL."
+    elif status:
+        text = f"{where} answered with status {status} ({said})"
+    else:
+        text = f"{where} gave a broken reply ({said})"
+    refused = 300 <= status < 500 and status not in _PASSING_STATUSES
+    return Failure(
+        text,
+        passing=not (refused or lasting),
+        status=status,
+        unreachable=unsent,
+        free=unsent or (status >= 400 and not in_stream),
+        retry_after=retry_after,
+        too_long=too_long,
+    )
