@@ -29,10 +29,15 @@ async def fan_out(
     items: dict[int, Item] = {}
     waiting = iter(positions)
     failures, halted, shown = 0, None, time.monotonic()
+    turnstile = anyio.Lock()
 
     async def work() -> None:
         nonlocal failures, halted, shown
         while halted is None and (position := next(waiting, None)) is not None:
+            # Replies that arrive together would otherwise move in step for ever, each request
+            # waiting for all the others to be built before it is sent.
+            async with turnstile:
+                pass
             try:
                 items[position], failures = await ask(position), 0
             except BudgetError as error:
