@@ -16,6 +16,7 @@ from unittest import mock
 
 import rlm
 from benchmarks.measure import Sample, duration, interleaved, scratch_project, table, timed
+from rlm.api.core import core_of
 from rlm.memory.passes import Passes
 from rlm.memory.policy import Memory
 from tests.memory.cast import Cast, role_of
@@ -85,7 +86,7 @@ def searches(count: int) -> Iterator[Row]:
     rng = random.Random(0)
     words = ["".join(rng.choices("etaoinshrdlu", k=rng.randint(3, 9))) for _ in range(20_000)]
     with rlm.Session.open("search") as session:
-        memory = session._session._writable.memory
+        memory = core_of(session).live.memory
         store = memory.live.store
         with store.database.transaction():
             for number in range(count):

@@ -14,6 +14,7 @@ from anyio.from_thread import start_blocking_portal
 from rlm.agent.answer import Answer
 from rlm.agent.events import OnEvent
 from rlm.api.asynchronous import AsyncSession, PathLike
+from rlm.api.core import core_of
 from rlm.api.handles import AsyncChild
 from rlm.session.cells import CellRecord
 from rlm.session.reports import RestoreReport
@@ -42,6 +43,7 @@ class Session:
             self._session = self._portal.call(start)
             self._thread = stack.pop_all()
         self.name = self._session.name
+        self._core = core_of(self._session)
         self._closed = False
         atexit.register(self.close)
 
@@ -103,7 +105,7 @@ class Session:
     ) -> Child:
         """Start a child agent, as `rlm.run` does in a cell."""
         options = {key: value for key, value in locals().items() if key != "self"}
-        port = self._session._children
+        port = self._core.port
         return Child(handle.spawn(port, **options), returns, port)
 
     def children(self) -> list[Child]:
@@ -114,7 +116,7 @@ class Session:
         self, handles: Iterable[Child] | None = None, *, timeout: float | None = None
     ) -> list[Child]:
         """Wait for these children, or else for all descendants. Returns those that have ended."""
-        port = self._session._children
+        port = self._core.port
         given = None if handles is None else [AsyncChild(child, port) for child in handles]
         return [child._child for child in self._call(self._session.wait, given, timeout=timeout)]
 
@@ -149,8 +151,12 @@ class Session:
 
     def fork(self, name: str, *, at: int | None = None) -> "Session":
         """A new, open session that starts from this one's state, now or just after a cell."""
-        self._call(self._session._copy, name, at)
-        return Session(partial(self._session._open_copy, name))
+
+        async def open_copy() -> AsyncSession:
+            return AsyncSession(await self._core.open_copy(name))
+
+        self._call(self._core.copy, name, at)
+        return Session(open_copy)
 
     def close(self) -> None:
         """Stop any running cell, save, and end the kernel. Unfinished children become `lost`."""
@@ -174,12 +180,6 @@ class Session:
         if not self._closed:
             self.variables()  # It waits for the last cell's commit.
         return self._session._repr_html_()
-
-    def _active_children(self) -> int:
-        return self._session._tree.registry.active
-
-    def _ran_out(self) -> str:
-        return str(self._session._tree.member.budget()["ran_out"])
 
     def _call(self, method: Callable[..., Awaitable[_T]], /, *args: Any, **kwargs: Any) -> _T:
         if self._closed:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from rlm.api.asynchronous import AsyncSession
+from rlm.api.core import Core
 from rlm.api.options import Options
 from rlm.session import reports, upkeep
 from rlm.session.calls import Playback
@@ -42,23 +43,19 @@ def cells_to_replay(store: Reader, first: int | None, last: int | None) -> list[
 async def replay(
     original: Reader, rows: list[Row], options: Options, on_cell: Callable[[Row], object]
 ) -> Divergence | None:
-    trust = options.trust
-    original.state(rows[0].parent, signed=not trust)  # Its code is about to run.
+    original.state(rows[0].parent, signed=not options.trust)  # Its code is about to run.
     settings = replace(options.settings, cluster=None)
     options = replace(options, settings=settings, playback=Playback(original.database))
     name = f"{original.name[:40]}-replay-{os.urandom(2).hex()}"
     original.fork(name, rows[0].parent)
-    async with await AsyncSession._start(
-        original.root, name, options, create=False, trust=trust
-    ) as fork:
+    fork = await Core.start(original.root, name, options, create=False)
+    async with AsyncSession(fork):
         for row in rows:
             on_cell(row)
-            if differences := await _again(original, row, fork._writable.evaluator):
+            if differences := await _again(original, row, fork.live.evaluator):
                 # The user never chose this fork, so `-c` must not take it for the last used.
-                await fork.flush()
-                fork._store.database.query(
-                    "UPDATE session SET used = ?", original.field("used") - 1
-                )
+                await fork.live.evaluator.flush()
+                fork.store.database.query("UPDATE session SET used = ?", original.field("used") - 1)
                 return Divergence(row.number, differences, name)
     upkeep.remove(original.root, name)
     return None

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 import anyio
 
 from rlm.api.asynchronous import AsyncSession
+from rlm.api.core import core_of
 from rlm_kernel.results import CellResult
 from rlm_namespace.errors import RLMError
 
@@ -53,7 +54,7 @@ async def execute(
         tasks.cancel_scope.cancel()
     if isinstance(result, RLMError):
         raise result
-    notes = [f"[{note}]" for note in await session._writable.link("news")]
+    notes = [f"[{note}]" for note in await core_of(session).live.link("news")]
     return dataclasses.replace(result, text="\n\n".join([result.text, *notes]))
 
 

@@ -166,7 +166,7 @@ def test_a_plans_batch_is_not_expanded_as_a_first_prompt(server):
     async def run_a_plan():
         stage = Stage(await rlm.AsyncSession.open("job", **server.options()), lambda _: None, None)
         await Driver(stage).start()
-        await stage.session._writable.plan.do(Workstream.write, b"# T\n## Refactor\n- [ ] A tool")
+        await stage.live.plan.do(Workstream.write, b"# T\n## Refactor\n- [ ] A tool")
         await Driver(stage, auto=True).run()
         await stage.session.close()
 

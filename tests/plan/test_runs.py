@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import rlm
+from rlm.api.core import core_of
 from rlm.api.systems.plan_driver import Driver, Failure, Stage
 from rlm.plan import workstream
 from rlm.plan.workstream import Workstream, instructions
@@ -46,7 +47,7 @@ class Reviewed(Stage):
 
     def __init__(self, session):
         super().__init__(session, lambda event: self.events.append(event), self.review)
-        session._attended = True
+        core_of(session).attended = True
         self.events, self.reviews, self.drafts, self.agrees = [], [], [], True
 
     async def review(self, title, draft):
@@ -59,7 +60,7 @@ class Reviewed(Stage):
 
     @property
     def plan(self):
-        return self.session._writable.plan
+        return self.live.plan
 
     async def begin(self):
         await Driver(self).start()
@@ -107,15 +108,15 @@ async def test_a_batch_sees_the_reading_and_the_summaries_and_nothing_later(stag
     server.script = [cell("read = ['EARLY-READ']; print(read); gen = (c for c in 'ab')"), "Read."]
     await stage.tell("Read the code")
     server.script = [observed("EARLY-OBSERVATION")]
-    await stage.session._writable.memory.observe()
+    await stage.live.memory.observe()
     await stage.session.set("bound", 7)
     await stage.begin()
     server.script = [observed("TALK-MARKER")]
-    await stage.session._writable.memory.reflect("It rewrites only what came before.")
+    await stage.live.memory.reflect("It rewrites only what came before.")
     server.script = [cell("read.append('TALK-MARKER'); draft = plan.read()"), "Agreed."]
     await stage.tell("Plan it, TALK-MARKER")
     server.script = [observed("TALK-MARKER, LATER-MARKER")]
-    await stage.session._writable.memory.observe()
+    await stage.live.memory.observe()
     await Driver(stage).start()
     await stage.session.flush()
     planner = Path(".rlm/sessions/planner/session.db")
@@ -147,8 +148,8 @@ async def test_a_batch_sees_the_reading_and_the_summaries_and_nothing_later(stag
     assert "Summary of Check" in said(third[0]) and "Raw work on" not in said(third[0])
 
     assert dump(planner) == before
-    assert stage.session._tree.budget.spent.total_tokens == server.tokens
-    assert "TALK-MARKER" not in dump(stage.session._store.database.path)
+    assert core_of(stage.session).tree.budget.spent.total_tokens == server.tokens
+    assert "TALK-MARKER" not in dump(core_of(stage.session).store.database.path)
     assert any("Not restored: gen" in event.get("text", "") for event in stage.events)
     assert await stage.plan.do(Workstream.whole_text) == ticked(4)
 
@@ -296,7 +297,7 @@ async def test_a_harmed_plan_stops_the_run_at_each_check_until_it_is_restored(
 
 async def test_a_conversation_that_moves_under_the_review_is_not_ticked(planned):
     def add():
-        planned.session._store.transcript.append("user", "One more thing", {"notes": []})
+        core_of(planned.session).store.transcript.append("user", "One more thing", {"notes": []})
 
     planned.reviews = [add]
     assert (await planned.run()).code == "session_changed" and FILE.read_text() == PLAN
@@ -335,7 +336,9 @@ async def test_a_kill_at_any_step_neither_skips_a_batch_nor_repeats_one(stage, s
     stage.session = await rlm.AsyncSession.open(name, **options)
     assert (await stage.run(auto=True)).phase == "complete"
     assert FILE.read_text() == text.replace("[ ]", "[x]")
-    replies = [m.text for m in stage.session._store.transcript.between(1) if m.role == "assistant"]
+    replies = [
+        m.text for m in core_of(stage.session).store.transcript.between(1) if m.role == "assistant"
+    ]
     expected = [f"{kind} {name}" for name in names for kind in ("Raw work on", "Summary of")]
     assert [reply.partition("\n")[0] for reply in replies] == expected
 
@@ -349,7 +352,7 @@ async def test_two_processes_cannot_drive_one_plan(planned, server):
 
 
 async def test_a_fork_stays_in_a_sandbox_that_began_after_the_checkpoint(planned):
-    store = planned.session._store
+    store = core_of(planned.session).store
     store.database.query("UPDATE session SET sandboxed = 1")
     workstream.fork(store.root, await planned.plan.do(Workstream.approve), "fork")
     with contextlib.closing(Reader.read(store.root, "fork")) as fork:
@@ -357,7 +360,7 @@ async def test_a_fork_stays_in_a_sandbox_that_began_after_the_checkpoint(planned
 
 
 async def test_a_checkpoint_outlasts_gc_or_says_that_it_did_not(stage):
-    root = stage.session._store.root
+    root = core_of(stage.session).store.root
 
     async def thinned(keep):
         await stage.session.close()

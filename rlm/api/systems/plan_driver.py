@@ -12,6 +12,7 @@ from rlm.agent.answer import Answer
 from rlm.agent.events import OnEvent, ignore
 from rlm.api import asking
 from rlm.api.assembly import Live
+from rlm.api.core import core_of
 from rlm.api.systems.plan import PlanSystem
 from rlm.memory import messages, replies
 from rlm.plan import workstream
@@ -58,6 +59,10 @@ class Stage:
         self.editor = editor
 
     @property
+    def live(self) -> Live:
+        return core_of(self.session).live
+
+    @property
     def busy(self) -> bool:
         """Whether a turn or a cell is under way, or waits."""
         return False
@@ -76,22 +81,21 @@ class Stage:
     async def enter(self, approval: Approval) -> bool:
         """Go on in a fork. False if the host will come back to it with a driver of its own."""
         origin, name = self.session, f"{approval.origin:.40}-run-{os.urandom(2).hex()}"
-        await offload(workstream.fork, origin._store.root, approval, name)
-        self.session = await origin._open_copy(name)
+        await offload(workstream.fork, self.live.store.root, approval, name)
+        self.session = type(origin)(await core_of(origin).open_copy(name))
         await self.leave(origin)
         return True
 
     async def leave(self, origin: "AsyncSession") -> None:
-        origin._writable.plan.driver = None  # Or closing it would interrupt the run.
+        core_of(origin).live.plan.driver = None  # Or closing it would interrupt the run.
         await origin.close()
 
     async def turn(self, message: str) -> Failure | None:
-        live = self.session._writable
-        return Failure.of(await asking.ask(live, message, None, None, None, self.emit))
+        return Failure.of(await asking.ask(self.live, message, None, None, None, self.emit))
 
     async def branch(self) -> None:
         """Leave the batch's own message, and then the summary, at the end of the conversation."""
-        live = self.session._writable
+        live = self.live
         async with live.talking:
             await live.plan.do(Workstream.branch)
         live.evaluator.outside_changes += 1  # The cells that made the variables are out of view.
@@ -107,17 +111,13 @@ class Driver:
         self._drafting = anyio.CancelScope()
 
     @property
-    def _live(self) -> Live:
-        return self._stage.session._writable
-
-    @property
     def _plan(self) -> PlanSystem:
-        return self._live.plan
+        return self._stage.live.plan
 
     def interrupt(self) -> None:
         self._interrupted = True
         self._drafting.cancel()
-        if live := self._stage.session._live:
+        if live := core_of(self._stage.session).running:
             live.interrupt()
 
     @contextlib.contextmanager
@@ -182,12 +182,12 @@ class Driver:
 
     async def _fork(self) -> bool:
         stage, origin = self._stage, self._stage.session
-        if origin._tree.registry.active:
+        if core_of(origin).tree.registry.active:
             raise PlanError("busy", "children are still at work; wait for them, or cancel them")
         if not (approval := await self._plan.do(Workstream.approve)):
             stage.say("Every box is ticked, so there is nothing to run.")
             return False
-        self._live.options.choose()  # A run that cannot begin should leave no fork behind.
+        self._stage.live.options.choose()  # A run that cannot begin should leave no fork behind.
         if entered := await stage.enter(approval):
             said = f"Now in {stage.session.name}, a fork of {origin.name} at its checkpoint."
             stage.say(f"{said} {unrestored(stage.session)}".strip())
@@ -240,7 +240,7 @@ class Driver:
                 anyio.CancelScope() as self._drafting,
             ):
                 if not self._interrupted:
-                    return await _summarise(self._live, work)
+                    return await _summarise(self._stage.live, work)
         except (RLMError, replies.Unusable) as error:
             reason = f"the summary could not be drafted: {error}"
             if self._auto:
@@ -289,8 +289,8 @@ async def settle_turn(
     session: "AsyncSession", ending: Answer | RLMError | None, emit: OnEvent
 ) -> None:
     """Do what has become due, unless a host sees to that."""
-    turn, live = ending is not None, session._live
-    if session._attended or session._closed or not (live and live.plan.is_due(turn=turn)):
+    turn, core = ending is not None, core_of(session)
+    if core.attended or core.closed or not core.live.plan.is_due(turn=turn):
         return
     stage = _Unattended(session, emit)
     try:

@@ -36,6 +36,7 @@ def terminal(
 
 async def _converse(name: str | None, trust: bool, settings: dict[str, Any]) -> None:
     from rlm.api.asynchronous import AsyncSession
+    from rlm.api.core import core_of
     from rlm.hosts.terminal.app import Terminal
     from rlm.session import catalog, upkeep
 
@@ -43,7 +44,7 @@ async def _converse(name: str | None, trust: bool, settings: dict[str, Any]) -> 
     terminal = Terminal(await AsyncSession.open(chosen, trust=trust, **settings))
     try:
         await terminal.run()
-        store = terminal.session._store
+        store = core_of(terminal.session).store
         used = store.cells.highest or store.transcript.head or terminal.session.name != chosen
     finally:
         await terminal.session.close()

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -86,16 +86,16 @@ def panel(session: flags.Name = None, latest: flags.Continue = False) -> None:
             print(memory_views.flattened(tabs(None)))
 
 
-def _change(name: str, given: Given, work: "Callable[[MemorySystem], Awaitable[str]]") -> None:
-    import anyio
+def _change(
+    session: str | None,
+    latest: bool,
+    work: "Callable[[MemorySystem], Awaitable[str]]",
+    **options: Any,
+) -> None:
+    from rlm.api.core import core_of
 
-    from rlm.api.asynchronous import AsyncSession
-
-    async def in_session() -> str:
-        async with AsyncSession.open(name, create=False, **given) as live:
-            return await work(live._writable.memory)
-
-    print(anyio.run(in_session))
+    name, options = flags.changed(session, latest), options | {"create": False}
+    flags.print_change(name, lambda opened: work(core_of(opened).live.memory), **options)
 
 
 @taking(MODEL)
@@ -108,7 +108,7 @@ def observe(
     """Observe every pending message now."""
     from rlm.hosts.commands import memory as shared
 
-    _change(flags.changed(session, latest), given | {"trust": trust}, shared.observe)
+    _change(session, latest, shared.observe, trust=trust, **given)
 
 
 @taking(MODEL)
@@ -122,11 +122,7 @@ def reflect(
     """Condense the observations now."""
     from rlm.hosts.commands import memory as shared
 
-    _change(
-        flags.changed(session, latest),
-        given | {"trust": trust},
-        lambda memory: shared.reflect(memory, guidance),
-    )
+    _change(session, latest, lambda memory: shared.reflect(memory, guidance), trust=trust, **given)
 
 
 @taking(MODEL)
@@ -139,7 +135,7 @@ def compact(
     """Replace all but the recent messages with observations."""
     from rlm.hosts.commands import memory as shared
 
-    _change(flags.changed(session, latest), given | {"trust": trust}, shared.compact)
+    _change(session, latest, shared.compact, trust=trust, **given)
 
 
 def enable(
@@ -148,11 +144,7 @@ def enable(
     """Switch observation on for a session."""
     from rlm.hosts.commands import memory as shared
 
-    _change(
-        flags.changed(session, latest),
-        {"trust": trust},
-        lambda memory: shared.switch(memory, on=True),
-    )
+    _change(session, latest, lambda memory: shared.switch(memory, on=True), trust=trust)
 
 
 def disable(
@@ -161,11 +153,7 @@ def disable(
     """Switch observation off for a session."""
     from rlm.hosts.commands import memory as shared
 
-    _change(
-        flags.changed(session, latest),
-        {"trust": trust},
-        lambda memory: shared.switch(memory, on=False),
-    )
+    _change(session, latest, lambda memory: shared.switch(memory, on=False), trust=trust)
 
 
 def search(

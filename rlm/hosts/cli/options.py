@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,6 +11,7 @@ from typer import Option
 from rlm_namespace.errors import UsageError
 
 if TYPE_CHECKING:
+    from rlm.api.asynchronous import AsyncSession
     from rlm.api.options import Options
     from rlm.session.reader import Reader
     from rlm.session.root import StateRoot
@@ -72,6 +73,21 @@ def reading(name: str) -> Iterator["Reader"]:
 
     with contextlib.closing(Reader.read(state_root(), name)) as store:
         yield store
+
+
+def print_change(
+    name: str, change: Callable[["AsyncSession"], Awaitable[str]], **options: Any
+) -> None:
+    """Open a session for one step, and print what the step says."""
+    import anyio
+
+    from rlm.api.asynchronous import AsyncSession
+
+    async def in_session() -> str:
+        async with AsyncSession.open(name, **options) as session:
+            return await change(session)
+
+    print(anyio.run(in_session))
 
 
 def for_a_fork(store: "Reader", given: dict[str, Any], *, trust: bool) -> "Options":

@@ -1,9 +1,8 @@
 """`rlm plan`."""
 
 import sys
-from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from typer import Argument, Option
@@ -15,6 +14,7 @@ from rlm.hosts.cli.settings import ALL, Given, taking
 from rlm.hosts.text import inert
 
 if TYPE_CHECKING:
+    from rlm.api.asynchronous import AsyncSession
     from rlm.api.systems.plan_driver import Driver, Stage
     from rlm.plan.records import Status
 
@@ -42,27 +42,21 @@ def start(
 ) -> None:
     """Record the checkpoint, and enter planning."""
     name = session if session is not None else flags.changed(session, latest)
-    _change(name, lambda driver: driver.start(), trust=trust)
+    flags.print_change(name, lambda opened: _driver(opened).start(), trust=trust)
 
 
 def reset(
     session: flags.Name = None, latest: flags.Continue = False, trust: flags.Trust = False
 ) -> None:
     """Drop the binding and the run's state. The plan's file is kept."""
-    _change(flags.changed(session, latest), lambda d: d.reset(), trust=trust, create=False)
+    name = flags.changed(session, latest)
+    flags.print_change(name, lambda opened: _driver(opened).reset(), trust=trust, create=False)
 
 
-def _change(name: str, step: Callable[["Driver"], Awaitable[str]], **options: Any) -> None:
-    import anyio
-
-    from rlm.api.asynchronous import AsyncSession
+def _driver(session: "AsyncSession") -> "Driver":
     from rlm.api.systems.plan_driver import Driver, Stage
 
-    async def change() -> str:
-        async with AsyncSession.open(name, **options) as session:
-            return await step(Driver(Stage(session)))
-
-    print(anyio.run(change))
+    return Driver(Stage(session))
 
 
 @taking(ALL)
@@ -117,7 +111,7 @@ async def _drive(stage: "Stage", *, auto: bool) -> "Status":
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, driver.interrupt)
     await driver.run()
-    return await stage.session._writable.plan.report()
+    return await stage.live.plan.report()
 
 
 def status(

@@ -147,15 +147,18 @@ def exec_(
 
 def _wait_for_children(live: "Session") -> str:
     """Returns why the budget ran out, if it did."""
-    from rlm_subagents.frames import ACTIVE
+    from rlm.api.core import core_of
 
-    if count := live._active_children():
+    tree = core_of(live).tree
+    if count := tree.registry.active:
         display.say(f"[waiting for {count} child{'ren' * (count > 1)}]")
-        waited = [child for child in live.children() if child.status in ACTIVE]
+        own = (frame for frame in tree.registry.descendants(live.name) if frame.parent == live.name)
+        waited = [frame.id for frame in own if frame.active]
         live.wait()
-        for child in (child for child in waited if child.status != "completed"):
-            display.say(f"[child {child.name} {child.status}: {child._frame['error']}]")
-    return live._ran_out()
+        for child in map(tree.registry.frame, waited):
+            if child.status != "completed":
+                display.say(f"[child {child.name} {child.status}: {child.error}]")
+    return tree.budget.ran_out
 
 
 def _is_piped() -> bool:

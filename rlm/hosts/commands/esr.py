@@ -9,7 +9,7 @@ _SHOWN = 500
 
 
 def _esr(desk: Desk) -> EsrSystem:
-    return desk.session._writable.esr
+    return desk.core.live.esr
 
 
 @command("esr")

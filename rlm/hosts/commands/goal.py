@@ -17,7 +17,7 @@ STARTS = ("set", "resume", "continue")
 @command("goal")
 async def _goal(desk: Desk, condition: Rest = Rest("")) -> str:  # noqa: B008
     """Work unattended until it holds. Also clear, resume, continue, runs."""
-    goals, phrase = desk.session._writable.goal.goals, parse_line(condition)
+    goals, phrase = desk.core.live.goal.goals, parse_line(condition)
     if phrase.verb not in STARTS:
         return await shown(goals, phrase, await look(goals, phrase), desk.width)
     run = await start(goals, phrase)

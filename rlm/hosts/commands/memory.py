@@ -24,7 +24,7 @@ async def switch(memory: MemorySystem, *, on: bool) -> str:
 
 
 def _memory(desk: Desk) -> MemorySystem:
-    return desk.session._writable.memory
+    return desk.core.live.memory
 
 
 @command("compact", changes_session=True)

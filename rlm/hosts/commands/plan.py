@@ -20,7 +20,7 @@ async def _workstream(desk: Desk, action: Rest = Rest("status")) -> str:  # noqa
         case "plan":
             return await Driver(stage).start()
         case "status":
-            return described(await desk.session._writable.plan.report())
+            return described(await desk.core.live.plan.report())
         case "reset":
             return await Driver(stage).reset()
         case words if found := _RUN.fullmatch(words):
@@ -34,4 +34,4 @@ async def _workstream(desk: Desk, action: Rest = Rest("status")) -> str:  # noqa
 @command("todos")
 async def _todos(desk: Desk) -> str:
     """Show the whole plan. The model does not see it."""
-    return (await desk.session._writable.plan.do(Workstream.whole_text)).rstrip()
+    return (await desk.core.live.plan.do(Workstream.whole_text)).rstrip()

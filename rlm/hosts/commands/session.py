@@ -31,7 +31,7 @@ async def _vars(desk: Desk, cell: int | None = None) -> str:
 @command("log")
 async def _log(desk: Desk, cell: int | None = None) -> str:
     """List the cells, or show one."""
-    look = desk.session._look
+    look = desk.core.look
     return await look(
         lambda store: views.cell(store, cell) if cell else views.log(store, desk.width)
     )
@@ -40,13 +40,13 @@ async def _log(desk: Desk, cell: int | None = None) -> str:
 @command("diff")
 async def _diff(desk: Desk, old: int, new: int | None = None) -> str:
     """Compare two cells' variables."""
-    return await desk.session._look(lambda store: views.diff(store, old, new)) or "No difference."
+    return await desk.core.look(lambda store: views.diff(store, old, new)) or "No difference."
 
 
 @command("stack")
 async def _stack(desk: Desk) -> str:
     """Draw the tree of children."""
-    return await desk.session._look(lambda store: views.stack(store, desk.width))
+    return await desk.core.look(lambda store: views.stack(store, desk.width))
 
 
 @command("rewind", changes_session=True)
@@ -72,7 +72,7 @@ async def _fork(desk: Desk, name: str = "", cell: int | None = None) -> str:
 @command("model", changes_session=True)
 async def _model(desk: Desk, name: str = "") -> str:
     """Show the model, or change it."""
-    live = desk.session._writable
+    live = desk.core.live
     if name:
         live.use_model(name)
     return f"The model is {live.options.choose()}."

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NewType, Protocol
 
 from rlm.api.asynchronous import AsyncSession
+from rlm.api.core import Core, core_of
 from rlm.api.systems.plan_driver import Stage
 from rlm_namespace.errors import UsageError
 
@@ -39,6 +40,10 @@ class Desk:
     width: int | None = None
     without: Collection[str] = ()
     """Commands that this host does not offer."""
+
+    @property
+    def core(self) -> Core:
+        return core_of(self.session)
 
 
 @dataclass(frozen=True)

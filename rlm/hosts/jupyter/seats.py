@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from rlm.api.asynchronous import AsyncSession
+from rlm.api.core import core_of
 from rlm.api.systems.plan_driver import settle_cell
 from rlm.hosts.jupyter.outputs import Outputs
 from rlm.session.cells import CellRecord
@@ -25,14 +26,14 @@ class Ended(NamedTuple):
 class Owner:
     def __init__(self, session: AsyncSession) -> None:
         self._session = session
-        self.store = session._reader
+        self.store = core_of(session).reader
         self.interrupt = session.interrupt
-        self.assist = session._writable.evaluator.assist
+        self.assist = core_of(session).live.evaluator.assist
         self.log = session.log
         self.close = session.close
 
     async def run(self, code: str, outputs: Outputs) -> Ended:
-        evaluator = self._session._writable.evaluator
+        evaluator = core_of(self._session).live.evaluator
         result = await evaluator.execute(code, math.inf, outputs.write, on_display=outputs.display)
         notices = list(result.notices)
         await settle_cell(self._session, notices.append)

@@ -8,6 +8,7 @@ import anyio
 
 from rlm.agent.replies import BadCall, Call
 from rlm.api.asynchronous import AsyncSession
+from rlm.api.core import Core, core_of
 from rlm.api.options import Options
 from rlm.api.systems.plan_driver import unrestored
 from rlm.hosts import commands, text, tool, views
@@ -46,6 +47,10 @@ class _Host:
         assert self._desk, "the extension calls `start` first"
         return self._desk.session
 
+    @property
+    def _core(self) -> Core:
+        return core_of(self._session)
+
     async def start(self, id: str, mark: Json | None, handoff: Json | None, ui: bool) -> Json:
         """`mark` is the last session and cell that pi's conversation has seen."""
         cwd, name = Path.cwd(), f"pi-{id}"
@@ -57,14 +62,15 @@ class _Host:
         elif mark and not root.has(name):
             try:
                 async with AsyncSession.open(mark["session"], read_only=True) as origin:
-                    await origin._copy(name, mark["cell"])
+                    await core_of(origin).copy(name, mark["cell"])
             except UsageError as error:
                 warning = f"The kernel starts with no variables: {error}"
-        session = await AsyncSession._start(root, name, options, create=True, trust=False)
+        core = await Core.start(root, name, options, create=True)
+        session = AsyncSession(core)
         self._desk = commands.Desk(session, self, without=_PIS_OWN)
-        prompt = session._writable.system_prompt()
-        self._mirror = await offload(Mirror, session._writable.store, prompt)
-        self.compaction = Compaction(session._writable, self._mirror, self._peer)
+        prompt = core.live.system_prompt()
+        self._mirror = await offload(Mirror, core.live.store, prompt)
+        self.compaction = Compaction(core.live, self._mirror, self._peer)
         self.stage = workstream.PiStage(session, self._mirror, self._peer, ui)
         return {
             "prompt": prompt,
@@ -92,7 +98,7 @@ class _Host:
         except BadCall as error:
             raise UsageError(str(error)) from None
         session, tail = self._session, ""
-        earlier = {frame["id"] for frame in session._tree.member.children()}
+        earlier = {frame["id"] for frame in self._core.tree.member.children()}
 
         async def report(output: str, progress: str) -> None:
             nonlocal tail
@@ -112,8 +118,8 @@ class _Host:
 
     async def _looks(self, code: str, facts: list[str], earlier: set[str]) -> Json:
         """How the cell is drawn. pi stores it with the result, so that it shows after a resume."""
-        store, rows = self._session._store, []
-        if any(frame["id"] not in earlier for frame in self._session._tree.member.children()):
+        store, rows = self._core.store, []
+        if any(frame["id"] not in earlier for frame in self._core.tree.member.children()):
             found = await offload(frames.descendants, store.folder.parent, store.name)
             rows = list(views.tree([f for f in found if f.id not in earlier], store.name))
         children = [
@@ -138,18 +144,18 @@ class _Host:
         assert self._desk
         self._desk.width, self.stage.idle = width, idle
         said = await command(self._desk, arguments)
-        mark = {"session": self._session.name, "cell": self._session._store.field("cell")}
+        mark = {"session": self._session.name, "cell": self._core.store.field("cell")}
         return {"text": said, "mark": mark if command.changes_session else None}
 
     async def follow(self, mark: Json | None) -> None:
         """pi has moved to another point in its conversation."""
         cell = mark["cell"] if mark else 0
-        if cell != await self._session._look(lambda store: store.field("cell")):
+        if cell != await self._core.look(lambda store: store.field("cell")):
             await self._session.rewind(cell)
 
     async def close(self) -> None:
-        if self._desk and not self._session._closed:
-            store = self._session._store
+        if self._desk and not self._core.closed:
+            store = self._core.store
             used = store.cells.highest or store.transcript.head or store.history.names()
             await self._session.close()
             if not used:

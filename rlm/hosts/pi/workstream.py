@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from rlm.api.asynchronous import AsyncSession
+from rlm.api.core import core_of
 from rlm.api.systems.plan_driver import Driver, Failure, Stage
 from rlm.hosts.pi.mirror import Mirror
 from rlm.hosts.pi.models import Json
@@ -22,7 +23,7 @@ def fork(root: StateRoot, name: str, handoff: Json) -> None:
 class PiStage(Stage):
     def __init__(self, session: AsyncSession, mirror: Mirror, peer: Peer, has_ui: bool) -> None:
         super().__init__(session, editor=self._edit if has_ui else None)
-        session._attended = True
+        core_of(session).attended = True
         self.idle = True
         self._mirror = mirror
         self._peer = peer
@@ -51,7 +52,7 @@ class PiStage(Stage):
 
     async def enter(self, approval: Approval) -> bool:
         """pi ends this process as it forks, so it does that once the command has returned."""
-        entry = self._mirror.entry_of(self.session._writable.plan.work.state.start)
+        entry = self._mirror.entry_of(self.live.plan.work.state.start)
         await self._peer.call("planFork", entry=entry, handoff=approval._asdict())
         return False
 
@@ -60,7 +61,7 @@ class PiStage(Stage):
         return Failure(*failure) if failure else None
 
     async def branch(self) -> None:
-        live = self.session._writable
+        live = self.live
         await self._peer.call(
             "planBranch",
             entry=self._mirror.entry_of(live.plan.work.state.first),
@@ -72,11 +73,11 @@ class PiStage(Stage):
     # What the extension calls
 
     async def is_due(self) -> bool:
-        return self.session._writable.plan.is_due(turn=True)
+        return self.live.plan.is_due(turn=True)
 
     async def settled(self, failure: list[str] | None) -> None:
         self.idle = True
         await Driver(self).settled(Failure(*failure) if failure else None)
 
     async def brief(self) -> str:
-        return self.session._writable.plan.status()
+        return self.live.plan.status()

@@ -22,6 +22,7 @@ from rich.text import Text
 
 from rlm.agent.answer import Answer
 from rlm.api.asynchronous import AsyncSession
+from rlm.api.core import core_of
 from rlm.api.systems.plan_driver import Driver, Failure, Stage
 from rlm.hosts import commands, text
 from rlm.hosts.commands import Desk
@@ -53,7 +54,7 @@ class Terminal:
             multiline=True,
             prompt_continuation="  ",
             bottom_toolbar=self._status,
-            history=FileHistory(session._store.root.path / "history"),
+            history=FileHistory(core_of(session).store.root.path / "history"),
             completer=editing.Completions(self._names),
             # The menu needs room below the input, which is kept only while it may open.
             complete_while_typing=Condition(lambda: self._prompt.default_buffer.text[:1] == "/"),
@@ -100,9 +101,9 @@ class Terminal:
         session, screen = self._desk.session, self._screen
         count = len(await session.variables())
         held = f" · {count} variable{'s' * (count > 1)}" * bool(count)
-        held += " · sandbox" * bool(session._tree.live.options.settings.sandbox)
+        held += " · sandbox" * bool(core_of(session).tree.live.options.settings.sandbox)
         screen.show(Text.assemble(("rlm", "bold"), (f" · {session.name}{held} · /help", "dim")))
-        messages = session._store.transcript.read()
+        messages = core_of(session).store.transcript.read()
         if task := next((m for m in reversed(messages) if m.role == "user" and m.text), None):
             screen.said(text.one_line(task.text, 400))
             if messages[-1].role == "assistant":
@@ -117,7 +118,7 @@ class Terminal:
 
     def _watch_children(self) -> None:
         session = self._desk.session
-        found = session._tree.registry.descendants(session.name)
+        found = core_of(session).tree.registry.descendants(session.name)
         self._children = self._screen.watch(found, session.name)
 
     # What is drawn
@@ -128,7 +129,7 @@ class Terminal:
 
     def _status(self) -> str:
         session = self._desk.session
-        tree = session._tree
+        tree = core_of(session).tree
         try:
             model = str(tree.live.options.choose())
         except RLMError:
@@ -138,7 +139,7 @@ class Terminal:
         return layout.status(model, *about, work, session.name, _width())
 
     def _names(self) -> Iterator[str]:
-        live = self._desk.session._tree.live
+        live = self._desk.core.tree.live
         yield from live.evaluator.store.history.names()
         yield from (path for mount in live.mounts for path, _, _ in mount.signatures())
 
@@ -172,10 +173,10 @@ class Terminal:
         if self._reply:
             self._reply("")
         elif self._working:
-            for line in (*self._desk.session._tree.member.inbox, *self._waiting):
+            for line in (*self._desk.core.tree.member.inbox, *self._waiting):
                 self._screen.remark(f"Not sent: {line}", "yellow")
             self._waiting.clear()
-            self._desk.session._tree.member.inbox.clear()
+            self._desk.core.tree.member.inbox.clear()
             self._desk.session.interrupt()
         elif event.current_buffer.text:
             event.current_buffer.reset()
@@ -197,7 +198,7 @@ class Terminal:
             self._tasks.start_soon(self._handle, line)
         elif self._asking and _is_task(line):
             self._screen.said(line)
-            self._desk.session._tree.member.inbox.append(line)
+            self._desk.core.tree.member.inbox.append(line)
         else:
             self._waiting.append(line)
             if self._screen.busy:
@@ -257,7 +258,7 @@ class Terminal:
         screen.busy_since, self._asking = time.monotonic(), True
         try:
             answer = await session.ask(task, on_event=on_event)
-            while answer.status == "completed" and session._tree.member.inbox:
+            while answer.status == "completed" and core_of(session).tree.member.inbox:
                 answer = await session.ask(on_event=on_event)
         finally:
             self._asking = False
@@ -280,7 +281,7 @@ class _Stage(Stage):
 
     @session.setter
     def session(self, session: AsyncSession) -> None:
-        session._attended = True
+        core_of(session).attended = True
         self._terminal._desk.session = session
 
     @property
