@@ -1,14 +1,28 @@
-"""A scripted model on loopback, which speaks OpenAI's and Anthropic's streaming formats."""
+"""A scripted model on loopback, which speaks OpenAI's, Anthropic's and Google's formats."""
 
 import contextlib
-import itertools
 import json
 import threading
 from collections import deque
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-_ids = itertools.count(1)
+from tests import wires
+
+_SYSTEM_KEYS = ("system", "instructions", "systemInstruction")
+_CACHE_MARKERS = ("cache_control", "prompt_cache_breakpoint")
+_NAMES = {
+    "anthropic": "claude-sonnet-5-5",
+    "google": "gemini-3.1-pro-preview",
+    "openrouter": "lab/scripted",
+}
+_LIMIT_KEYS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "maxOutputTokens")
+_STREAMS = {
+    "/chat/completions": wires.chat_completions,
+    "/messages": wires.anthropic,
+    "/responses": wires.responses,
+    ":streamGenerateContent": wires.google,
+}
 
 
 @dataclass
@@ -22,8 +36,8 @@ class Reply:
     status: int = 200
     headers: dict = field(default_factory=dict)
     broken: str = ""
-    """`dropped` (the connection), `unfinished` (the stream), `garbage`, `html`, or `verbatim`
-    (the text is the whole body)."""
+    """`dropped` (the connection), `unfinished` (the stream), `failed` (as the stream's end says),
+    `garbage`, `html`, or `verbatim` (the text is the whole body)."""
 
 
 def cell(*codes, **options):
@@ -38,16 +52,17 @@ class Request:
     tokens: int
 
     @property
+    def turns(self):
+        """As they were sent."""
+        return next(self.body[key] for key in ("messages", "input", "contents") if key in self.body)
+
+    @property
     def messages(self):
-        """Role and text, the same for both formats."""
-        found = [("system", _text(self.body["system"]))] if "system" in self.body else []
-        for message in self.body["messages"]:
-            content = message.get("content") or ""
-            results = [b for b in content if isinstance(b, dict) and b["type"] == "tool_result"]
-            found += [("tool", _text(block["content"])) for block in results]
-            if not results:
-                found.append((message["role"], _text(content)))
-        return found
+        """Role and text, the same for every format."""
+        system = [self.body[key] for key in _SYSTEM_KEYS if key in self.body]
+        return [("system", _text(one)) for one in system] + [
+            message for turn in self.turns for message in _messages_in(turn)
+        ]
 
     @property
     def last(self):
@@ -64,22 +79,44 @@ class Request:
 
     @property
     def tools(self):
-        return [tool.get("function", tool)["name"] for tool in self.body.get("tools", [])]
+        sent = self.body.get("tools", [])
+        tools = [one for tool in sent for one in tool.get("functionDeclarations", [tool])]
+        return [tool.get("function", tool)["name"] for tool in tools]
 
     def extends(self, earlier):
-        mine, theirs = (_without_cache_markers(request.body) for request in (self, earlier))
-        count = len(theirs["messages"])
-        same = all(mine.get(key) == theirs.get(key) for key in ("system", "tools"))
-        return same and mine["messages"][:count] == theirs["messages"]
+        mine, theirs = (
+            _without_cache_markers([*map(one.body.get, (*_SYSTEM_KEYS, "tools")), *one.turns])
+            for one in (self, earlier)
+        )
+        return mine[: len(theirs)] == theirs
+
+
+def _messages_in(turn):
+    blocks = turn.get("content") or turn.get("parts") or ""
+    results = [
+        block.get("content", block.get("output") or block.get("functionResponse"))
+        for block in ([turn] if isinstance(blocks, str) else blocks)
+        if block.get("type") in ("tool_result", "function_call_output")
+        or "functionResponse" in block
+    ]
+    role = turn.get("role", "assistant").replace("model", "assistant")
+    return [("tool", _text(result)) for result in results] or [(role, _text(blocks))]
 
 
 def _text(content):
-    return content if isinstance(content, str) else "".join(b.get("text", "") for b in content)
+    match content:
+        case {"parts": inner} | {"response": {"return_value": inner}}:
+            return _text(inner)
+        case {"text": text}:
+            return text
+        case list():
+            return "".join(map(_text, content))
+    return content if isinstance(content, str) else ""
 
 
 def _without_cache_markers(value):
     if isinstance(value, dict):
-        return {k: _without_cache_markers(v) for k, v in value.items() if k != "cache_control"}
+        return {k: _without_cache_markers(v) for k, v in value.items() if k not in _CACHE_MARKERS}
     return list(map(_without_cache_markers, value)) if isinstance(value, list) else value
 
 
@@ -100,10 +137,8 @@ class ModelServer(ThreadingHTTPServer):
 
     def options(self, wire="openai"):
         """For `Session.open`."""
-        base_url = self.url + "/v1" * (wire != "anthropic")
-        name = {"anthropic": "claude-sonnet-5-5", "openrouter": "lab/scripted"}.get(
-            wire, "scripted"
-        )
+        base_url = self.url if wire in ("anthropic", "google") else f"{self.url}/v1"
+        name = _NAMES.get(wire, "scripted")
         return {"model": f"{wire}/{name}", "base_url": base_url}
 
     def flags(self, wire="openai"):
@@ -147,18 +182,20 @@ class _Handler(BaseHTTPRequestHandler):
         if reply.broken == "html":
             return self._send(reply, "text/html", "<html>Sign in to this network</html>")
 
-        limit = request.body.get("max_completion_tokens") or request.body.get("max_tokens")
+        options = request.body | request.body.get("generationConfig", {})
+        limit = next(filter(None, map(options.get, _LIMIT_KEYS)), None)
         written = 1 + len(reply.text + reply.thinking + "".join(a for _, a in reply.calls)) // 4
         if limit and written > limit:
             reply, written = Reply(reply.text[: limit * 4], cut_off=True), limit
         with server.lock:
             server.tokens += request.tokens + written
-        if not request.body.get("stream"):
-            return self._send(reply, "application/json", _openai_whole(request, reply, written))
-        wire = _anthropic if "/messages" in self.path else _openai
+        wire = next(wire for end, wire in _STREAMS.items() if end in self.path)
+        if wire is wires.chat_completions and not request.body.get("stream"):
+            whole = wires.whole_completion(request, reply, written)
+            return self._send(reply, "application/json", whole)
         events = list(wire(request, reply, written))
-        if reply.broken:
-            events = events[:3] + ["data: {not json\n\n"] * (reply.broken == "garbage")
+        if reply.broken not in ("", "failed"):
+            events = events[:-1][:3] + ["data: {not json\n\n"] * (reply.broken == "garbage")
         return self._send(reply, "text/event-stream", "".join(events))
 
     def _send(self, reply, kind, text):
@@ -173,66 +210,3 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *arguments):
         pass
-
-
-def _halves(text):
-    return filter(None, (text[: len(text) // 2], text[len(text) // 2 :]))
-
-
-def _openai(request, reply, written):
-    def chunk(delta=None, finish=None, **more):
-        choices = [] if delta is None else [{"index": 0, "delta": delta, "finish_reason": finish}]
-        head = {"id": "c", "object": "chat.completion.chunk", "created": 1, "provider": "lab"}
-        body = head | {"model": request.body["model"], "choices": choices, **more}
-        return f"data: {json.dumps(body)}\n\n"
-
-    yield chunk({"role": "assistant"})
-    yield from (chunk({"reasoning_content": piece}) for piece in _halves(reply.thinking))
-    yield from (chunk({"content": piece}) for piece in _halves(reply.text))
-    for index, (name, arguments) in enumerate(reply.calls):
-        start = {"index": index, "id": f"call_{next(_ids)}", "type": "function"}
-        yield chunk({"tool_calls": [start | {"function": {"name": name, "arguments": ""}}]})
-        for piece in _halves(arguments):
-            yield chunk({"tool_calls": [{"index": index, "function": {"arguments": piece}}]})
-    yield chunk({}, "length" if reply.cut_off else "tool_calls" if reply.calls else "stop")
-    counts = {"prompt_tokens": request.tokens, "completion_tokens": written}
-    yield chunk(usage=counts | {"total_tokens": request.tokens + written})
-    yield "data: [DONE]\n\n"
-
-
-def _openai_whole(request, reply, written):
-    choice = {"index": 0, "finish_reason": "stop"}
-    choice["message"] = {"role": "assistant", "content": reply.text}
-    usage = {"prompt_tokens": request.tokens, "completion_tokens": written}
-    usage["total_tokens"] = request.tokens + written
-    head = {"id": "c", "object": "chat.completion", "created": 1, "model": request.body["model"]}
-    return json.dumps(head | {"choices": [choice], "usage": usage})
-
-
-def _anthropic(request, reply, written):
-    def event(kind, **body):
-        return f"event: {kind}\ndata: {json.dumps({'type': kind, **body})}\n\n"
-
-    blocks = []
-    if reply.thinking:
-        deltas = [{"type": "thinking_delta", "thinking": p} for p in _halves(reply.thinking)]
-        deltas.append({"type": "signature_delta", "signature": f"signed:{reply.thinking}"})
-        blocks.append(({"type": "thinking", "thinking": "", "signature": ""}, deltas))
-    if reply.text:
-        deltas = [{"type": "text_delta", "text": piece} for piece in _halves(reply.text)]
-        blocks.append(({"type": "text", "text": ""}, deltas))
-    for name, arguments in reply.calls:
-        deltas = [{"type": "input_json_delta", "partial_json": p} for p in _halves(arguments)]
-        start = {"type": "tool_use", "id": f"toolu_{next(_ids)}", "name": name, "input": {}}
-        blocks.append((start, deltas))
-
-    message = {"id": "m", "type": "message", "role": "assistant", "content": []}
-    usage = {"input_tokens": request.tokens, "output_tokens": 0}
-    yield event("message_start", message=message | {"model": request.body["model"], "usage": usage})
-    for index, (start, deltas) in enumerate(blocks):
-        yield event("content_block_start", index=index, content_block=start)
-        yield from (event("content_block_delta", index=index, delta=delta) for delta in deltas)
-        yield event("content_block_stop", index=index)
-    stop = "max_tokens" if reply.cut_off else "tool_use" if reply.calls else "end_turn"
-    yield event("message_delta", delta={"stop_reason": stop}, usage={"output_tokens": written})
-    yield event("message_stop")

@@ -10,6 +10,8 @@ from rlm_subagents.errors import ModelError
 # As llama.cpp, LM Studio, vLLM and other local servers word it.
 _TOO_LONG = re.compile(r"context[ _](size|length|window)|(prompt|input) is too long", re.I)
 _PASSING_STATUSES = (408, 409, 429)
+GAVE_UP = ("error", "abort", "insufficient_system_resource")
+"""Finish reasons of a server that stopped part-way, in a stream that is otherwise whole."""
 
 
 class Overflow(ModelError):

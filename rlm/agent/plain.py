@@ -14,7 +14,7 @@ from typing import Any
 import httpx2
 
 from rlm.agent.events import OnEvent
-from rlm.agent.failures import Failure, diagnose
+from rlm.agent.failures import GAVE_UP, Failure, diagnose
 from rlm.agent.prices import Price
 from rlm.agent.providers import Choice
 from rlm.agent.replies import Reply, without_half_characters
@@ -88,8 +88,8 @@ class Client:
                 pieces.append(_text(delta.get("content")))
                 declined |= bool(delta.get("refusal"))
                 finish = choice.get("finish_reason") or finish
-        if not finish:
-            raise diagnose(self._choice, "the stream ended early")
+        if not finish or finish in GAVE_UP:
+            raise diagnose(self._choice, f"the stream ended early: {finish or 'no reason'}")
         cached = (used.get("prompt_tokens_details") or {}).get("cached_tokens")
         read, written, cached = (
             int(count or 0)

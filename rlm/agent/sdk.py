@@ -13,7 +13,7 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
 from rlm.agent.events import OnEvent
-from rlm.agent.failures import Failure, diagnose
+from rlm.agent.failures import GAVE_UP, Failure, diagnose
 from rlm.agent.prices import Price
 from rlm.agent.providers import Choice, connect
 from rlm.agent.replies import DESCRIPTION, PARAMETERS, Call, Reply, without_half_characters
@@ -65,8 +65,9 @@ class Client:
                 async for event in stream:
                     _announce(event, emit)
                 response = stream.get()
-            if response.state != "complete":
-                raise errors.ModelAPIError(self.choice.name, "the stream ended early")
+            as_sent = (response.provider_details or {}).get("finish_reason")
+            if response.state != "complete" or {response.finish_reason, as_sent} & {*GAVE_UP}:
+                raise diagnose(self.choice, f"the stream ended early: {as_sent or 'no reason'}")
             return self._reply(response, kept=tool)
         except (errors.AgentRunError, errors.UserError) as error:
             raise self._failure(error) from error

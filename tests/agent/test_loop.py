@@ -1,5 +1,6 @@
 """The agent, through the real provider clients, against a scripted server."""
 
+import base64
 import json
 import threading
 from pathlib import Path
@@ -7,10 +8,12 @@ from pathlib import Path
 import pytest
 
 import rlm
+from rlm.agent import providers
 from tests.model_server import Reply, cell
 from tests.support import run
 
-both_wires = pytest.mark.parametrize("wire", ["openai", "anthropic"])
+WIRES = ["openai", "anthropic", "responses", "google"]
+every_wire = pytest.mark.parametrize("wire", WIRES)
 
 
 @pytest.fixture
@@ -19,8 +22,23 @@ def wire():
 
 
 @pytest.fixture
-def agent(open_session, server, wire):
-    return open_session(**server.options(wire))
+def options(server, wire, monkeypatch):
+    if wire != "responses":
+        return server.options(wire)
+    # That format is for OpenAI's own address, so here the SDK alone is told of another.
+    unaware = providers._PROVIDERS["openai"]._replace(base_url_variable="")
+    monkeypatch.setitem(providers._PROVIDERS, "openai", unaware)
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up")
+    assert providers.connect(providers.choose("openai/gpt-5.5", None)).base_url.startswith(
+        server.url
+    )
+    return {"model": "openai/gpt-5.5"}
+
+
+@pytest.fixture
+def agent(open_session, options):
+    return open_session(**options)
 
 
 def assert_each_extends_the_last(requests):
@@ -28,7 +46,7 @@ def assert_each_extends_the_last(requests):
     assert all(map(lambda old, new: new.extends(old), requests, requests[1:]))
 
 
-@pytest.mark.parametrize("wire", ["openai", "anthropic", "openrouter", "ollama"])
+@pytest.mark.parametrize("wire", [*WIRES, "openrouter", "ollama"])
 def test_it_runs_cells_until_the_model_answers(agent, server):
     server.script = [cell("x = 6 * 7"), cell("x"), lambda request: f"It is {request.last}."]
     answer = agent.ask("What is six times seven?")
@@ -37,7 +55,7 @@ def test_it_runs_cells_until_the_model_answers(agent, server):
     assert_each_extends_the_last(server.requests)
 
 
-@both_wires
+@every_wire
 def test_several_calls_in_one_reply_run_in_order(agent, server):
     server.script = [cell("a = [1]", "a.append(2)", "a"), "done"]
     agent.ask("go")
@@ -46,13 +64,13 @@ def test_several_calls_in_one_reply_run_in_order(agent, server):
     ]
 
 
-@both_wires
-def test_requests_extend_each_other_across_a_resume(agent, server, resume, wire):
+@every_wire
+def test_requests_extend_each_other_across_a_resume(agent, server, resume, options):
     Path("AGENTS.md").write_text("Use tabs.")
     server.script = [cell("x = 1", thinking="Hmm.", text="First."), "one", cell("x"), "two"]
     agent.ask("first")
     Path("AGENTS.md").write_text("Use spaces.")
-    resume(agent, **server.options(wire), functions={"lookup": lambda word: word}).ask("second")
+    resume(agent, **options, functions={"lookup": lambda word: word}).ask("second")
     assert_each_extends_the_last(server.requests)
     assert "Use tabs." in server.requests[-1].messages[0][1]
     for news in ("x (int)", "lookup(word)"):
@@ -80,29 +98,46 @@ def test_agents_md_is_read_as_people_save_it(agent, server):
     assert server.requests[0].messages[0][1].endswith("\n\nÉcris peu.\nNo $money.")
 
 
-@pytest.mark.parametrize("wire", ["anthropic"])
-def test_thinking_goes_back_unchanged_and_cache_markers_are_set(agent, server):
+@pytest.mark.parametrize(
+    "wire, signed",
+    [
+        ("anthropic", '"thinking": "Let me see.", "signature": "signed:Let me see."'),
+        ("responses", '"encrypted_content": "signed:Let me see."'),
+        ("google", f'"thoughtSignature": "{base64.b64encode(b"signed:Let me see.").decode()}"'),
+    ],
+)
+def test_thinking_goes_back_unchanged(agent, server, signed):
     server.script = [cell("1", thinking="Let me see."), "done"]
     assert agent.ask("go").usage.cost > 0
-    body = server.requests[1].body
-    thought = {"type": "thinking", "thinking": "Let me see.", "signature": "signed:Let me see."}
-    assert body["messages"][1]["content"][0] == thought
-    assert "cache_control" in json.dumps(body)
+    assert all(field in json.dumps(server.requests[1].turns) for field in signed.split(", "))
 
 
-@both_wires
+@pytest.mark.parametrize("wire", ["anthropic"])
+def test_cache_markers_are_set(agent, server):
+    server.script = ["done"]
+    agent.ask("go")
+    assert "cache_control" in json.dumps(server.requests[0].body)
+
+
+@every_wire
+def test_the_budget_caps_the_reply(open_session, options, server):
+    server.script = ["word " * 20_000]
+    assert open_session(**options, max_tokens=9000).ask("go").status == "out_of_budget"
+    assert 0 < server.tokens <= 9000
+
+
+@every_wire
 def test_images_reach_the_model_as_images(agent, server, wire):
     draw = "from PIL import Image\nImage.new('RGB', (2, 2))"
     server.script = [cell(draw, "1"), cell("2"), "seen"]
     agent.ask("go")
-    sent = json.dumps(server.requests[1].body)
-    assert {"openai": '"url": "data:image/png;base64,iVBOR', "anthropic": '"data": "iVBOR'}[
-        wire
-    ] in sent
+    as_url, as_data = '"data:image/png;base64,iVBOR', '"data": "iVBOR'
+    expected = as_url if wire in ("openai", "responses") else as_data
+    assert expected in json.dumps(server.requests[1].body)
     assert_each_extends_the_last(server.requests)
 
 
-@both_wires
+@every_wire
 def test_replies_and_output_stream_as_events(agent, server):
     server.script, events = [cell("print('hi')"), "all done"], []
     agent.ask("go", on_event=events.append)
@@ -112,7 +147,7 @@ def test_replies_and_output_stream_as_events(agent, server):
     assert [event["text"] for event in events if event["type"] == "text"] == ["all ", "done"]
 
 
-@both_wires
+@every_wire
 def test_rate_limits_and_server_errors_are_retried_honouring_retry_after(agent, server):
     server.script = [Reply(status=429, headers={"retry-after": 1}), Reply(status=503), "fine"]
     events = []
@@ -123,8 +158,8 @@ def test_rate_limits_and_server_errors_are_retried_honouring_retry_after(agent, 
     assert len(server.requests) == 3
 
 
-@both_wires
-@pytest.mark.parametrize("broken", ["dropped", "unfinished", "garbage", "html"])
+@every_wire
+@pytest.mark.parametrize("broken", ["dropped", "unfinished", "failed", "garbage", "html"])
 def test_a_broken_reply_is_never_acted_on(agent, server, broken):
     server.script = [cell("ran = 1", text="Half a thought", broken=broken), "whole"]
     assert agent.ask("go").text == "whole"
@@ -132,7 +167,7 @@ def test_a_broken_reply_is_never_acted_on(agent, server, broken):
     assert server.requests[0].body == server.requests[1].body
 
 
-@both_wires
+@every_wire
 def test_half_a_surrogate_pair_is_replaced(agent, server):
     server.script = [cell("1", text="a \ud83d"), "b \ud83d"]
     assert agent.ask("go").text == "b \ufffd"
@@ -144,7 +179,7 @@ def test_retries_are_bounded(agent, server):
         agent.ask("go")
 
 
-@both_wires
+@pytest.mark.parametrize("wire", ["openai", "anthropic"])
 @pytest.mark.parametrize(
     "bad, correction",
     [

@@ -130,7 +130,7 @@ def test_both_clients_make_the_same_of_a_refusal(server, reply, expected):
     [
         *(
             Reply("half a reply", broken=how)
-            for how in ("dropped", "unfinished", "garbage", "html")
+            for how in ("dropped", "unfinished", "failed", "garbage", "html")
         ),
         *(stream(chunk) for chunk in ([], {"choices": [1]}, says(content=5), {"error": "oops"})),
     ],
