@@ -1,12 +1,19 @@
+import contextlib
 import os
 
 import pytest
 
 import rlm
+from rlm.api import tree
+from rlm.api.mounts import BUILT_IN
+from rlm_kernel.host.process import kernel_environment
+from rlm_kernel.host.template import Template
 from tests import pi
 from tests.model_server import ModelServer
 from tests.support import PROVIDER_VARIABLE
 from tests.terminal import Terminal
+
+_HASH_SEED = {"PYTHONHASHSEED": "1234"}
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +26,23 @@ def project(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture(scope="session")
+def template():
+    environment = kernel_environment(()) | _HASH_SEED
+    modules = [mount.guest.__module__ for mount in BUILT_IN]
+    with contextlib.closing(Template(environment, modules)) as warm:
+        yield warm
+
+
+@pytest.fixture(autouse=True)
+def quick_kernels(request, monkeypatch, project):
+    """Where a kernel's start is not the subject, a root's is forked, as children's always are."""
+    if request.path.parent.name in ("agent", "esr", "memory", "plan", "subagents"):
+        template = request.getfixturevalue("template")
+        monkeypatch.setattr(tree, "launch_plain", template)
+        monkeypatch.setenv("PYTHONHASHSEED", _HASH_SEED["PYTHONHASHSEED"])
 
 
 @pytest.fixture

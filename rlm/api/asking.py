@@ -9,12 +9,10 @@ from rlm.agent.context import gather
 from rlm.agent.events import OnEvent
 from rlm.agent.loop import Stop
 from rlm.api.assembly import Live
-from rlm.session import parcels
 from rlm.session.threads import offload
 from rlm_namespace.errors import UsageError
 from rlm_subagents.errors import ModelError
 from rlm_subagents.handle import text_of
-from rlm_subagents.parcel import Packer
 from rlm_subagents.usage import Usage
 
 
@@ -68,8 +66,6 @@ def _answer(live: Live, stop: Stop, usage: Usage) -> Answer:
         return Answer(stop.status, "", usage, reason=stop.text)
     if stop.parcel is None:
         return Answer(stop.status, stop.text, usage)
-    store = live.evaluator.store
-    parcel = parcels.read(stop.parcel, None if live.options.trust else store.signer)
-    packer = Packer(store.root.chunks, store.outbox, inert=live.options.distrusts_values)
-    load = partial(packer.load, parcel.records)
+    parcel = live.read_parcel(stop.parcel)
+    load = partial(live.packer(live.store.outbox).load, parcel.records)
     return Answer(stop.status, parcel.text, usage, _load=load)

@@ -26,13 +26,13 @@ from rlm.api.systems.esr import EsrSystem
 from rlm.api.systems.goal import GoalSystem
 from rlm.api.systems.memory import MemorySystem
 from rlm.api.systems.plan import PlanSystem
+from rlm.session import parcels
 from rlm.session.calls import Recorder
 from rlm.session.evaluator import Evaluator
 from rlm.session.threads import offload
 from rlm.session.writer import Writer
 from rlm_kernel.host.kernel import Blueprint
 from rlm_kernel.mounts import Mount
-from rlm_namespace.records import Group
 from rlm_subagents.guest import OUTBOX
 from rlm_subagents.parcel import Packer
 
@@ -116,10 +116,16 @@ class Live:
         return stop
 
     async def bind(self, values: Mapping[str, Any]) -> None:
-        store = self.store
-        await self.evaluator.bind(
-            lambda: Packer(store.root.chunks, store.outbox).send(values, _groups)
-        )
+        packer = self.packer(self.store.outbox)
+        await self.evaluator.bind(lambda: packer.send(values, self.store.bind_records))
+
+    def packer(self, outbox: Path) -> Packer:
+        inert = self.store.only_data_loads(trust=self.options.trust)
+        return Packer(self.store.root.chunks, outbox, inert=inert)
+
+    def read_parcel(self, path: Path) -> parcels.Parcel:
+        """One whose values may be loaded. It blocks."""
+        return parcels.read(path, None if self.options.trust else self.store.signer)
 
     def use_model(self, name: str) -> None:
         choice = self.options.choose(name)
@@ -137,10 +143,6 @@ class Live:
         finally:
             async with self.talking:  # The agent records how its last cell ended.
                 pass
-
-
-def _groups(records: Sequence[bytes]) -> list[Group]:
-    return list(map(Group.unpack, records))
 
 
 @contextlib.asynccontextmanager

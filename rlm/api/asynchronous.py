@@ -172,7 +172,7 @@ class AsyncSession:
 
     async def get(self, name: str) -> Any:
         await self.flush()
-        return await self._core.look(partial(values.fetch, name=name, signed=not self._core.trust))
+        return await self._core.look(partial(values.fetch, name=name, trust=self._core.trust))
 
     async def set(self, name: str, value: Any) -> None:
         await self._core.live.bind({name: value})

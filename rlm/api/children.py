@@ -9,7 +9,6 @@ from pathlib import Path
 import anyio
 
 from rlm.agent.events import ignore
-from rlm.agent.loop import Stop
 from rlm.api.assembly import Live, assemble
 from rlm.api.options import Options, Seat
 from rlm.session import parcels
@@ -17,7 +16,6 @@ from rlm.session.root import StateRoot
 from rlm.session.threads import offload
 from rlm.session.writer import Writer
 from rlm_kernel.host.process import Launcher
-from rlm_namespace.records import Group
 from rlm_subagents import frames
 from rlm_subagents.errors import BudgetError, ChildError
 from rlm_subagents.link import Ending, Job
@@ -75,16 +73,15 @@ async def _relay_cancellation(scope: anyio.CancelScope) -> None:
 
 async def _work(live: Live, job: Job) -> Ending:
     await live.link("started")
-    store = live.evaluator.store
+    store = live.store
     if (inputs := store.folder / parcels.INPUTS).exists():
-        records = parcels.read(inputs, None if live.options.trust else store.signer).records
-        await live.evaluator.bind(lambda: list(map(Group.unpack, records)))
+        await live.evaluator.bind(lambda: store.bind_records(live.read_parcel(inputs).records))
         with store.root.chunks.lock():  # `gc` may be reading it.
             inputs.unlink()
     begun = bool(store.transcript.first_task())
     task = None if begun else (store.folder / frames.TASK).read_bytes().decode()
     model = live.options.choose(job.model)
-    stop: Stop = await live.ask(task, (), model, None, ignore)
+    stop = await live.ask(task, (), model, None, ignore)
     if stop.status != "completed":
         raise (BudgetError if stop.status == "out_of_budget" else ChildError)(stop.text)
     if stop.parcel is None:

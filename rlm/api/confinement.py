@@ -52,7 +52,9 @@ def checked_for(options: Options, store: Reader) -> Options:
         )
     if wanted is None:
         settings = dataclasses.replace(options.settings, sandbox=stored)
-        check(options := dataclasses.replace(options, settings=settings))
+        options = dataclasses.replace(options, settings=settings)
+        if stored:
+            check(options)
     return options
 
 

@@ -177,8 +177,7 @@ class Delegation:
 
     async def _value(self, id: str) -> Sequence[bytes]:
         name = (await self._seat.link("frame", id))["value"]
-        signer = None if self._live.options.trust else self._store.signer
-        return (await offload(parcels.read, self._store.root.folder(id) / name, signer)).records
+        return (await offload(self._live.read_parcel, self._store.root.folder(id) / name)).records
 
 
 def _key(kind: str, choice: Choice, turns: Sequence[str]) -> bytes:

@@ -13,7 +13,6 @@ from rlm.api.tree import Tree
 from rlm.session.root import SessionClosedError
 from rlm_subagents import frames
 from rlm_subagents.handle import Child
-from rlm_subagents.parcel import Packer
 from rlm_subagents.usage import Usage
 
 
@@ -21,13 +20,13 @@ class ScriptPort:
     """Blocks the calling thread while the session's event loop does the work."""
 
     def __init__(self, tree: Tree) -> None:
-        store = tree.live.evaluator.store
+        store = tree.live.store
         outbox = store.folder / "parcels-from-host"
         self.closed = False
         self._root = store.root
         self._member = tree.member
         self._functions: dict[str, Any] = tree.live.delegation.functions(outbox)
-        self._packer = Packer(store.root.chunks, outbox, inert=tree.live.options.distrusts_values)
+        self._packer = tree.live.packer(outbox)
         self._loop, self._loop_thread = current_token(), threading.get_ident()
         self.load = self._packer.load
 

@@ -8,7 +8,7 @@ from rlm.agent.clients import Clients, Lender
 from rlm.agent.providers import Choice, choose
 from rlm.session.calls import Playback
 from rlm.settings import Settings
-from rlm_kernel.host.process import Launcher, launch_plain
+from rlm_kernel.host.process import Launcher
 from rlm_kernel.mounts import Mount
 from rlm_namespace.errors import UsageError
 from rlm_subagents.budget import Limits
@@ -35,11 +35,6 @@ class Options:
     def workspace(self) -> Path:
         return self.started_in or self.cwd
 
-    @property
-    def distrusts_values(self) -> bool:
-        """Whether the host loads only plain data from this session's cells."""
-        return bool(self.settings.sandbox) and not self.trust
-
     def environment_of(self, session: str) -> dict[str, str]:
         matching = (
             found for start, found in self.environments.items() if session.startswith(start)
@@ -64,4 +59,4 @@ class Seat:
     limits: Limits
     depth: int
     clients: Clients
-    launch: Launcher = launch_plain
+    launch: Launcher

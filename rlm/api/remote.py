@@ -16,6 +16,7 @@ from rlm.session.root import StateRoot
 from rlm.session.writer import Writer
 from rlm_kernel import wire
 from rlm_kernel.host.bridge import invoke
+from rlm_kernel.host.process import launch_plain
 from rlm_kernel.mounts import AnyFunction, Mount
 from rlm_namespace.errors import RLMError, UsageError
 from rlm_subagents.link import Ending, Job, Link, Runner
@@ -38,9 +39,8 @@ class _Work:
             StateRoot(self.root), options.trust, self.hash_seed, shared_disk=True
         )
         async with contextlib.aclosing(Clients()) as clients:
-            return await run_child(
-                job, Seat(link, job.limits, job.depth, clients), options, open_store
-            )
+            seat = Seat(link, job.limits, job.depth, clients, launch_plain)
+            return await run_child(job, seat, options, open_store)
 
 
 def _proxy(link: Link, path: str, parameters: list[tuple[str, Any, bool]], doc: str) -> Mount:

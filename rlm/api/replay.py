@@ -66,7 +66,7 @@ async def _again(original: Reader, row: Row, evaluator: Evaluator) -> list[str]:
     # What `set` and `--context` bound between two cells.
     given = groups_in(difference(original.state(row.parent).records, before))
     if groups := [g for g in given if not any(binding.cell for binding in g.bindings)]:
-        await evaluator.bind(lambda: groups)
+        await evaluator.bind(lambda: evaluator.store.bind(groups))
     if row.status not in ("ok", "error") or row.saved is None:
         await _take_over(evaluator, after)  # Where it was stopped cannot be repeated.
         return []

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import anyio
 
@@ -18,7 +18,7 @@ from rlm.api.options import Options, Seat
 from rlm.session import upkeep
 from rlm.session.visits import answer_knocks
 from rlm.session.writer import Writer
-from rlm_kernel.host.process import kernel_environment
+from rlm_kernel.host.process import Launcher, kernel_environment, launch_plain
 from rlm_kernel.host.template import Template
 from rlm_subagents.budget import Budget, Limits
 from rlm_subagents.link import Ending, Job, Link, Runner
@@ -69,7 +69,7 @@ async def grow(
             )
             registry: Registry = Registry(home, tasks)
             member = Member(store.name, budget, registry, root=True)
-            seat = Seat(member, limits, _inherited_depth(), clients)
+            seat = Seat(member, limits, _inherited_depth(), clients, launch_plain)
             async with assemble(store, options, seat) as live:
                 tasks.start_soon(_stop_on_time, limits.seconds, live, registry)
                 tasks.start_soon(answer_knocks, live.evaluator, tasks)
@@ -103,14 +103,18 @@ class _Local:
         self._clients = clients
         self._seed = store.field("hash_seed")
         self._open = store_opener(store.root, options.trust, self._seed)
-        self._template: Template | None = None
         self._resources = resources
 
+    @cached_property
+    def _launch(self) -> Launcher:
+        settings = self._options.settings
+        if settings.sandbox or settings.python:  # Their kernels cannot be forked from ours.
+            return launch_plain
+        environment = kernel_environment(()) | {"PYTHONHASHSEED": str(self._seed)}
+        template = Template(environment, [mount.guest.__module__ for mount in BUILT_IN])
+        self._resources.callback(template.close)
+        return template
+
     async def __call__(self, job: Job, link: Link) -> Ending:
-        if self._template is None:
-            environment = kernel_environment(()) | {"PYTHONHASHSEED": str(self._seed)}
-            modules = [mount.guest.__module__ for mount in BUILT_IN]
-            self._template = Template(environment, modules)
-            self._resources.callback(self._template.close)
-        seat = Seat(link, job.limits, job.depth, self._clients, self._template)
+        seat = Seat(link, job.limits, job.depth, self._clients, self._launch)
         return await run_child(job, seat, self._options, self._open)

@@ -264,15 +264,8 @@ class Evaluator:
             if owed and owed.saved is None:
                 raise StoreError(f"cell {owed.number} is not saved: the kernel died first")
 
-    async def bind(self, make: Callable[[], Sequence[Group]]) -> None:
-        """Bind the values that `make` pickles into the outbox."""
-
-        def commit() -> Sequence[Group]:
-            try:
-                self.store.bind(groups := make())
-            except DamagedChunkError:  # `gc` took a chunk that `make` had counted on.
-                self.store.bind(groups := make())
-            return groups
+    async def bind(self, commit: Callable[[], Sequence[Group]]) -> None:
+        """Give the kernel the values that `commit` binds in the store."""
 
         async def work() -> None:
             await self.settle()

@@ -79,6 +79,10 @@ class Reader:
             commit = None if cell is None else self._kept(cell).commit
             return self.history.state(commit, signer=self.signer if signed else None)
 
+    def only_data_loads(self, *, trust: bool) -> bool:
+        """Unpickling can run code, so the host takes only plain data from a sandboxed session."""
+        return bool(self.field("sandboxed")) and not trust
+
     def _kept(self, cell: int) -> Row:
         row = self.cells.get(cell)
         if cell and row.commit < self.field("oldest"):

@@ -11,12 +11,12 @@ from rlm_namespace.records import groups_in
 from rlm_subagents.parcel import variable_name
 
 
-def fetch(store: Reader, name: str, *, signed: bool) -> Any:
-    name, state = variable_name(name), store.state(signed=signed)
+def fetch(store: Reader, name: str, *, trust: bool) -> Any:
+    name, state = variable_name(name), store.state(signed=not trust)
     groups = list(groups_in(state.records))
     names = [held for group in groups for held in group.names]
     if name in names:
-        load = load_inert if signed and store.field("sandboxed") else load_alone
+        load = load_inert if store.only_data_loads(trust=trust) else load_alone
         return load(name, groups, Blobs(store.root.chunks, store.folder))
     hint = "".join(
         f"; did you mean {close}?" for close in difflib.get_close_matches(name, names, 1)

@@ -163,8 +163,11 @@ class Writer(Reader):
         if waiting:
             self.empty_outbox()
 
-    def bind(self, groups: Sequence[Group]) -> None:
-        """Commit values that were pickled outside the kernel."""
+    def bind_records(self, records: Iterable[bytes]) -> Sequence[Group]:
+        return self.bind(list(map(Group.unpack, records)))
+
+    def bind(self, groups: Sequence[Group]) -> Sequence[Group]:
+        """Commit values that were pickled outside the kernel, and return them."""
         names = set(_named(groups))
         delta: Delta = {}
         for group in groups_in(self.current.records):
@@ -173,6 +176,7 @@ class Writer(Reader):
                 if (rest := group.without(names)).bindings:
                     delta[rest.key] = pack(rest)
         self.commit(delta | {group.key: pack(group) for group in groups})
+        return groups
 
     def rewind(self, cell: int) -> None:
         """A new commit that equals an old one, with the conversation as it was then."""
