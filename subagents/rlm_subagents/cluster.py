@@ -6,6 +6,7 @@ scheduler, so a worker needs no route to the parent's machine.
 
 import asyncio
 import contextlib
+import copy
 import itertools
 import os
 import re
@@ -15,7 +16,7 @@ from typing import Any
 
 import anyio
 import distributed
-from distributed import Client, KilledWorker, Queue
+from distributed import Client, KilledWorker, Queue, Security
 
 from rlm_namespace.errors import RLMError, UsageError, describe
 from rlm_namespace.records import pack, unpack
@@ -57,6 +58,8 @@ class Cluster:
         unreachable = f"cannot reach a Dask scheduler at {self._address}"
         if not re.fullmatch(r"((tcp|tls)://)?[^/\s]+:\d+/?", self._address):
             raise UsageError(f"{unreachable}; an address looks like tcp://10.0.0.1:8786")
+        if self._address.startswith("tls:") and not Security().tls_client_cert:
+            raise UsageError(f"{unreachable}; set distributed.comm.tls in Dask's configuration")
         try:
             with anyio.fail_after(2 * _CONNECT_SECONDS):
                 self._client = await _client_of(self._address)
@@ -70,9 +73,15 @@ class Cluster:
             await self._client.close()
 
 
-async def _client_of(address: str) -> Any:
+async def _client_of(address: str, security: Security | None = None) -> Any:
     while True:
-        client = Client(address, asynchronous=True, set_as_default=False, timeout=_CONNECT_SECONDS)
+        client = Client(
+            address,
+            security=security,
+            asynchronous=True,
+            set_as_default=False,
+            timeout=_CONNECT_SECONDS,
+        )
         try:
             return await client
         except AssertionError:
@@ -147,9 +156,7 @@ class _ParentEnd:
 async def _outcome(future: Any) -> Any:
     try:
         return await future
-    except distributed.client.FutureCancelledError as error:
-        return error
-    except Exception as error:
+    except (distributed.client.FutureCancelledError, Exception) as error:
         return error
 
 
@@ -164,6 +171,14 @@ async def _close(*queues: Any) -> None:
     for queue in filter(None, queues):
         await queue.put(b"")  # The scheduler would go on waiting for a getter that has gone.
         queue.close()
+
+
+def _as_client(security: Security) -> Security:
+    """`dask worker --tls-cert` gives a process no certificate but the worker's."""
+    security = copy.copy(security)
+    security.tls_client_cert = security.tls_worker_cert
+    security.tls_client_key = security.tls_worker_key
+    return security
 
 
 def _on_worker(work: Work, job: Job, key: str) -> tuple[str, str]:
@@ -182,7 +197,8 @@ class _ChildEnd:
 
     async def run(self, work: Work, job: Job) -> tuple[str, str]:
         outcome: Ending | Exception = RLMError("it was stopped")
-        async with await _client_of(self._worker.scheduler.address) as client:
+        scheduler, security = self._worker.scheduler.address, _as_client(self._worker.security)
+        async with await _client_of(scheduler, security) as client:
             self._requests = await Queue(self._key, client)
             replies = await Queue(f"{self._key}-{os.urandom(4).hex()}", client)
             await self._requests.put(pack((0, "hello", [replies.name])))

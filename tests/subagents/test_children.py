@@ -288,3 +288,30 @@ def test_gc_keeps_what_children_hold_and_rm_takes_them_along(session, project):
 def test_a_bad_cluster_address_is_an_error_up_front():
     done = cli("exec", "--cluster", "bogus://127.0.0.1:1", "1")
     assert (done.returncode, done.stderr.count("\n"), done.stdout) == (2, 1, "")
+
+
+def test_children_run_on_a_cluster_that_needs_tls(open_session, server):
+    import dask
+    from distributed import LocalCluster, Security
+
+    issued = Security.temporary()
+    ca, cert, key = issued.tls_ca_file, issued.tls_client_cert, issued.tls_client_key
+    with LocalCluster(
+        host="127.0.0.1",
+        protocol="tls",
+        security=issued,
+        processes=False,
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+    ) as cluster:
+        options = server.options() | {"cluster": cluster.scheduler_address}
+        with pytest.raises(rlm.UsageError, match=r"set distributed\.comm\.tls"):
+            open_session(**options)
+        ours = {"ca-file": ca, "client": {"cert": cert, "key": key}}
+        with dask.config.set(
+            {"distributed.comm.tls": dask.config.get("distributed.comm.tls") | ours}
+        ):
+            session = open_session(**options)
+        issued.tls_client_cert = issued.tls_client_key = None  # As `dask worker` leaves them.
+        with session:
+            assert session.run("hello").result() == "HELLO"
