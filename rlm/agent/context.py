@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rlm.session.reports import listing
+from rlm.wording import listing
 from rlm_kernel.toolbox.walk import walk
 from rlm_namespace.errors import UsageError
 from rlm_namespace.summary import type_name
@@ -26,13 +26,15 @@ class Context(NamedTuple):
             lines = value.count("\n") + (value[-1:] not in "\n")
             shape = f"a str of {len(value):,} characters in {lines:,} lines"
         elif isinstance(value, Files):
-            keys = ", ".join(map(repr, list(value)[:_MAX_KEYS])) + ", …" * (len(value) > _MAX_KEYS)
+            keys = ", ".join(map(repr, list(value)[:_MAX_KEYS]))
+            if len(value) > _MAX_KEYS:
+                keys += ", …"
             size = sum(map(len, value.values()))
             shape = f"a dict of path to text: {len(value):,} files, {size:,} characters ({keys})"
         else:
             count = f" of {len(value):,} items" if isinstance(value, list | tuple | dict) else ""
             shape = f"a {type_name(type(value))}{count}"
-        skipped = f" Left out, as not UTF-8 text: {listing(self.skipped)}." * bool(self.skipped)
+        skipped = f" Left out, as not UTF-8 text: {listing(self.skipped)}." if self.skipped else ""
         return f"The variable `context` is {shape}. Work on it in cells; do not print it.{skipped}"
 
     @property

@@ -77,7 +77,8 @@ class Agent:
                 "assistant", reply.text, **reply.stored(), **stamp
             )
             fault = await self._act(reply, message, emit)
-            steps, faults = steps + 1, faults + 1 if fault else 0
+            steps += 1
+            faults = faults + 1 if fault else 0
             if faults > _MAX_CORRECTIONS:
                 raise ModelError(f"{model} gave {faults} unusable replies in a row. Last: {fault}")
         return stop
@@ -108,8 +109,10 @@ class Agent:
         # After a wrong key, say, the same command is run again. Its task is already there.
         if last.role == "user" and task in (last.text, None):
             task, notes = None, [note for note in notes if note not in last.data["notes"]]
-        if task or notes or last.role == "assistant":
-            await conversation.add("user", task or "", notes=notes or [_CUT_OFF] * (not task))
+        if task or notes:
+            await conversation.add("user", task or "", notes=notes)
+        elif last.role == "assistant":
+            await conversation.add("user", "", notes=[_CUT_OFF])
 
     async def _answer(self, emit: OnEvent) -> Stop | None:
         """The answer that ends the turn, unless a parent has more to say."""

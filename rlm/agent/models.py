@@ -60,7 +60,9 @@ class Models:
         """`size` estimates the request, and `longest` the reply, if it may pass the usual cap."""
         plain = not tool and temperature is None and is_plain(messages)
         client = await self._clients.get(choice, plain=plain)
-        bound = input_bound(messages, str(choice)) + tool * _PER_TOOL if self._capped else 0
+        bound = 0
+        if self._capped:
+            bound = input_bound(messages, str(choice)) + (_PER_TOOL if tool else 0)
         wanted = self._max_output and max(self._max_output, longest)
         if size and (window := await self.window(choice)):
             wanted = min(wanted, max(window - size, 1))  # Some servers count it as if it were used.

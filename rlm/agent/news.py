@@ -6,6 +6,7 @@ from rlm.agent import prompt
 from rlm.session import reports
 from rlm.session.evaluator import Evaluator
 from rlm.session.transcript import Message
+from rlm.wording import listing
 from rlm_kernel.mounts import Mount
 from rlm_subagents.link import Link
 from rlm_subagents.usage import Usage
@@ -39,7 +40,7 @@ class News:
     def _variables(self) -> list[str]:
         found = reports.variables_in(self._evaluator.store.current, self._evaluator.failures)
         named = [f"{v.name} ({v.type})" for v in found if v.state != "lost"]
-        return [f"Variables in the kernel: {reports.listing(named)}."] if named else []
+        return [f"Variables in the kernel: {listing(named)}."] if named else []
 
     async def _standing(self, in_view: Sequence[Message]) -> list[str]:
         """What should always be in view, and is not."""

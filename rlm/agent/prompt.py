@@ -29,7 +29,8 @@ def function_lines(mounts: Iterable[Mount]) -> Iterator[str]:
 def system_prompt(mounts: Iterable[Mount], cwd: Path, *, sandboxed: bool) -> str:
     template = Template(files(__package__).joinpath("prompt.md").read_text(encoding="utf-8"))
     prompt = template.substitute(functions="\n".join(function_lines(mounts)), cwd=cwd)
-    return "\n".join([prompt, *[_SANDBOXED] * sandboxed, *_instructions(cwd, sandboxed)]).strip()
+    parts = [prompt, _SANDBOXED] if sandboxed else [prompt]
+    return "\n".join([*parts, *_instructions(cwd, sandboxed)]).strip()
 
 
 def _instructions(cwd: Path, sandboxed: bool) -> Iterator[str]:

@@ -33,7 +33,7 @@ from rlm.session.threads import offload
 from rlm.session.writer import Writer
 from rlm_kernel.host.kernel import Blueprint
 from rlm_kernel.mounts import Mount
-from rlm_subagents.guest import OUTBOX
+from rlm_subagents.guest.port import OUTBOX
 from rlm_subagents.parcel import Packer
 
 

@@ -199,7 +199,7 @@ class AsyncSession:
         await self.close()
 
     def __repr__(self) -> str:
-        return f"<rlm.AsyncSession {self.name!r}{', closed' * self._core.closed}>"
+        return f"<rlm.AsyncSession {self.name!r}{', closed' if self._core.closed else ''}>"
 
     def _repr_html_(self) -> str | None:
         return None if self._core.closed else display.session_html(self._core.store)

@@ -174,7 +174,7 @@ class Session:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<rlm.Session {self.name!r}{', closed' * self._closed}>"
+        return f"<rlm.Session {self.name!r}{', closed' if self._closed else ''}>"
 
     def _repr_html_(self) -> str | None:
         if not self._closed:

@@ -59,7 +59,8 @@ async def _noting(
 ) -> None:
     """Raised inside a task group, an error would come out wrapped."""
     try:
-        outcome += filter(None, [await work()])
+        if ending := await work():
+            outcome.append(ending)
     except Exception as error:
         outcome.append(error)
 

@@ -18,7 +18,7 @@ from rlm_kernel.host import sandbox
 from rlm_kernel.host.interpreter import Interpreter, interpreter, locate
 from rlm_kernel.host.process import Birth
 from rlm_namespace.errors import UntrustedError, UsageError
-from rlm_subagents.guest import OUTBOX
+from rlm_subagents.guest.port import OUTBOX
 
 _LEAST_MEMORY_MB = 200
 _MOST_MEMORY_MB = 1 << 40

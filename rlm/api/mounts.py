@@ -12,7 +12,8 @@ from rlm.api.systems.plan import PlanSystem
 from rlm_kernel.mounts import AnyFunction, Mount
 from rlm_kernel.toolbox import TOOLBOX
 from rlm_namespace.errors import UsageError
-from rlm_subagents.guest import Children, Queries
+from rlm_subagents.guest.children import Children
+from rlm_subagents.guest.queries import Queries
 
 BUILT_IN = (
     *TOOLBOX,

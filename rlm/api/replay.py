@@ -76,7 +76,7 @@ async def _again(original: Reader, row: Row, evaluator: Evaluator) -> list[str]:
     await evaluator.caught_up()
     stdout, _, value, error, *_ = original.database.unpacked(row.details)
     return [
-        *[f"status: {row.status} → {result.status}"] * (result.status != row.status),
+        *([f"status: {row.status} → {result.status}"] if result.status != row.status else []),
         *_text_differences("stdout", stdout, result.stdout),
         *_text_differences("result", value, result.result),
         *_text_differences("error", error and error[2], result.error and result.error.traceback),
@@ -110,10 +110,9 @@ def _variable_differences(old: Records, new: Records) -> Iterator[str]:
 def _summaries(records: Records) -> dict[str, str]:
     """A size says little of a container, whose pickle depends on which equal parts are shared."""
     alone = {group.names[0] for group in groups_in(records) if group.slots == 1}
-    return {
-        name: f"{_ADDRESS.sub('0x…', b.preview)} ({b.type}"
-        + f", {b.size:,} bytes"
-        * (b.type in ("str", "bytes") and name in alone and "…" in b.preview)
-        + ")"
-        for name, b in reports.bindings_in(records).items()
-    }
+    summaries = {}
+    for name, binding in reports.bindings_in(records).items():
+        cut_text = binding.type in ("str", "bytes") and "…" in binding.preview
+        size = f", {binding.size:,} bytes" if cut_text and name in alone else ""
+        summaries[name] = f"{_ADDRESS.sub('0x…', binding.preview)} ({binding.type}{size})"
+    return summaries

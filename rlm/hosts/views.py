@@ -8,6 +8,8 @@ from rlm.hosts import text
 from rlm.session import reports
 from rlm.session.cells import Changes
 from rlm.session.reader import Reader
+from rlm.wording import listing
+from rlm_kernel.results import CellResult
 from rlm_kernel.toolbox.records import Variable
 from rlm_kernel.toolbox.session import variable
 from rlm_subagents import frames
@@ -38,17 +40,24 @@ def variables(found: Sequence[Variable], width: int | None) -> str:
 def log(store: Reader, width: int | None) -> str:
     rows = []
     for r in store.log():
-        effects = [mark + name for kind, mark in _MARKS.items() for name in getattr(r, kind)]
-        effects[:0] = [f"(from cell {r.parent})"] * (r.parent != r.cell - 1)
-        effects += ["(not saved)"] * (not r.saved and r.status != "running")
+        effects = [] if r.parent == r.cell - 1 else [f"(from cell {r.parent})"]
+        effects += [mark + name for kind, mark in _MARKS.items() for name in getattr(r, kind)]
+        if not r.saved and r.status != "running":
+            effects.append("(not saved)")
         took, code = text.duration(r.duration), text.telling_line(r.code, 50)
-        rows.append((r.cell, r.status, took, code, reports.listing(effects).replace(",", "")))
+        rows.append((r.cell, r.status, took, code, listing(effects).replace(",", "")))
     return text.table(("CELL", "STATUS", "TIME", "CODE", "VARIABLES"), rows, width)
 
 
 def cell(store: Reader, number: int) -> str:
     row = store.cells.get(number)
     return text.inert(f"{row.code.rstrip()}\n{'─' * 40}\n{store.output(number).rstrip()}")
+
+
+def cell_facts(code: str, result: CellResult) -> list[str]:
+    """Lines in and out, and the time that it took."""
+    printed = len((result.stdout + result.stderr + (result.result or "")).splitlines())
+    return [f"{len(code.splitlines())}↑ {printed:,}↓", text.duration(result.duration)]
 
 
 def differences(store: Reader, old: int, new: int | None) -> list[Difference]:
@@ -114,4 +123,5 @@ def age(frame: Frame) -> str:
 
 
 def spend(usage: Usage) -> str:
-    return f"{usage.total_tokens:,} tokens" + f", ${usage.cost:.4f}" * bool(usage.cost)
+    tokens = f"{usage.total_tokens:,} tokens"
+    return f"{tokens}, ${usage.cost:.4f}" if usage.cost else tokens

@@ -15,6 +15,7 @@ from rlm.session.cells import Row
 from rlm.session.threads import offload
 from rlm.session.turns import Turn, Turns
 from rlm.session.writer import Writer
+from rlm.wording import listing
 from rlm_kernel.host.capture import Capture, OnDisplay, OnOutput
 from rlm_kernel.host.clock import DEFAULT_TIMEOUT, Clock
 from rlm_kernel.host.kernel import Blueprint, Kernel, Outcome
@@ -87,8 +88,9 @@ class Evaluator:
             del self._clocks[clock]
 
     def interrupt(self) -> None:
-        for clock in [clock for clock, visiting in self._clocks.items() if not visiting][:1]:
-            clock.interrupt()
+        own = (clock for clock, visiting in self._clocks.items() if not visiting)
+        if first := next(own, None):
+            first.interrupt()
 
     def progress(self, text: str) -> None:
         """Tell whoever watches the running cell. It is no part of the cell's output."""
@@ -137,7 +139,8 @@ class Evaluator:
         self._on_output = None
         capture.notices += self._new_failures(outcome) + outcomes.explain(outcome, clock)
         result = outcomes.result_of(outcome, capture, time.perf_counter() - started)
-        self.outside_changes += not call
+        if not call:
+            self.outside_changes += 1
         self._committed = anyio.Event()
         self._owed = None if outcome.death else row
         try:
@@ -164,7 +167,7 @@ class Evaluator:
                 fresh.setdefault(reason, []).append(name)
         self.failures = dict(outcome.failures)
         return [
-            f"Could not load {reports.listing(names)}: {reason}. What was saved is kept, and "
+            f"Could not load {listing(names)}: {reason}. What was saved is kept, and "
             "loads once the cause is mended."
             for reason, names in fresh.items()
         ]
@@ -235,7 +238,8 @@ class Evaluator:
         notice = (
             f"Cell {self.store.cell} is not saved: {str(self._unsaved).rstrip('.')}. {_RETRYING}"
         )
-        self._notices += [notice] * (notice not in self._notices)
+        if notice not in self._notices:
+            self._notices.append(notice)
 
     def _drop_failures(self, before: dict[str, Binding]) -> None:
         """A name that was rebound or deleted is no longer lost."""

@@ -36,8 +36,9 @@ def explain(outcome: Outcome, clock: Clock) -> list[str]:
         "crashed": f"The kernel crashed ({outcome.death})",
     }[outcome.status]
     if not outcome.death:
-        restart = " One of its threads would not stop, so the kernel restarts." * outcome.restart
-        return [f"{what}. The names that it bound are kept.{restart}"]
+        kept = f"{what}. The names that it bound are kept."
+        restart = " One of its threads would not stop, so the kernel restarts."
+        return [kept + restart if outcome.restart else kept]
     killed = "" if outcome.status == "crashed" else f", and was killed because {outcome.death}"
     return [
         f"{what}{killed}. The names that it bound are lost; the next cell runs on the variables "

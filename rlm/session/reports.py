@@ -1,15 +1,14 @@
 """What a state holds and how two differ, from the summaries alone. Nothing is unpickled here."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rlm.session.cells import Changes
+from rlm.wording import listing
 from rlm_kernel.toolbox.records import Variables
 from rlm_kernel.toolbox.session import variable
 from rlm_namespace.history import State
 from rlm_namespace.records import PYTHON, Binding, groups_in
-
-_MAX_LISTED = 40
 
 
 @dataclass(frozen=True)
@@ -71,19 +70,13 @@ def compare(old: Mapping[str, Binding], new: Mapping[str, Binding]) -> Changes:
     )
 
 
-def listing(names: Iterable[object]) -> str:
-    items = list(map(str, names))
-    more = f" and {len(items) - _MAX_LISTED} more" if len(items) > _MAX_LISTED else ""
-    return ", ".join(items[:_MAX_LISTED]) + more
-
-
 def revival_notice(report: RestoreReport, untold: Sequence[str], *, restarted: bool) -> str:
     """What a model is told about a new kernel. After a clean resume that is nothing."""
     sentences = []
     if report.missing_cells or restarted:
         sentences.append("The kernel was restarted from the last saved state.")
         if missing := report.missing_cells:
-            cells = f"cell{'s' * (len(missing) > 1)} {listing(missing)}"
+            cells = f"cells {listing(missing)}" if len(missing) > 1 else f"cell {missing[0]}"
             sentences.append(f"Changes to variables by {cells} are missing.")
         if revived := sorted(report.restored + report.deferred):
             sentences.append(f"Revived: {listing(revived)}.")

@@ -122,7 +122,7 @@ class Transcript:
         """By id, whatever their branch."""
         rows = self._database.query(
             "SELECT id, role, text, data, time FROM messages WHERE id BETWEEN ? AND ? "
-            f"ORDER BY id {'DESC' * backwards} LIMIT ?",
+            f"ORDER BY id {'DESC' if backwards else 'ASC'} LIMIT ?",
             *(first, _NO_END if last is None else last, limit),
         )
         unpack = self._database.unpacked

@@ -15,6 +15,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import anyio
+import dask
 import distributed
 from distributed import Client, KilledWorker, Queue, Security
 
@@ -26,6 +27,7 @@ from rlm_subagents.link import Ending, Job, Link, WorkerLost
 _CONNECT_SECONDS = 10
 _STOP_SECONDS = 30
 _WATCH_SECONDS = 0.25
+_CLIENT_CERTIFICATE = "distributed.comm.tls.client.cert"
 
 Work = Callable[[Job, Link], Awaitable[Ending]]
 """What a worker runs. It is pickled."""
@@ -58,7 +60,7 @@ class Cluster:
         unreachable = f"cannot reach a Dask scheduler at {self._address}"
         if not re.fullmatch(r"((tcp|tls)://)?[^/\s]+:\d+/?", self._address):
             raise UsageError(f"{unreachable}; an address looks like tcp://10.0.0.1:8786")
-        if self._address.startswith("tls:") and not Security().tls_client_cert:
+        if self._address.startswith("tls:") and not dask.config.get(_CLIENT_CERTIFICATE):
             raise UsageError(f"{unreachable}; set distributed.comm.tls in Dask's configuration")
         try:
             with anyio.fail_after(2 * _CONNECT_SECONDS):
@@ -173,7 +175,7 @@ async def _close(*queues: Any) -> None:
         queue.close()
 
 
-def _as_client(security: Security) -> Security:
+def _as_client(security: Any) -> Any:
     """`dask worker --tls-cert` gives a process no certificate but the worker's."""
     security = copy.copy(security)
     security.tls_client_cert = security.tls_worker_cert

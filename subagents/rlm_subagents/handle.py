@@ -143,7 +143,7 @@ def _check_completed(frame: Mapping[str, Any], timeout: float | None) -> None:
     if status != "completed":
         why = f": {frame['error'].rstrip('.')}" if frame["error"] else ""
         kind = BudgetError if frame["out_of_budget"] else ChildError
-        cure = ", under a higher cap" * frame["out_of_budget"]
+        cure = ", under a higher cap" if frame["out_of_budget"] else ""
         ended = status if status == "failed" else f"was {status}"
         raise kind(f"{child} {ended}{why}. Its resume() carries on{cure}.")
 

@@ -134,11 +134,12 @@ class Member:
             self._registry.save(frame)
         ended.sort(key=lambda frame: frame.status == "completed")
         notes = [
-            f"Child {frame.name} {frame.status}{': ' * bool(frame.error)}{frame.error[:300]}"
+            f"Child {frame.name} {frame.status}: {frame.error[:300]}".removesuffix(": ")
             for frame in ended[:_MAX_NOTES]
         ]
-        more = len(ended) - _MAX_NOTES
-        return notes + [f"{more} more children ended; see rlm.list_subagents()"] * (more > 0)
+        if more := len(ended) - len(notes):
+            notes.append(f"{more} more children ended; see rlm.list_subagents()")
+        return notes
 
     def _children(self) -> list[Frame]:
         return [f for f in self._registry.descendants(self._id) if f.parent == self._id]

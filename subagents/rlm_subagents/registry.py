@@ -77,9 +77,10 @@ class Registry:
         self._last_admission = 0.0  # Whoever waits has done admitting.
         for id in ids:
             while self.frame(id).active:
-                await (
-                    self._runs[id].ended.wait() if id in self._runs else anyio.sleep(_POLL_SECONDS)
-                )
+                if run := self._runs.get(id):
+                    await run.ended.wait()
+                else:
+                    await anyio.sleep(_POLL_SECONDS)
 
     async def wait_for_all(self) -> None:
         while self._runs:
@@ -108,7 +109,10 @@ class Registry:
         """A child that has ended takes up its work again."""
         frame = self._ours(id)
         frame.inbox.append(message)
-        self.save(frame) if frame.active else self._start(frame)
+        if frame.active:
+            self.save(frame)
+        else:
+            self._start(frame)
 
     def resume(self, id: str, max_cost: float | None) -> None:
         if (frame := self._ours(id)).status in ("failed", "cancelled", "lost"):
@@ -169,7 +173,8 @@ class Registry:
         frame.status, frame.owner = "queued", frames.owner(os.getpid())
         frame.ended, frame.error, frame.out_of_budget, frame.told = None, "", False, False
         frames.write(self._home.folder(frame.id), frame)
-        self._frames[frame.id], self._runs[frame.id] = frame, (run := _Run())
+        self._frames[frame.id] = frame
+        self._runs[frame.id] = run = _Run()
         self._last_admission = time.monotonic()
         self._tasks.start_soon(self._run, frame, run)
 

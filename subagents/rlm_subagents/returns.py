@@ -33,7 +33,7 @@ class Shape:
         if self._returns is str:
             return task
         if self._schema:
-            otherwise = ", or pass such a value to rlm.answer" * has_kernel
+            otherwise = ", or pass such a value to rlm.answer" if has_kernel else ""
             return (
                 f"{task}\n\nAnswer with only JSON that fits this schema{otherwise}: {self._schema}"
             )

@@ -22,3 +22,13 @@ class Usage:
 
     def __sub__(self, other: "Usage") -> "Usage":
         return Usage(**{name: mine - vars(other)[name] for name, mine in vars(self).items()})
+
+
+@dataclass(frozen=True)
+class Remaining:
+    """`None` where there is no cap."""
+
+    tokens: int | None
+    cost: float | None
+    seconds: float | None
+    spent: Usage

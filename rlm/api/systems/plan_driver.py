@@ -18,9 +18,9 @@ from rlm.memory import messages, replies
 from rlm.plan import workstream
 from rlm.plan.records import PlanError
 from rlm.plan.workstream import Approval, Workstream
-from rlm.session import reports
 from rlm.session.threads import offload
 from rlm.session.transcript import Message
+from rlm.wording import listing
 from rlm_namespace.errors import RLMError
 from rlm_subagents.errors import BudgetError
 
@@ -271,7 +271,7 @@ class Driver:
 
 def unrestored(fork: "AsyncSession") -> str:
     lost = list(fork.restore_report.lost)
-    return f"Not restored: {reports.listing(lost)}." if lost else ""
+    return f"Not restored: {listing(lost)}." if lost else ""
 
 
 class _Unattended(Stage):

@@ -69,7 +69,10 @@ def vars_(
 
     with reading(looked_at(session)) as store:
         found = variables_in(store.state(at), {})
-    display.print_json(found) if json else print(views.variables(found, display.width()))
+    if json:
+        display.print_json(found)
+    else:
+        print(views.variables(found, display.width()))
 
 
 def diff(

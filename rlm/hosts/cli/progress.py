@@ -54,7 +54,10 @@ class Progress:
     def _cell(self, event: Event) -> None:
         error = event["error"]
         ending = f"{error['type']}: {error['message']}" if error else event["result"]
-        self._output({"text": "\n" * bool(self._pending) + (ending + "\n" if ending else "")})
+        if self._pending:
+            self._output({"text": "\n"})
+        if ending:
+            self._output({"text": f"{ending}\n"})
         for notice in event["notices"]:
             display.say(f"    [{notice}]")
         hidden = self._lines - _OUTPUT_LINES

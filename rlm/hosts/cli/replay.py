@@ -10,6 +10,7 @@ from rlm.hosts import text
 from rlm.hosts.cli import display
 from rlm.hosts.cli.options import Continue, Exit, Json, Name, Trust, changed, for_a_fork, reading
 from rlm.hosts.cli.settings import KERNEL, Given, taking
+from rlm.wording import counted
 from rlm_namespace.errors import UsageError
 
 
@@ -34,7 +35,7 @@ def replay(
     with reading(changed(session, latest)) as store:
         rows = replaying.cells_to_replay(store, first, last)
         options = for_a_fork(store, given, trust=trust)
-        count = f"{len(rows)} cell{'s' * (len(rows) > 1)}"
+        count = counted(len(rows), "cell")
         warning = f"{count} will run again, and repeat whatever they did to files or elsewhere"
         if not yes and not sys.stdin.isatty():
             raise UsageError(f"{warning}; pass --yes to allow it")

@@ -16,6 +16,7 @@ from rlm.hosts.cli import options as flags
 from rlm.hosts.cli.options import Exit
 from rlm.hosts.cli.settings import ALL, Given, taking
 from rlm.hosts.text import inert
+from rlm.wording import counted
 from rlm_namespace.errors import UsageError
 
 if TYPE_CHECKING:
@@ -132,7 +133,7 @@ def exec_(
             display.print_json(cell_event(result))
         else:
             if result.result is not None:
-                print("\n" * (not ends_line) + result.result, flush=True)
+                print(result.result if ends_line else f"\n{result.result}", flush=True)
             if result.error:
                 display.say(result.error.traceback)
             for remark in (*map(repr, result.images), *result.notices):
@@ -151,7 +152,7 @@ def _wait_for_children(live: "Session") -> str:
 
     tree = core_of(live).tree
     if count := tree.registry.active:
-        display.say(f"[waiting for {count} child{'ren' * (count > 1)}]")
+        display.say(f"[waiting for {counted(count, 'child', 'children')}]")
         own = (frame for frame in tree.registry.descendants(live.name) if frame.parent == live.name)
         waited = [frame.id for frame in own if frame.active]
         live.wait()

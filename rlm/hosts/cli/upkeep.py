@@ -28,7 +28,7 @@ def verify(session: Name = None, latest: Continue = False, json: Json = False) -
         display.print_json({"sessions": len(names), "chunks": chunks, "problems": found})
     else:
         for name, variables, reason, current in problems:
-            subject = ", ".join(variables) + " (an earlier value)" * (not current)
+            subject = ", ".join(variables) + ("" if current else " (an earlier value)")
             print(inert(": ".join(filter(None, (name, subject, reason)))))
         print(f"Sessions: {len(names)}. Chunks: {chunks:,}. Problems: {len(problems) or 'none'}.")
     raise typer.Exit(Exit.FAILED if problems else Exit.DONE)

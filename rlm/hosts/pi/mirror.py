@@ -35,10 +35,6 @@ class Mirror:
                 head = self._as_of[entry["id"]] = self._copies.get(entry["id"], head)
             transcript.move_to(head)
 
-    def message_as_of(self, entry: str | None) -> int:
-        """The last message at or before one of pi's entries."""
-        return self._as_of.get(entry, 0)
-
     def entry_of(self, message: int) -> str | None:
         return next((entry for entry, id in self._copies.items() if id == message), None)
 

@@ -107,7 +107,8 @@ def reply_in(message: Json, model: str) -> Reply:
         if block["type"] == "toolCall"
     ]
     # pydantic-ai's form with pi's inside, so that the conversation can go on in any host.
-    parts = [{"part_kind": "text", "content": text}] * bool(text) + [
+    parts = [{"part_kind": "text", "content": text}] if text else []
+    parts += [
         {"part_kind": "tool-call", "tool_call_id": id, "tool_name": name, "args": arguments}
         for id, name, arguments in calls
     ]
@@ -151,7 +152,7 @@ def _foreign_reply(message: Message) -> Json:
     nothing = dict.fromkeys(_COUNTS, 0)
     return {
         "role": "assistant",
-        "content": content(message.text) * bool(message.text) + calls,
+        "content": content(message.text) + calls if message.text else calls,
         **dict.fromkeys(("api", "provider", "model"), "rlm"),
         "usage": nothing | {"totalTokens": 0, "cost": nothing | {"total": 0}},
         "stopReason": "toolUse" if calls else "stop",

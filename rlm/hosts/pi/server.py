@@ -107,7 +107,7 @@ class _Host:
             self._peer.send(method="update", params={"content": content(tail), "details": details})
 
         result = await tool.execute(session, code, timeout, report)
-        details = await self._looks(code, _facts(code, result), earlier) | {
+        details = await self._looks(code, views.cell_facts(code, result), earlier) | {
             "status": result.status,
             "why": text.one_line(_why(result), _WIDEST),
             "mark": {"session": session.name, "cell": result.cell},
@@ -126,11 +126,12 @@ class _Host:
             f"{branch}{text.one_line(f.name, 30)}  {f.status} · {views.spend(f.usage)}"
             for branch, f in rows[:_MAX_FRAMES]
         ]
-        more = len(rows) - len(children)
+        if more := len(rows) - len(children):
+            children.append(f"and {more} more; see /stack")
         return {
             "line": text.telling_line(code, _WIDEST),
             "facts": " · ".join(filter(None, facts)),
-            "children": children + [f"and {more} more; see /stack"] * bool(more),
+            "children": children,
         }
 
     async def interrupt(self) -> None:
@@ -172,11 +173,6 @@ def _settings(root: StateRoot) -> Settings:
     return dataclasses.replace(
         load_settings(root.path, given, trust=False), model=None, cluster=None
     )
-
-
-def _facts(code: str, result: CellResult) -> list[str]:
-    printed = len((result.stdout + result.stderr + (result.result or "")).splitlines())
-    return [f"{len(code.splitlines())}↑ {printed:,}↓", text.duration(result.duration)]
 
 
 def _why(result: CellResult) -> str:

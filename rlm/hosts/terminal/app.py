@@ -5,7 +5,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from typing import Any
 
 import anyio
@@ -22,13 +22,15 @@ from rich.text import Text
 
 from rlm.agent.answer import Answer
 from rlm.api.asynchronous import AsyncSession
-from rlm.api.core import core_of
-from rlm.api.systems.plan_driver import Driver, Failure, Stage
+from rlm.api.systems.plan_driver import Driver, Failure
+from rlm.api.tree import Tree
 from rlm.hosts import commands, text
 from rlm.hosts.commands import Desk
 from rlm.hosts.commands.table import Tabs
-from rlm.hosts.terminal import editing, layout, panel, review
+from rlm.hosts.terminal import editing, layout, panel
 from rlm.hosts.terminal.screen import Screen
+from rlm.hosts.terminal.stage import TerminalStage
+from rlm.wording import counted
 from rlm_namespace.errors import RLMError
 from rlm_subagents.frames import Frame
 
@@ -42,9 +44,9 @@ _STYLE = Style.from_dict({"bottom-toolbar": "noreverse dim"})
 class Terminal:
     def __init__(self, session: AsyncSession) -> None:
         self._desk = Desk(session, self)
-        self.stage = _Stage(self)
         self._reply: Callable[[str], None] | None = None
         self._screen = Screen(lambda words: sys.stdout.write(words), _width)
+        self.stage = TerminalStage(self._desk, self._screen, self._turn)
         self._waiting: deque[str] = deque()
         self._working = self._asking = self._warned = False
         self._children: list[Frame] = []
@@ -54,7 +56,7 @@ class Terminal:
             multiline=True,
             prompt_continuation="  ",
             bottom_toolbar=self._status,
-            history=FileHistory(core_of(session).store.root.path / "history"),
+            history=FileHistory(self._desk.core.store.root.path / "history"),
             completer=editing.Completions(self._names),
             # The menu needs room below the input, which is kept only while it may open.
             complete_while_typing=Condition(lambda: self._prompt.default_buffer.text[:1] == "/"),
@@ -68,6 +70,10 @@ class Terminal:
     def session(self) -> AsyncSession:
         """A command may have replaced the first."""
         return self._desk.session
+
+    @property
+    def _tree(self) -> Tree:
+        return self._desk.core.tree
 
     async def confirm(self, question: str) -> bool:
         answered, answer = anyio.Event(), list[str]()
@@ -98,12 +104,14 @@ class Terminal:
                 self._tasks.cancel_scope.cancel()
 
     async def _greet(self) -> None:
-        session, screen = self._desk.session, self._screen
-        count = len(await session.variables())
-        held = f" · {count} variable{'s' * (count > 1)}" * bool(count)
-        held += " · sandbox" * bool(core_of(session).tree.live.options.settings.sandbox)
-        screen.show(Text.assemble(("rlm", "bold"), (f" · {session.name}{held} · /help", "dim")))
-        messages = core_of(session).store.transcript.read()
+        session, screen = self.session, self._screen
+        facts = [session.name]
+        if count := len(await session.variables()):
+            facts.append(counted(count, "variable"))
+        if self._tree.live.options.settings.sandbox:
+            facts.append("sandbox")
+        screen.show(Text.assemble(("rlm", "bold"), (f" · {' · '.join(facts)} · /help", "dim")))
+        messages = self._desk.core.store.transcript.read()
         if task := next((m for m in reversed(messages) if m.role == "user" and m.text), None):
             screen.said(text.one_line(task.text, 400))
             if messages[-1].role == "assistant":
@@ -117,19 +125,19 @@ class Terminal:
             await anyio.sleep(0.1)
 
     def _watch_children(self) -> None:
-        session = self._desk.session
-        found = core_of(session).tree.registry.descendants(session.name)
+        session = self.session
+        found = self._tree.registry.descendants(session.name)
         self._children = self._screen.watch(found, session.name)
 
     # What is drawn
 
     def _above_input(self) -> ANSI:
-        live = self._screen.live(self._children, self._desk.session.name)
+        live = self._screen.live(self._children, self.session.name)
         return ANSI(live + self._screen.render("", Text("› ", "bold cyan")).removesuffix("\n"))
 
     def _status(self) -> str:
-        session = self._desk.session
-        tree = core_of(session).tree
+        session = self.session
+        tree = self._tree
         try:
             model = str(tree.live.options.choose())
         except RLMError:
@@ -139,7 +147,7 @@ class Terminal:
         return layout.status(model, *about, work, session.name, _width())
 
     def _names(self) -> Iterator[str]:
-        live = self._desk.core.tree.live
+        live = self._tree.live
         yield from live.evaluator.store.history.names()
         yield from (path for mount in live.mounts for path, _, _ in mount.signatures())
 
@@ -173,11 +181,11 @@ class Terminal:
         if self._reply:
             self._reply("")
         elif self._working:
-            for line in (*self._desk.core.tree.member.inbox, *self._waiting):
+            for line in (*self._tree.member.inbox, *self._waiting):
                 self._screen.remark(f"Not sent: {line}", "yellow")
             self._waiting.clear()
-            self._desk.core.tree.member.inbox.clear()
-            self._desk.session.interrupt()
+            self._tree.member.inbox.clear()
+            self.session.interrupt()
         elif event.current_buffer.text:
             event.current_buffer.reset()
         else:
@@ -198,7 +206,7 @@ class Terminal:
             self._tasks.start_soon(self._handle, line)
         elif self._asking and _is_task(line):
             self._screen.said(line)
-            self._desk.core.tree.member.inbox.append(line)
+            self._tree.member.inbox.append(line)
         else:
             self._waiting.append(line)
             if self._screen.busy:
@@ -233,13 +241,13 @@ class Terminal:
     async def _run_cell(self, code: str) -> None:
         screen = self._screen
         screen.begin_cell(code, typed=True)
-        screen.end_cell(await self._desk.session.execute(code, on_output=screen.on_output))
+        screen.end_cell(await self.session.execute(code, on_output=screen.on_output))
 
     async def _run_command(self, line: str) -> None:
         command, arguments = commands.find(line)
         self._desk.width = _width()
         if said := await command(self._desk, arguments):
-            self._screen.remark(said + f"\n\n{_KEYS}" * (command.name == "help"), "")
+            self._screen.remark(f"{said}\n\n{_KEYS}" if command.name == "help" else said, "")
 
     async def _ask(self, task: str) -> Answer:
         answer = await self._turn(task)
@@ -248,7 +256,7 @@ class Terminal:
         return answer
 
     async def _turn(self, task: str) -> Answer:
-        session, screen = self._desk.session, self._screen
+        session, screen = self.session, self._screen
 
         def on_event(event: dict[str, object]) -> None:
             screen.on_event(event)
@@ -258,7 +266,7 @@ class Terminal:
         screen.busy_since, self._asking = time.monotonic(), True
         try:
             answer = await session.ask(task, on_event=on_event)
-            while answer.status == "completed" and core_of(session).tree.member.inbox:
+            while answer.status == "completed" and self._tree.member.inbox:
                 answer = await session.ask(on_event=on_event)
         finally:
             self._asking = False
@@ -266,48 +274,6 @@ class Terminal:
         if answer._load:
             screen.remark(answer.text[:4000], "")
         return answer
-
-
-class _Stage(Stage):
-    """Runs a workstream's turns as the user's own are run, so that typing steers them."""
-
-    def __init__(self, terminal: Terminal) -> None:
-        self._terminal = terminal
-        super().__init__(terminal.session, lambda e: terminal._screen.on_event(e), self._edit)
-
-    @property
-    def session(self) -> AsyncSession:
-        return self._terminal.session
-
-    @session.setter
-    def session(self, session: AsyncSession) -> None:
-        core_of(session).attended = True
-        self._terminal._desk.session = session
-
-    @property
-    def busy(self) -> bool:
-        return self._terminal._screen.busy
-
-    @contextmanager
-    def waiting(self, text: str) -> Iterator[None]:
-        screen = self._terminal._screen
-        screen.remark(text)
-        screen.busy_since = time.monotonic()
-        try:
-            yield
-        finally:
-            screen.end_turn()
-
-    async def confirm(self, question: str) -> bool:
-        return await self._terminal.confirm(question)
-
-    async def turn(self, message: str) -> Failure | None:
-        return Failure.of(await self._terminal._turn(message))
-
-    async def _edit(self, title: str, draft: str) -> str:
-        await anyio.sleep(0.05)  # What was just said is still on its way to the screen.
-        async with in_terminal():
-            return await review.edit(title, draft)
 
 
 def _is_task(line: str) -> bool:

@@ -37,7 +37,8 @@ def continuation(line: str) -> str | None:
         unfinished = False  # Perhaps a magic. The kernel will say.
     if not last.strip() or not (unfinished or last[0] in " \t"):
         return None
-    return "\n" + last[: len(last) - len(last.lstrip())] + "    " * last.rstrip().endswith(":")
+    indent = last.removesuffix(last.lstrip())
+    return f"\n{indent}    " if last.rstrip().endswith(":") else f"\n{indent}"
 
 
 class Completions(Completer):

@@ -13,6 +13,7 @@ from rich.syntax import Syntax
 from rich.text import Text
 
 from rlm.hosts import text, views
+from rlm.wording import counted
 from rlm_kernel.results import CellResult
 from rlm_subagents.frames import Frame
 from rlm_subagents.usage import Usage
@@ -76,11 +77,9 @@ def running_cell(code: str, seconds: float, progress: str, width: int) -> Text:
 
 def finished_cell(code: str, result: CellResult, width: int) -> Text:
     symbol, colour = _STATES[result.status]
-    printed = len((result.stdout + result.stderr + (result.result or "")).splitlines())
-    lines = f"{len(code.splitlines())}↑ {printed:,}↓"
-    images = f"{len(result.images)} image{'s' * (len(result.images) > 1)}" * bool(result.images)
+    images = counted(len(result.images), "image") if result.images else ""
     mark = Text.assemble((symbol, colour), (f" {result.cell}", "dim"))
-    line = _cell_line(mark, code, (images, lines, text.duration(result.duration)), width)
+    line = _cell_line(mark, code, (images, *views.cell_facts(code, result)), width)
     if result.status == "error" and (error := result.error):
         line.append("\n  " + text.one_line(f"{error.type}: {error.message}", width - 2), colour)
     return line
@@ -104,12 +103,12 @@ def frames(found: Sequence[Frame], root: str, width: int) -> list[Text]:
         facts = f"  {frame.status} · {views.age(frame)} · {_count(frame.usage.total_tokens)} tokens"
         name = text.one_line(frame.name, max(width - 2 - len(branch) - len(facts), 6))
         lines.append(Text.assemble((f"  {branch}", "dim"), name, (facts, "dim")))
-    return lines + [tally(found)] * (len(lines) < len(rows))
+    return [*lines, tally(found)] if len(lines) < len(rows) else lines
 
 
 def tally(found: Sequence[Frame], cell: int = 0) -> Text:
     counts = Counter(frame.status for frame in found)
-    whose = f"cell {cell}'s " * bool(cell)
+    whose = f"cell {cell}'s " if cell else ""
     summary = ", ".join(f"{count} {status}" for status, count in counts.items())
     return Text(f"  └─ {whose}children: {summary}", "dim")
 
@@ -126,9 +125,9 @@ def status(
     """The least useful parts go first when it does not fit."""
     parts = [
         model,
-        f"{_count(context)} context" * bool(context),
+        f"{_count(context)} context" if context else "",
         f"${spent.cost:.2f}" if spent.cost else f"{_count(spent.total_tokens)} tokens",
-        f"{children} child{'ren' * (children > 1)}" * bool(children),
+        counted(children, "child", "children") if children else "",
         *work,
         session,
     ]

@@ -86,7 +86,8 @@ class Screen:
 
     def _show_markdown(self, source: str) -> None:
         if source.strip():
-            self.show(*[""] * self._after_text, layout.markdown(source))
+            gap = [""] if self._after_text else []
+            self.show(*gap, layout.markdown(source))
             self._after_text = True
 
     def begin_cell(self, code: str, *, typed: bool = False) -> None:
