@@ -59,7 +59,7 @@ def diagnose(
     elif unsent:
         text = f"cannot reach {where}. Check the address, and that the server is running."
     elif too_long:
-        text = f"the request is too long for {where} ({said}). Rewind, or use a larger model."
+        text = f"the request is too long for {where} ({said}). Send less, or use a larger model."
     elif status == 404:
         text = f"{where} was not found ({said}). Check the model's name and the base URL."
     elif status:

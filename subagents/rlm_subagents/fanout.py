@@ -46,7 +46,7 @@ async def fan_out(
                 items[position], failures = Item(error=str(error)), failures + 1
                 if failures >= max(concurrency, 8):
                     halted = Item(error=f"not asked, after {failures} failures in a row")
-            if time.monotonic() - shown > _PROGRESS_SECONDS:
+            if len(items) < len(positions) and time.monotonic() - shown > _PROGRESS_SECONDS:
                 shown = time.monotonic()
                 progress(len(items))
 

@@ -73,3 +73,14 @@ def test_a_real_model_runs_a_cell_and_reads_its_result(llama, server, open_sessi
     assert "".join(e["text"] for e in events if e["type"] == "text").endswith(answer.text)
     assert answer.usage.input_tokens > 0 and answer.usage.output_tokens > 0
     assert not [event for event in events if event["type"] in ("retry", "correction")]
+
+
+def test_a_real_server_answers_queries_within_their_limits(llama, open_session):
+    session = open_session(**llama, max_output_tokens=40)
+    prompt = "What is the capital of France? Answer in one word."
+    asked = session.execute(f"llm_query_batched([{prompt!r}] * 2)")
+    assert asked.status == "ok" and asked.result.count("Paris") == 2
+    long = session.execute("llm_query('Write a long story about the sea.')")
+    assert "cut off at the length limit" in long.error.message
+    assert 40 < int(session.execute("rlm.budget().spent.output_tokens").result) <= 120
+    assert "too long" in session.execute("llm_query('word ' * 9000)").error.message
