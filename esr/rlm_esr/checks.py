@@ -127,6 +127,12 @@ def listed(what: str, value: Any) -> list[Any]:
     return list(value)
 
 
+def names(what: str, each: str, value: Any) -> list[str]:
+    """A list of names, where one alone or `None` will do."""
+    given = [value] if isinstance(value, str) else listed(what, value or ())
+    return [name(each, one) for one in given]
+
+
 def table(what: str, value: Any, *required: str) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
         raise invalid(what, f"a dict with {', '.join(required)}" if required else "a dict", value)

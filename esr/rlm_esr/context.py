@@ -3,20 +3,21 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from rlm_esr import snapshots
 from rlm_esr.records import Artifact, Entity
+from rlm_esr.shelves import Shelf
 from rlm_esr.snapshots import Snapshot
 from rlm_esr.store import Store
 
-if TYPE_CHECKING:
-    from rlm_esr.notes import Notes
-
 MARK = "[ESR_CONTEXT]"
 _BARE = re.compile(r'[^\s"=\[\]]+')
-_NOTES, _NOTE_LENGTH, _TRANSITIONS = 5, 200, 3
-_BRIEFING_ENTITIES, _BRIEFING_LENGTH, _BRIEFING_LABEL = 200, 16_000, 200
+_NOTES_EACH = 5
+_TRANSITIONS_EACH = 3
+_NOTE_LENGTH = 200
+_BRIEFING_ENTITIES = 200
+_BRIEFING_LENGTH = 16_000
+_BRIEFING_LABEL = 200
 
 
 def quoted(text: str) -> str:
@@ -51,11 +52,11 @@ def unchanged(revision: int) -> str:
     return f"{MARK}\nunchanged since revision {revision}"
 
 
-def render(snapshot: Snapshot, notes: "Notes | None" = None) -> str:
+def render(snapshot: Snapshot, notes: Shelf | None = None) -> str:
     return "\n".join(_lines(snapshot, notes))
 
 
-def _lines(snapshot: Snapshot, notes: "Notes | None") -> Iterator[str]:
+def _lines(snapshot: Snapshot, notes: Shelf | None) -> Iterator[str]:
     yield from (MARK, "entities:")
     for one in snapshot.entities:
         label = [quoted(one.label)] if one.label else []
@@ -68,22 +69,22 @@ def _lines(snapshot: Snapshot, notes: "Notes | None") -> Iterator[str]:
         yield f"{word(relation.source)} {relation.type} {word(relation.target)}"
     yield "artifacts:"
     for artifact in snapshot.artifacts:
-        facts_of = word(artifact.id), artifact.type, f"version {artifact.version}"
-        yield " ".join([*facts_of, *section_words(artifact)])
+        heading = f"{word(artifact.id)} {artifact.type} version {artifact.version}"
+        yield " ".join([heading, *section_words(artifact)])
     if notes:
         yield "memory:"
         for one in snapshot.entities:
             id = one.entity_id
-            for note in notes.recall(id, limit=_NOTES):
+            for note in notes.recall(id, None, _NOTES_EACH):
                 yield f"{word(id)} note {quoted(clipped(note.content, _NOTE_LENGTH))}"
-            for entry in notes._history(id, _TRANSITIONS):
+            for entry in notes.entries(id, _TRANSITIONS_EACH):
                 yield f"{word(id)} went {quoted(clipped(entry.transition, _NOTE_LENGTH))}"
     yield f"revision {snapshot.revision}"
 
 
-def briefing(store: Store, notes: "Notes | None") -> str:
+def briefing(store: Store, notes: Shelf | None) -> str:
     """The context, cut down if it would crowd out the conversation. Nothing for an empty graph."""
-    snapshot = snapshots.take(store, None, 0, _BRIEFING_ENTITIES)
+    snapshot = snapshots.take(store, limit=_BRIEFING_ENTITIES)
     if not snapshot.entities:
         return ""
     while True:
@@ -91,4 +92,4 @@ def briefing(store: Store, notes: "Notes | None") -> str:
             entity.label = entity.label and clipped(entity.label, _BRIEFING_LABEL)
         if len(text := render(snapshot, notes)) <= _BRIEFING_LENGTH:
             return text
-        snapshot = snapshots.take(store, None, 0, len(snapshot.entities) // 2)
+        snapshot = snapshots.take(store, limit=len(snapshot.entities) // 2)

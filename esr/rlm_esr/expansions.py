@@ -2,21 +2,20 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rlm_esr import packs
+from rlm_esr.engine import Engine, constrain
 from rlm_esr.store import Store
 
-if TYPE_CHECKING:
-    from rlm_esr.engine import Engine
 
-
-def expand(graph: "Engine", pack: str, goal: str, plan: Mapping[str, Any]) -> dict[str, Any]:
+def expand(
+    graph: Engine, store: Store, pack: str, goal: str, plan: Mapping[str, Any]
+) -> dict[str, Any]:
     """Under ids that nothing else holds. Call it in a transaction."""
-    store = graph._store
     own = [one["entity_id"] for one in plan["entities"]] + [a["id"] for a in plan["artifacts"]]
-    known = "SELECT suffix FROM expansions WHERE pack = ? AND goal = ?"
-    suffix, created = store.value(known, pack, goal), False
+    suffix = store.value("SELECT suffix FROM expansions WHERE pack = ? AND goal = ?", pack, goal)
+    created = False
     if suffix is None:
         suffix, created = _suffix_for(store, goal, own)
     ids = {id: id + suffix for id in own}
@@ -36,7 +35,7 @@ def _suffix_for(store: Store, goal: str, ids: list[str]) -> tuple[str, bool]:
     return suffix, not any(holders)
 
 
-def _apply(graph: "Engine", plan: Mapping[str, Any]) -> None:
+def _apply(graph: Engine, plan: Mapping[str, Any]) -> None:
     for entity in plan["entities"]:
         graph.create_entity(**entity)
     for artifact in plan["artifacts"]:
@@ -44,4 +43,4 @@ def _apply(graph: "Engine", plan: Mapping[str, Any]) -> None:
     for relation in plan["relations"]:
         graph.link_relation(**relation)
     for constraint in plan["constraints"]:
-        graph._constrain(constraint["entity_id"], constraint["description"])
+        constrain(graph, constraint["entity_id"], constraint["description"])

@@ -5,9 +5,12 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self
 
+from rlm_esr.backend import Backend
 from rlm_esr.closure import Policy
 from rlm_esr.engine import Engine
+from rlm_esr.ledger import Ledger
 from rlm_esr.local import Local
+from rlm_esr.notes import Notes
 from rlm_esr.store import Store
 
 
@@ -27,8 +30,11 @@ class Graph(Engine, Local):
         session: str | None = None,
     ) -> None:
         store = Store(None if path is None or path == ":memory:" else Path(path).expanduser())
-        Engine.__init__(self, store, policy or Policy(), provider, actor, session)
+        ledger = Ledger(store, policy or Policy(), provider, actor, session)
+        Engine.__init__(self, ledger)
         Local.__init__(self)
+        self.memory = Notes(ledger)
+        self._backend = Backend(ledger)
 
     def transaction(self) -> AbstractContextManager[None]:
         """`with esr.transaction():` keeps all of its calls or none. Other writers wait."""
@@ -44,5 +50,9 @@ class Graph(Engine, Local):
         self.close()
 
     def _call(self, op: str, /, **arguments: Any) -> Any:
-        owner, _, name = op.rpartition(".")
-        return getattr(self.memory if owner else self, name)(**arguments)
+        return self._backend.call(op, **arguments)
+
+
+def backend_of(graph: Graph) -> Backend:
+    """For rlm's own hosts."""
+    return graph._backend

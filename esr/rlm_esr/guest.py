@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
 from rlm_esr import providers, records
+from rlm_esr.backend import public_methods
 from rlm_esr.engine import Engine
 from rlm_esr.local import Local
 from rlm_esr.notes import Notes
@@ -33,17 +34,14 @@ class _Caller:
         return self._runtime.call("esr._call", op, arguments, _transaction.get())
 
 
-def _public(cls: type) -> dict[str, Any]:
-    return {name: f for name, f in vars(cls).items() if inspect.isfunction(f) and name[0] != "_"}
-
-
 def _forwarded(op: str, method: Callable[..., Any]) -> Callable[..., Any]:
     names = list(inspect.signature(method).parameters)[1:]
     returned = method.__annotations__["return"]
 
     @functools.wraps(method)
     def call(self: _Caller, /, *args: Any, **kwargs: Any) -> Any:
-        return _rebuilt(returned, self._call(op, **dict(zip(names, args, strict=False)), **kwargs))
+        named = dict(zip(names, args, strict=False))
+        return _rebuilt(returned, self._call(op, **named, **kwargs))
 
     return call
 
@@ -60,11 +58,12 @@ def _offering(cls: type, prefix: str = "") -> Callable[[_Half], _Half]:
     """Gives a guest half the public methods of `cls`, which run in the host."""
 
     def decorate(half: _Half) -> _Half:
-        for name, method in _public(cls).items():
+        for name, method in public_methods(cls).items():
             if name not in vars(half):
                 setattr(half, name, _forwarded(prefix + name, method))
-        for name, method in _public(Local).items() if issubclass(half, Local) else ():
-            setattr(half, name, method)  # A mount offers only what its own class holds.
+        if issubclass(half, Local):  # A mount offers only what its own class holds.
+            for name, method in public_methods(Local).items():
+                setattr(half, name, method)
         return half
 
     return decorate
@@ -101,4 +100,4 @@ class NoteCalls(_Caller):
         from rlm_esr import note_files
 
         notes, journal = note_files.read(path)
-        return self._call("memory._add", notes=notes, journal=journal)
+        return self._call("load_notes", notes=notes, journal=journal)

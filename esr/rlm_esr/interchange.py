@@ -186,14 +186,16 @@ def dump(store: Store) -> State:
             row = dict(zip((keys or columns).split(", "), values, strict=True))
             yield _present(row | {"metadata": metadata and store.decoded(metadata)})
 
-    refs = rows("memory_refs", "ref_id, provider, entity_id, kind, title, created_at")
-    return {
-        "version": store.revision,
-        "entities": [_present(e | {"version": None}) for e in store.entities("ORDER BY rowid")],
-        "relations": list(rows("relations", "source, target, type", "from, to, type")),
-        "artifacts": [dict(artifact) for artifact in store.artifacts("ORDER BY rowid")],
-        "memory_refs": list(refs),
-    }
+    with store.reading():
+        entities = store.entities("ORDER BY rowid")
+        refs = rows("memory_refs", "ref_id, provider, entity_id, kind, title, created_at")
+        return {
+            "version": store.revision,
+            "entities": [_present(one | {"version": None}) for one in entities],
+            "relations": list(rows("relations", "source, target, type", "from, to, type")),
+            "artifacts": [dict(artifact) for artifact in store.artifacts("ORDER BY rowid")],
+            "memory_refs": list(refs),
+        }
 
 
 def _present(row: State) -> State:

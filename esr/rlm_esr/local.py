@@ -20,22 +20,22 @@ class Local(abc.ABC):
 
     @abc.abstractmethod
     def _call(self, op: str, /, **arguments: Any) -> Any:
-        """Call a method of `Engine`, wherever that is."""
+        """`Backend.call`, in whichever process has the database."""
 
     def import_state(self, path: str | os.PathLike[str], replace: bool = False) -> dict[str, int]:
         """Read an esr-state.json, all or nothing. Returns the counts."""
-        counts: dict[str, int] = self._call("_load", state=interchange.read(path), replace=replace)
+        counts: dict[str, int] = self._call("load", state=interchange.read(path), replace=replace)
         return counts
 
     def export_state(self, path: str | os.PathLike[str]) -> None:
         """Write the graph as an esr-state.json."""
-        interchange.write(path, self._call("_state"))
+        interchange.write(path, self._call("dump"))
 
     def show(self, entity_id: str | None = None, depth: int = 1) -> "Drawing":
         """The graph, or one entity's neighbourhood: a picture in a notebook, a tree elsewhere."""
         from rlm_esr.drawing import Drawing
 
-        return Drawing(self._call("_snapshot", entity_id=entity_id, depth=depth, limit=_DRAWN))
+        return Drawing(self._call("snapshot", entity_id=entity_id, depth=depth, limit=_DRAWN))
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
         return self.show()._repr_mimebundle_()
@@ -60,7 +60,7 @@ class Local(abc.ABC):
             pack = packs.named(pack_name)
         plan = pack.expand(goal)
         with checks.at(f"pack {pack.info.name}"):
-            applied = self._call("_expand", pack=pack.info.name, goal=goal, plan=plan)
+            applied = self._call("expand", pack=pack.info.name, goal=goal, plan=plan)
         return packs.Expansion(
             pack=pack.info.name, **applied, **packs.renamed(plan, applied["ids"])
         )

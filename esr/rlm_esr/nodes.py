@@ -160,7 +160,7 @@ class Run:
     def __init__(self, declared: dict[str, Node], call: Callable[..., Any]) -> None:
         """Nodes whose task has been removed are taken out of `declared`."""
         tasks = dict.fromkeys(node.task_id for node in declared.values())
-        self._versions = {task: call("_artifact_versions", task_id=task) for task in tasks}
+        self._versions = {task: call("artifact_versions", task_id=task) for task in tasks}
         for node in [one for one in declared.values() if self._versions[one.task_id] is None]:
             del declared[node.id]
         if not (nodes := dict(declared)):
@@ -201,7 +201,7 @@ class Run:
         outputs = {id: one.output for id, one in before.items()}
         basis = node.id, node.source, node.inputs, outputs, self._versions[node.task_id]
         key = hashlib.sha256(json.dumps(basis, sort_keys=True).encode()).hexdigest()
-        if (kept := self._call("_recall_output", task_id=node.task_id, key=key)) is not None:
+        if (kept := self._call("recall_output", task_id=node.task_id, key=key)) is not None:
             result.update(state="cached", output=json.loads(kept))
             self._order.done(node.id)
             return False
@@ -215,6 +215,6 @@ class Run:
     def _collect(self, node: Node, key: str, result: NodeResult) -> None:
         if result.state == "succeeded":
             output = json.dumps(result.output)
-            self._call("_keep_output", task_id=node.task_id, key=key, output=output)
+            self._call("keep_output", task_id=node.task_id, key=key, output=output)
         self._results[node.id] = result
         self._order.done(node.id)

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from rlm_esr.records import JournalEntry, Note, timestamp
+from rlm_esr.shelves import Nowhere, Shelf, Tables
+from rlm_esr.store import Store
 from rlm_namespace.errors import RLMError, UsageError, describe
 
 _GROUP = "rlm.memory"
@@ -13,60 +15,69 @@ NOT_STORED = "Nothing was stored, because the memory provider is null."
 
 
 class Outside:
-    """It has `memory`'s four methods, and answers with dicts or objects like our records."""
+    """Its provider has `memory`'s four methods, and returns dicts or objects like our records."""
 
-    def __init__(self, name: str, provider: Any) -> None:
+    def __init__(self, name: str, provider: Any, store: Store) -> None:
         self._name = name
         self._provider = provider
+        self._store = store
 
-    def store(self, note: Note) -> int | str:
+    def add_note(self, note: Note) -> int | str:
         stored = self._call("store", note.entity_id, note.content, note.tags)
         if (id := _field(stored, "id")) is None:
             raise RLMError(f"the memory provider {self._name} returned a note with no id")
         return id if isinstance(id, int) else str(id)
 
-    def record(self, entry: JournalEntry) -> int | str:
+    def add_entry(self, entry: JournalEntry) -> int | str:
         added = self._call("journal", entry.entity_id, entry.transition, 1)
         return _field(added[0] if isinstance(added, list) and added else added, "id") or ""
 
-    def notes(self, method: str, *args: Any) -> list[Note]:
-        return [
-            Note(
-                id=_field(one, "id"),
-                entity_id=_field(one, "entity_id"),
-                content=_field(one, "content"),
-                tags=list(_field(one, "tags") or ()),
-                session_id=_field(one, "session_id"),
-                created_at=_time(one),
-            )
-            for one in self._call(method, *args)
-        ]
+    def add_transition(self, entry: JournalEntry, notes: Iterable[Note]) -> None:
+        def tell() -> None:
+            try:
+                self.add_entry(entry)
+                for note in notes:
+                    self.add_note(note)
+            except RLMError as error:  # The change is committed, so this is no refusal.
+                problem = f"{entry.entity_id}'s change was not journalled: {error}"
+                warnings.warn(problem, stacklevel=1)
+
+        self._store.after_commit(tell)
+
+    def recall(self, entity_id: str | None, query: str | None, limit: int) -> list[Note]:
+        return [_note(one) for one in self._call("recall", entity_id, query, limit)]
+
+    def timeline(self, entity_id: str, limit: int) -> list[Note]:
+        return [_note(one) for one in self._call("timeline", entity_id, limit)]
 
     def entries(self, entity_id: str | None, limit: int) -> list[JournalEntry]:
-        return [
-            JournalEntry(
-                id=_field(one, "id"),
-                entity_id=_field(one, "entity_id"),
-                transition=_field(one, "transition"),
-                created_at=_time(one),
-            )
-            for one in self._call("journal", entity_id, None, limit)
-        ]
-
-    def tell(self, entry: JournalEntry, notes: Iterable[Note]) -> None:
-        """The change is committed by now, so a failure must not read as a refusal."""
-        try:
-            self.record(entry)
-            for note in notes:
-                self.store(note)
-        except RLMError as error:
-            warnings.warn(f"{entry.entity_id}'s change was not journalled: {error}", stacklevel=1)
+        return [_entry(one) for one in self._call("journal", entity_id, None, limit)]
 
     def _call(self, method: str, *args: Any) -> Any:
         try:
             return getattr(self._provider, method)(*args)
         except Exception as error:
             raise RLMError(f"the memory provider {self._name} failed: {describe(error)}") from error
+
+
+def _note(record: Any) -> Note:
+    return Note(
+        id=_field(record, "id"),
+        entity_id=_field(record, "entity_id"),
+        content=_field(record, "content"),
+        tags=list(_field(record, "tags") or ()),
+        session_id=_field(record, "session_id"),
+        created_at=_time(record),
+    )
+
+
+def _entry(record: Any) -> JournalEntry:
+    return JournalEntry(
+        id=_field(record, "id"),
+        entity_id=_field(record, "entity_id"),
+        transition=_field(record, "transition"),
+        created_at=_time(record),
+    )
 
 
 def _field(record: Any, name: str) -> Any:
@@ -81,11 +92,13 @@ def _time(record: Any) -> str:
 class Choice(NamedTuple):
     name: str
     why: str
-    outside: Outside | None = None
+    provider: Any = None
+    """What the entry point gave, unless it is one of our own two."""
 
-    @property
-    def stores(self) -> bool:
-        return self.name != "null"
+    def shelf(self, store: Store) -> Shelf:
+        if self.provider is not None:
+            return Outside(self.name, self.provider, store)
+        return Nowhere() if self.name == "null" else Tables(store)
 
 
 def choose(setting: str) -> Choice:
@@ -99,19 +112,23 @@ def choose(setting: str) -> Choice:
     passed_over = []
     for point in (point for point in installed if setting in ("auto", point.name)):
         try:
-            provider = point.load()
-            provider = provider() if callable(provider) else provider
-            if lacking := [m for m in _METHODS if not callable(getattr(provider, m, None))]:
-                raise RLMError(f"it lacks {', '.join(lacking)}")
-            if not getattr(provider, "available", lambda: True)():
-                raise RLMError("it is not available")
+            provider = _ready(point.load())
         except Exception as error:
             passed_over.append(f"{point.name}: {describe(error)}")
         else:
             why = f"memory.provider is {setting}, and it is available"
-            return Choice(point.name, why, Outside(point.name, provider))
+            return Choice(point.name, why, provider)
     reasons = f" ({'; '.join(passed_over)})" if passed_over else ""
     if setting == "auto":
         return Choice("sqlite", f"memory.provider is auto, and no other is available{reasons}")
     names = ", ".join(["sqlite", "auto", "null", *(point.name for point in installed)])
     raise UsageError(f"memory.provider cannot be {setting!r}{reasons}. There are: {names}.")
+
+
+def _ready(loaded: Any) -> Any:
+    provider = loaded() if callable(loaded) else loaded
+    if lacking := [name for name in _METHODS if not callable(getattr(provider, name, None))]:
+        raise RLMError(f"it lacks {', '.join(lacking)}")
+    if hasattr(provider, "available") and not provider.available():
+        raise RLMError("it is not available")
+    return provider

@@ -2,6 +2,7 @@
 
 import json
 
+from rlm_esr import checks
 from rlm_esr.records import Artifact, Entity, Record, Relation
 from rlm_esr.store import IS_OPEN_TASK, Store
 
@@ -19,12 +20,16 @@ class Snapshot(Record):
     """Entities that a limit left out."""
 
 
-def take(store: Store, centre: str | None, depth: int, limit: int | None) -> Snapshot:
+def take(
+    store: Store, centre: str | None = None, depth: int = 1, limit: int | None = None
+) -> Snapshot:
     """A limit keeps what is nearest to `centre`, or else open tasks and then the latest changed."""
+    depth = checks.whole("depth", depth)
     if centre is not None:
-        ids = _neighbourhood(store, centre, depth)
+        entity = store.entity(checks.name("entity_id", centre))
+        ids = _neighbourhood(store, entity.entity_id, depth)
     else:
-        order = f"ORDER BY {IS_OPEN_TASK} DESC, updated_at DESC, id" * (limit is not None)
+        order = "" if limit is None else f"ORDER BY {IS_OPEN_TASK} DESC, updated_at DESC, id"
         ids = [id for (id,) in store.query(f"SELECT id FROM entities {order}")]
     kept = set(ids[:limit])
     listed = json.dumps(sorted(kept), ensure_ascii=False)
@@ -40,11 +45,13 @@ def take(store: Store, centre: str | None, depth: int, limit: int | None) -> Sna
 
 
 def _neighbourhood(store: Store, centre: str, depth: int) -> list[str]:
-    distances, queue = {centre: 0}, [centre]
+    """Nearest first."""
+    distances = {centre: 0}
+    queue = [centre]
     for id in queue:
         if distances[id] == depth:
             break
-        for relation in store.relations("source = ? OR target = ?", id, id):
+        for relation in store.relations_of(id):
             for end in (relation.source, relation.target):
                 if end not in distances:
                     distances[end] = distances[id] + 1

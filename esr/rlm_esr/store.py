@@ -9,9 +9,9 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from rlm_esr.records import OPEN_STATES, Artifact, Entity, ESRError, Relation
+from rlm_esr.records import OPEN_STATES, Artifact, Change, Entity, ESRError, Relation
 from rlm_namespace.database import Database
 from rlm_namespace.errors import StoreError
 
@@ -63,6 +63,14 @@ _MIGRATIONS = [
     CREATE UNIQUE INDEX imported_journal ON journal (origin) WHERE origin IS NOT NULL
     """
 ]
+
+
+class Level(NamedTuple):
+    """A transaction, or a savepoint within one."""
+
+    outermost: bool
+    earlier_actions: int
+    """How many were waiting for the commit when it began."""
 
 
 class Busy(StoreError):
@@ -117,7 +125,7 @@ class Store(Database):
             create(path)
         super().__init__(path or Path("esr.db"))
         try:
-            self._file = path and path.stat()
+            self._file = path.stat() if path else None
             if path and not self.value("SELECT version FROM formats WHERE owner = 'esr'"):
                 raise self.damaged("it holds no graph")
             self.migrate("esr", _MIGRATIONS)
@@ -168,18 +176,17 @@ class Store(Database):
     def after_commit(self, action: Callable[[], object]) -> None:
         self._after_commit.append(action)
 
-    def begin(self, statement: str = "BEGIN IMMEDIATE") -> tuple[bool, int]:
+    def begin(self, statement: str = "BEGIN IMMEDIATE") -> Level:
         """Returns what `end` needs. Unlike `writing`, the two may run on different threads."""
         with self._errors():
             outermost = not self._connection.in_transaction
         self.query(statement if outermost else "SAVEPOINT step")
-        return outermost, len(self._after_commit)
+        return Level(outermost, len(self._after_commit))
 
-    def end(self, begun: tuple[bool, int], *, commit: bool) -> None:
-        outermost, pending = begun
+    def end(self, begun: Level, *, commit: bool) -> None:
         if not commit:
-            del self._after_commit[pending:]
-        if not outermost:
+            del self._after_commit[begun.earlier_actions :]
+        if not begun.outermost:
             if self._connection.in_transaction:  # A full disk ends the whole transaction.
                 if not commit:
                     self.query("ROLLBACK TO step")
@@ -236,6 +243,18 @@ class Store(Database):
     def revision(self) -> int:
         return int(self.value("SELECT max(revision) FROM events") or 0)
 
+    def changes(self, since_revision: int, limit: int) -> list[Change]:
+        rows = self.query(
+            "SELECT revision, op, args, actor, session, at FROM events WHERE revision > ? "
+            "ORDER BY revision LIMIT ?",
+            since_revision,
+            limit,
+        )
+        return [
+            Change(revision=n, op=op, args=self.decoded(args), actor=actor, session=session, at=at)
+            for n, op, args, actor, session, at in rows
+        ]
+
     def entities(self, clauses: str = "", *parameters: Any) -> list[Entity]:
         rows = self.query(f"SELECT {_ENTITY} FROM entities {clauses}", *parameters)
         return [
@@ -278,14 +297,35 @@ class Store(Database):
         self.query(
             "UPDATE entities SET state = ?, confidence = ?, metrics = ?, version = ?, "
             "updated_at = ? WHERE id = ?",
-            *(entity.state, entity.confidence, json.dumps(entity.metrics)),
-            *(entity.version, entity.updated_at, entity.entity_id),
+            entity.state,
+            entity.confidence,
+            json.dumps(entity.metrics),
+            entity.version,
+            entity.updated_at,
+            entity.entity_id,
         )
+
+    def delete_graph(self) -> None:
+        self.query("DELETE FROM expansions")
+        self.query("DELETE FROM entities")  # All that is attached follows.
+
+    def latest_verdict(self, entity_id: str, evaluator: str) -> tuple[float, Any] | None:
+        """Its confidence and metrics."""
+        rows = self.query(
+            "SELECT confidence, metrics FROM evaluations WHERE entity_id = ? AND evaluator = ? "
+            "ORDER BY rowid DESC LIMIT 1",
+            entity_id,
+            evaluator,
+        )
+        return next(((confidence, self.decoded(metrics)) for confidence, metrics in rows), None)
 
     def relations(self, condition: str = "1", *parameters: Any) -> list[Relation]:
         statement = f"SELECT source, type, target FROM relations WHERE {condition}"
         rows = sorted(self.query(statement, *parameters))
         return [Relation(source=s, type=kind, target=t) for s, kind, t in rows]
+
+    def relations_of(self, entity_id: str) -> list[Relation]:
+        return self.relations("source = ? OR target = ?", entity_id, entity_id)
 
     def is_linked(self, source: str, type: str, target: str) -> bool:
         statement = "SELECT 1 FROM relations WHERE source = ? AND type = ? AND target = ?"

@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 from rlm_esr import ESRError, Graph, Policy
+from rlm_esr.graph import backend_of
 from rlm_esr.records import ACYCLIC
 from tests.esr.support import (
     CONTEXTS,
@@ -28,12 +29,12 @@ def test_it_does_what_pi_esr_was_recorded_doing(case):
     outcomes = []
     with Graph(policy=Policy(**case.get("policy", {}))) as graph:
         for step in case["steps"]:
-            before = graph._state(), graph.memory.journal()
+            before = backend_of(graph).dump(), graph.memory.journal()
             try:
                 outcomes.append((None, getattr(graph, step["op"])(**step["args"])))
             except ESRError as error:
                 outcomes.append((error.code, None))
-                assert (graph._state(), graph.memory.journal()) == before
+                assert (backend_of(graph).dump(), graph.memory.journal()) == before
         check_against_oracle(case, outcomes, exported(graph))
 
 

@@ -13,6 +13,7 @@ from rlm.api.systems.plan_driver import Driver, Stage
 from rlm.plan.workstream import Workstream
 from rlm.session.evaluator import Evaluator
 from rlm_esr import Graph
+from rlm_esr.graph import backend_of
 from rlm_namespace.errors import RLMError
 from tests.esr.support import ORACLE, SAMPLE, check_against_oracle, exported, printed
 from tests.esr.test_notes import pi_memory
@@ -89,7 +90,7 @@ def test_however_a_cell_ends_its_transaction_is_undone_and_no_lock_stays(session
         code = f"with esr.transaction():\n    esr.create_entity('half', 'Task')\n    {ending}"
         assert session.execute(code, timeout=0.5 if status == "timeout" else 60).status == status
         with Graph(".rlm/esr.db") as other:
-            other._store.wait_at_most(0)
+            backend_of(other).store.wait_at_most(0)
             other.create_entity("half", "Task")
             other.clear()
     nested = """
@@ -144,7 +145,7 @@ def test_a_large_graph_is_cut_down_to_its_open_tasks_first(graph):
     graph.create_entity("zz", "Task", "long " * 9999)
     for n in range(400):
         graph.create_entity(f"e{n}", "Concept", "label " * 30)
-    briefing = graph._briefing(include_memory=False)
+    briefing = backend_of(graph).briefing(include_memory=False)
     assert len(briefing) <= 16_000 and "\nzz Task" in briefing and " more: see" in briefing
 
 

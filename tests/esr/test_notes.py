@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from rlm_esr import Graph
+from rlm_esr.graph import backend_of
 from rlm_namespace.errors import UsageError
 from tests.esr.support import FILE, VERDICT, refused
 
@@ -83,7 +84,7 @@ def test_the_null_provider_keeps_nothing():
 def test_auto_prefers_an_available_provider_and_keeps_only_refs(distribution):
     distribution("rlm.memory", "away", PROVIDER % False, ":Provider")
     with Graph(provider="auto") as graph:
-        name, why = graph.memory._provider()
+        name, why, _ = backend_of(graph).ledger.choice
         assert name == "sqlite" and "away: it is not available" in why
     with Graph(provider="sqlte") as graph, pytest.raises(UsageError, match="There are: sqlite"):
         graph.memory.recall("t")

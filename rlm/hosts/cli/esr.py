@@ -3,9 +3,9 @@
 import contextlib
 import enum
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -19,6 +19,7 @@ from rlm_namespace.errors import UsageError
 if TYPE_CHECKING:
     from rlm.api.systems.esr.project import Project
     from rlm_esr import Graph
+    from rlm_esr.backend import Backend
 
 File = Annotated[Path, Argument(metavar="FILE")]
 
@@ -41,14 +42,23 @@ def _project() -> "Project":
 
 
 @contextlib.contextmanager
-def opened(*, writing: bool = False) -> Iterator["Graph"]:
+def opened(*, writing: bool = False, inherit: bool = True) -> Iterator["Graph"]:
     """Looking makes no state folder where there is nothing to look at."""
     from rlm_esr import Graph
 
     project = _project()
-    real = writing or project.has_state()
-    with project.open("user", "cli") if real else Graph(provider=project.provider) as graph:
+    if writing or project.has_state():
+        graph = project.open("user", "cli", inherit=inherit)
+    else:
+        graph = Graph(provider=project.provider)
+    with graph:
         yield graph
+
+
+def backend(graph: "Graph") -> "Backend":
+    from rlm_esr.graph import backend_of
+
+    return backend_of(graph)
 
 
 def show(
@@ -64,15 +74,15 @@ def show(
 
     with opened() as graph:
         if json or format == Format.JSON:
-            display.print_json(graph._snapshot(entity, depth))
+            display.print_json(backend(graph).snapshot(entity, depth))
         elif format == Format.CONTEXT:
             print(graph.get_context(entity_id=entity, depth=depth))
         elif format == Format.SVG:
             print(graph.show(entity, depth).svg())
         elif format == Format.MERMAID:
-            print(Drawing(graph._snapshot(entity, depth)).mermaid())
+            print(Drawing(backend(graph).snapshot(entity, depth)).mermaid())
         else:
-            tree = Drawing(graph._snapshot(entity, depth)).tree()
+            tree = Drawing(backend(graph).snapshot(entity, depth)).tree()
             print(esr_views.folded(tree, display.width()))
 
 
@@ -96,8 +106,15 @@ def import_(
     from rlm_esr import interchange
 
     state = interchange.read(file)
-    with _project().open("user", "cli", inherit=False) as graph:
-        report_import(graph._load(state, replace), json)
+    with opened(writing=True, inherit=False) as graph:
+        report_import(backend(graph).load(state, replace), json)
+
+
+def report(found: Any, json: bool, view: Callable[[Any, int | None], str]) -> None:
+    if json:
+        display.print_json(found)
+    else:
+        print(view(found, display.width()))
 
 
 def report_import(counts: dict[str, int], json: bool) -> None:
@@ -114,7 +131,7 @@ def export(
     """Write the graph as an esr-state.json."""
     with opened() as graph:
         if file is None or str(file) == "-":
-            display.print_json(graph._state())
+            display.print_json(backend(graph).dump())
         else:
             graph.export_state(file)
 
@@ -122,13 +139,14 @@ def export(
 def mem(query: Annotated[list[str] | None, Argument()] = None, json: Json = False) -> None:
     """Sum up the notes on entities, or search them."""
     with opened() as graph:
-        notes = graph.memory
-        if json:
-            display.print_json(notes.recall(query=" ".join(query)) if query else notes._overview())
-        elif query:
-            print(esr_views.notes(notes.recall(query=" ".join(query)), display.width()))
+        if query:
+            report(graph.memory.recall(query=" ".join(query)), json, esr_views.notes)
+        elif json:
+            display.print_json(backend(graph).notes_overview())
         else:
-            print(inert(esr_views.overview(notes._overview(), notes._provider(), display.width())))
+            held = backend(graph).notes_overview()
+            choice = backend(graph).ledger.choice
+            print(inert(esr_views.overview(held, (choice.name, choice.why), display.width())))
 
 
 def packs(json: Json = False) -> None:

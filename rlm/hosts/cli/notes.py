@@ -1,6 +1,5 @@
 """The commands of `rlm memory` that are about entities."""
 
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -8,19 +7,12 @@ from typer import Argument, Option
 
 from rlm.hosts import esr_views
 from rlm.hosts.cli import display
-from rlm.hosts.cli.esr import File, opened, report_import
+from rlm.hosts.cli.esr import File, backend, opened, report, report_import
 from rlm.hosts.cli.options import Json
 
 Entity = Annotated[str, Argument(help="The entity's id.")]
 AnyEntity = Annotated[str | None, Argument(help="The entity's id.")]
 Limit = Annotated[int, Option(min=0, metavar="N", help="At most this many.")]
-
-
-def _print(found: Any, json: bool, view: Callable[[Any, int | None], str]) -> None:
-    if json:
-        display.print_json(found)
-    else:
-        print(view(found, display.width()))
 
 
 def _acknowledge(record: Any, json: bool, said: str) -> None:
@@ -53,13 +45,13 @@ def recall(
 ) -> None:
     """List the notes on an entity, or those that hold some text. Newest first."""
     with opened() as graph:
-        _print(graph.memory.recall(entity, query, limit), json, esr_views.notes)
+        report(graph.memory.recall(entity, query, limit), json, esr_views.notes)
 
 
 def timeline(entity: Entity, limit: Limit = 50, json: Json = False) -> None:
     """List an entity's notes, oldest first."""
     with opened() as graph:
-        _print(graph.memory.timeline(entity, limit), json, esr_views.notes)
+        report(graph.memory.timeline(entity, limit), json, esr_views.notes)
 
 
 def journal(
@@ -72,7 +64,7 @@ def journal(
     with opened(writing=transition is not None) as graph:
         found = graph.memory.journal(entity, transition, limit)
     if transition is None:
-        _print(found, json, esr_views.journal)
+        report(found, json, esr_views.journal)
     else:
         _acknowledge(found[0], json, "Added to the journal.")
 
@@ -83,9 +75,9 @@ def import_notes(file: File, json: Json = False) -> None:
 
     rows = note_files.read(file)
     with opened(writing=True) as graph:
-        report_import(graph.memory._add(*rows), json)
+        report_import(backend(graph).load_notes(*rows), json)
 
 
 def register(app: typer.Typer) -> None:
     for command in (store, recall, timeline, journal, import_notes):
-        app.command(command.__name__.replace("_", "-"))(command)
+        app.command()(command)

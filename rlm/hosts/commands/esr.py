@@ -15,7 +15,7 @@ def _esr(desk: Desk) -> EsrSystem:
 @command("esr")
 async def _show(desk: Desk, entity: Rest = Rest("")) -> str:  # noqa: B008
     """Show the state graph, or an entity's neighbours."""
-    snapshot = await _esr(desk).call("_snapshot", entity_id=entity or None, limit=_SHOWN)
+    snapshot = await _esr(desk).call("snapshot", entity_id=entity or None, limit=_SHOWN)
     return esr_views.folded(Drawing(snapshot).tree(), desk.width)
 
 
@@ -34,4 +34,4 @@ async def _notes(desk: Desk, query: Rest = Rest("")) -> str:  # noqa: B008
     esr = _esr(desk)
     if query:
         return esr_views.notes(await esr.call("memory.recall", query=query), desk.width)
-    return esr_views.overview(await esr.call("memory._overview"), await esr.provider(), desk.width)
+    return esr_views.overview(await esr.call("notes_overview"), await esr.provider(), desk.width)

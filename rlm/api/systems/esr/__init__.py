@@ -13,6 +13,8 @@ from rlm.api.systems.esr.service import Service
 from rlm.session.calls import Function
 from rlm.session.threads import offload
 from rlm_esr import ESRError, Graph, context, packs, providers
+from rlm_esr.backend import Backend
+from rlm_esr.graph import backend_of
 from rlm_esr.guest import GraphCalls, NoteCalls
 from rlm_esr.records import Change
 from rlm_kernel import wire
@@ -44,16 +46,19 @@ class EsrSystem(System):
         self._service = None if remote else Service(self.project, live.store.name)
         self._record = SessionRecord(live.store.database)
         self._numbers = itertools.count(1)
-        self._watcher: Graph | None = None
-        self._status, self._looked = "", 0.0
+        self._watcher: Backend | None = None
+        """A connection of the status line's own, which never waits for a writer."""
+        self._status = ""
+        self._looked = 0.0
 
     async def call(self, op: str, /, *, actor: str = "user", **arguments: Any) -> Any:
-        """Call a method of the graph, or `memory.` and a method of its notes."""
+        """`Backend.call`, wherever the database is."""
         return await self._ask("call", op, arguments, None, actor)
 
     async def provider(self) -> tuple[str, str]:
         """Where entity memory lives, and why."""
-        return (await offload(providers.choose, self.project.provider))[:2]
+        choice = await offload(providers.choose, self.project.provider)
+        return choice.name, choice.why
 
     def functions(self) -> dict[str, Function]:
         async def call(op: str, arguments: Mapping[str, Any], transaction: int | None) -> Any:
@@ -87,7 +92,8 @@ class EsrSystem(System):
 
     def _keep(self, changes: Sequence[Change]) -> None:
         """A cell's are written together, when it ends."""
-        record, cell = self._record, self.live.evaluator.while_cell_runs
+        record = self._record
+        cell = self.live.evaluator.while_cell_runs
         if cell and not record.pending:
             cell.callback(record.write)
         record.pending += changes
@@ -107,8 +113,8 @@ class EsrSystem(System):
             found = await offload(partial(packs.discover, self.project.cwd, distrust_cwd=sandboxed))
             pack, score = await offload(packs.best, prompt, found)
             if score > _AUTO_EXPAND_ABOVE:
-                plan, name = await offload(pack.expand, prompt), pack.info.name
-                await self.call("_expand", actor="pack", pack=name, goal=prompt, plan=plan)
+                plan = await offload(pack.expand, prompt)
+                await self.call("expand", actor="pack", pack=pack.info.name, goal=prompt, plan=plan)
         except RLMError as error:
             return [f"The task was not expanded into the graph: {error}"]
         return []
@@ -116,29 +122,35 @@ class EsrSystem(System):
     async def briefing(self, told: Sequence[str]) -> list[str]:
         last = next((note for note in reversed(told) if note.startswith(context.MARK)), "")
         try:
-            note = await self.call("_briefing", include_memory=self.project.settings.include_memory)
+            note = await self.call("briefing", include_memory=self.project.settings.include_memory)
         except RLMError as error:
             note = f"{context.MARK}\nThe graph cannot be read: {error}"
-        note = note or (last and _EMPTIED)
+        if last and not note:
+            note = _EMPTIED
         return [note] if note != last else []
 
     def status(self) -> str:
         if time.monotonic() > self._looked + _STATUS_SECONDS and self.project.path.exists():
             self._looked = time.monotonic()
             try:
-                if self._watcher and self._watcher._store.is_replaced():
-                    self._watcher.close()
-                    self._watcher = None
-                # A connection of its own never waits for a writer.
-                self._watcher = self._watcher or Graph(self.project.path)
-                count = self._watcher._open_tasks()
-                self._status = f"{count:,} open task{'s' * (count > 1)}" * bool(count)
+                count = self._watching().open_tasks()
             except RLMError:
                 self._status = "esr.db is unreadable"
+            else:
+                tasks = "task" if count == 1 else "tasks"
+                self._status = f"{count:,} open {tasks}" if count else ""
         return self._status
+
+    def _watching(self) -> Backend:
+        if self._watcher and self._watcher.store.is_replaced():
+            self._watcher.store.close()
+            self._watcher = None
+        if self._watcher is None:
+            self._watcher = backend_of(Graph(self.project.path))
+        return self._watcher
 
     async def close(self) -> None:
         if self._watcher:
-            self._watcher.close()
+            self._watcher.store.close()
         if self._service:
             await self._service.aclose()

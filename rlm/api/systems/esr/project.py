@@ -12,6 +12,7 @@ from rlm.session.reader import Reader
 from rlm.session.root import DATABASE, StateRoot
 from rlm.settings import Settings
 from rlm_esr import ESRError, Graph, Policy, interchange, store
+from rlm_esr.graph import backend_of
 from rlm_esr.records import Change
 from rlm_namespace.database import Database
 from rlm_namespace.errors import RLMError
@@ -19,6 +20,7 @@ from rlm_namespace.errors import RLMError
 _PI_STATE = Path(".pi-esr-memory", "esr-state.json")
 _RECENT_SESSIONS = 200
 _MIGRATIONS = ["CREATE TABLE esr_changes (at TEXT, revision INT, op TEXT, args TEXT)"]
+_ALL_CHANGES = "SELECT at, revision, op, args FROM esr_changes"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,12 +61,13 @@ class Project:
 
     def _inherit(self, draft: Path) -> None:
         with Graph(draft, actor="recovery") as graph, graph.transaction():
+            backend = backend_of(graph)
             if state := self._pi_state():
-                graph._load(state, replace=False)
+                backend.load(state, replace=False)
                 return
             for _, _, op, args in sorted(self._recorded()):
                 with contextlib.suppress(ESRError):  # It built on what no session recorded.
-                    graph._repeat(op, json.loads(args))
+                    backend.repeat(op, json.loads(args))
 
     def _pi_state(self) -> interchange.State | None:
         if not (file := self.cwd / _PI_STATE).exists():
@@ -86,9 +89,9 @@ class Project:
             # Most have no such table, and one that cannot be read has nothing to give.
             with (
                 contextlib.suppress(RLMError),
-                contextlib.closing(Reader.read(self.root, name)) as s,
+                contextlib.closing(Reader.read(self.root, name)) as session,
             ):
-                found |= set(s.database.query("SELECT at, revision, op, args FROM esr_changes"))
+                found.update(session.database.query(_ALL_CHANGES))
         return found
 
     def _last_written(self, name: str) -> float:
@@ -116,7 +119,8 @@ class SessionRecord:
         self._database = database
 
     def write(self) -> None:
-        changes, self.pending, database = self.pending, [], self._database
+        database = self._database
+        changes, self.pending = self.pending, []
         # The graph has them, whatever becomes of the copy.
         with contextlib.suppress(RLMError), database.transaction(durable=False):
             database.migrate("esr_changes", _MIGRATIONS)

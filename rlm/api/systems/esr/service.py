@@ -10,23 +10,15 @@ import anyio
 
 from rlm.api.systems.esr.project import Project
 from rlm.session.threads import offload
-from rlm_esr import ESRError, Graph
-from rlm_esr.engine import Engine
-from rlm_esr.notes import Notes
+from rlm_esr import ESRError
+from rlm_esr.backend import Backend
+from rlm_esr.graph import backend_of
 from rlm_esr.records import Change
-from rlm_esr.store import PATIENCE, Busy
+from rlm_esr.store import PATIENCE, Busy, Level
 
 _ONE_WAIT = 0.01
 # These take less time than a hop to another thread would.
 _QUICK = ("create_entity", "update_state", "link_relation", "evaluate", "get_entity")
-# Nothing that opens the caller's paths or runs its code, since a cell may be in a sandbox.
-_OPS = {
-    *(name for name in vars(Engine) if not name.startswith("_")),
-    *("_snapshot", "_briefing", "_state", "_load", "_expand"),
-    *("_artifact_versions", "_recall_output", "_keep_output"),
-    *(f"memory.{name}" for name in vars(Notes) if name[0] != "_" and name != "import_notes"),
-    *("memory._add", "memory._provider", "memory._overview"),
-}
 Reply = tuple[Any, list[Change]]
 """A value, and the changes that were committed on the way."""
 
@@ -35,15 +27,16 @@ class _Connection:
     """Opened by its first use. It serves one call at a time, from any thread."""
 
     def __init__(self, project: Project, session: str) -> None:
-        self.levels: list[tuple[bool, int]] = []
+        self.levels: list[Level] = []
         """Of the transaction that is open, outermost first."""
-        self._project, self._session = project, session
-        self._graph: Graph | None = None
+        self._project = project
+        self._session = session
+        self._backend: Backend | None = None
         self._committed: list[Change] = []
         self._closed = False
         self._lock = threading.Lock()
 
-    async def use(self, work: Callable[[Graph], Any], *, inherit: bool = True) -> Reply:
+    async def use(self, work: Callable[[Backend], Any], *, inherit: bool = True) -> Reply:
         """It waits for the write lock in short spells, so that a stopped cell need not."""
         deadline = time.monotonic() + PATIENCE
         while True:
@@ -53,40 +46,46 @@ class _Connection:
                 if time.monotonic() > deadline:
                     raise
 
-    async def use_briefly(self, work: Callable[[Graph], Any]) -> Reply:
-        if self._graph and not self._lock.locked() and self._project.provider == "sqlite":
+    async def use_briefly(self, work: Callable[[Backend], Any]) -> Reply:
+        """On the event loop's own thread, unless that could mean a wait."""
+        if self._backend and not self._lock.locked() and self._project.provider == "sqlite":
             with contextlib.suppress(Busy):
-                return self._use(work, True)
+                return self._use(work, inherit=True)
         return await self.use(work)
 
-    def _use(self, work: Callable[[Graph], Any], inherit: bool) -> Reply:
+    def _use(self, work: Callable[[Backend], Any], inherit: bool) -> Reply:
         with self._lock:
             if self._closed:
                 raise _over()
-            if self._graph and not self.levels and self._graph._store.is_replaced():
-                self._graph.close()
-                self._graph = None
-            if self._graph is None:
-                self._graph = self._project.open("", self._session, inherit=inherit)
-                self._graph._store.wait_at_most(_ONE_WAIT)
-                self._graph._on_change = self._committed.append
-            value, changes = work(self._graph), self._committed[:]
+            value = work(self._connect(inherit))
+            changes = self._committed[:]
             self._committed.clear()
             return value, changes
+
+    def _connect(self, inherit: bool) -> Backend:
+        if self._backend and not self.levels and self._backend.store.is_replaced():
+            self._backend.store.close()
+            self._backend = None
+        if self._backend is None:
+            self._backend = backend_of(self._project.open("", self._session, inherit=inherit))
+            self._backend.store.wait_at_most(_ONE_WAIT)
+            self._backend.ledger.on_change = self._committed.append
+        return self._backend
 
     def close(self) -> None:
         """SQLite undoes what was not committed."""
         with self._lock:
             self._closed = True
-            if self._graph:
-                self._graph.close()
+            if self._backend:
+                self._backend.store.close()
 
 
 class Service:
     """Each transaction has a connection of its own, so that other calls stay out of it."""
 
     def __init__(self, project: Project, session: str) -> None:
-        self._project, self._session = project, session
+        self._project = project
+        self._session = session
         self._shared = _Connection(project, session)
         self._transactions: dict[int, _Connection] = {}
 
@@ -97,30 +96,27 @@ class Service:
     async def _call(
         self, op: str, arguments: Mapping[str, Any], transaction: int | None, actor: str
     ) -> Reply:
-        if op not in _OPS:
-            raise ESRError("invalid_value", f"the graph has no call {op!r}")
-
-        def work(graph: Graph) -> Any:
-            graph._actor = actor
-            return graph._call(op, **arguments)
+        def work(backend: Backend) -> Any:
+            backend.ledger.actor = actor
+            return backend.call(op, **arguments)
 
         connection = self._shared if transaction is None else self._open(transaction)
         if op in _QUICK:
             return await connection.use_briefly(work)
         # A file that is imported into a new graph comes instead of what it would inherit.
-        return await connection.use(work, inherit=op != "_load")
+        return await connection.use(work, inherit=op != "load")
 
     async def _begin(self, transaction: int) -> Reply:
         if transaction not in self._transactions:
             self._transactions[transaction] = _Connection(self._project, self._session)
         connection = self._transactions[transaction]
-        return await connection.use(lambda graph: connection.levels.append(graph._store.begin()))
+        return await connection.use(lambda backend: connection.levels.append(backend.store.begin()))
 
     async def _end(self, transaction: int, commit: bool) -> Reply:
         connection = self._open(transaction)
         try:
             return await connection.use(
-                lambda graph: graph._store.end(connection.levels.pop(), commit=commit)
+                lambda backend: backend.store.end(connection.levels.pop(), commit=commit)
             )
         finally:
             if not connection.levels:
