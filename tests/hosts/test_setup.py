@@ -8,6 +8,7 @@ import pytest
 
 import rlm
 from rlm.hosts.setup import jsonc, set_up
+from tests.esr.support import printed
 from tests.support import cli
 
 FILES = {"claude": ".mcp.json", "codex": ".codex/config.toml", "opencode": "opencode.jsonc"}
@@ -147,8 +148,14 @@ def test_a_linked_private_config_stays_linked_and_private(project, home):
     ],
 )
 def test_global_goes_to_the_hosts_own_folder(project, home, host, file):
-    assert cli("setup", host, "--global").returncode == 0
+    printed("setup", host, "--global")
+    assert (home / file).stat().st_mode & 0o777 == 0o600
     assert "rlm" in servers(host, home / file) and not list(project.iterdir())
+
+
+@pytest.mark.parametrize(("host", "needed"), [("claude", "approve"), ("codex", "trusted")])
+def test_it_says_what_a_projects_own_config_still_needs(host, needed):
+    assert needed in setup(host) and needed not in setup(host, everywhere=True)
 
 
 def test_pi_gets_a_loader_and_the_users_own_file_is_left(home):

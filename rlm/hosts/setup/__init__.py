@@ -25,7 +25,8 @@ def set_up(host: str, *, everywhere: bool, dry_run: bool, remove: bool, esr: boo
     if host not in HOSTS:
         raise UsageError(f"there is no host {host!r}; choose one of {', '.join(HOSTS)}, jupyter")
     request = Request(everywhere, remove, esr)
-    edits, name = HOSTS[host](request), request.server
+    name = request.server
+    edits = HOSTS[host](request)
     changes = [edit for edit in edits if edit.new != edit.old]
     where = ", ".join(str(edit.path) for edit in changes or edits)
     if not changes:
@@ -34,4 +35,6 @@ def set_up(host: str, *, everywhere: bool, dry_run: bool, remove: bool, esr: boo
         return "\n".join(edit.diff() for edit in changes)
     for edit in changes:
         edit.apply()
-    return f"Removed {name} from {where}." if remove else f"Added {name} to {where}."
+    if remove:
+        return f"Removed {name} from {where}."
+    return " ".join([f"Added {name} to {where}.", *(one.advice for one in changes if one.advice)])

@@ -5,6 +5,7 @@ import difflib
 import os
 import shutil
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from rlm_namespace.errors import RLMError, UsageError
@@ -21,6 +22,10 @@ class Request:
     def server(self) -> str:
         return "rlm-esr" if self.esr else "rlm"
 
+    @property
+    def subcommand(self) -> list[str]:
+        return ["esr", "mcp"] if self.esr else ["mcp"]
+
 
 @dataclass(frozen=True)
 class Edit:
@@ -29,6 +34,10 @@ class Edit:
     path: Path
     old: str | None
     new: str | None
+    private: bool = False
+    """Whether only its owner may read the file, if this makes it."""
+    advice: str = ""
+    """What else the user must know for it to take effect."""
 
     def diff(self) -> str:
         old, new = ((side or "").splitlines() for side in (self.old, self.new))
@@ -41,17 +50,18 @@ class Edit:
             if self.new is None:
                 self.path.unlink()
             else:
-                _replace(self.path.resolve(), self.new.encode())  # Dotfiles are often links.
+                target = self.path.resolve()  # Dotfiles are often links.
+                _replace(target, self.new.encode(), 0o600 if self.private else 0o666)
         except OSError as error:
             raise RLMError(f"cannot write {self.path}: {error.strerror}") from None
 
 
-def _replace(path: Path, content: bytes) -> None:
+def _replace(path: Path, content: bytes, new_mode: int) -> None:
     """A full disk or a kill must not leave half a config."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        with draft.open("xb") as file:
+        with open(draft, "xb", opener=partial(os.open, mode=new_mode)) as file:
             with contextlib.suppress(FileNotFoundError):
                 path.open("r+b").close()  # A rename would get round a read-only file.
                 shutil.copymode(path, draft)

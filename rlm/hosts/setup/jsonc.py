@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 _STRING = r'"(?:[^"\\]|\\.)*+"'
 _COMMENT = r"//[^\r\n]*|/\*[\s\S]*?\*/"
+_TRAILING_COMMA = r",(?=\s*[]}])"
 _GAP = re.compile(r"[\s,:]*")
 _DECODER = json.JSONDecoder()
 
@@ -28,7 +29,7 @@ def _blank(pattern: str, text: str) -> str:
 
 
 def parse(text: str) -> Any:
-    plain = _blank(r",(?=\s*[]}])", _blank(_COMMENT, text))
+    plain = _blank(_TRAILING_COMMA, _blank(_COMMENT, text))
     return json.loads(plain) if plain.strip() else {}
 
 
@@ -37,10 +38,12 @@ def _members(plain: str, brace: int) -> Iterator[_Member]:
         gap = _GAP.match(plain, position)
         return gap.end() if gap else position
 
-    plain, end = _blank(r",(?=\s*[]}])", plain), brace + 1
+    plain = _blank(_TRAILING_COMMA, plain)
+    end = brace + 1
     while plain[start := skip(end)] != "}":
         name, end = _DECODER.raw_decode(plain, start)
-        _, end = _DECODER.raw_decode(plain, value := skip(end))
+        value = skip(end)
+        _, end = _DECODER.raw_decode(plain, value)
         yield _Member(name, start, value, end)
 
 
@@ -51,7 +54,9 @@ def _find(plain: str, brace: int, name: str) -> _Member | None:
 def add(text: str, section: str, name: str, entry: dict[str, Any], newline: str) -> str:
     """The new member goes first, where no existing line needs a comma."""
     if not _blank(_COMMENT, text).strip():
-        text += newline * (text[-1:] not in ("", "\n")) + "{}" + newline
+        if text and not text.endswith("\n"):  # It may end in a comment.
+            text += newline
+        text += "{}" + newline
     plain = _blank(_COMMENT, text)
     brace, depth = plain.index("{"), 1
     if found := _find(plain, brace, section):
@@ -83,8 +88,10 @@ def remove(text: str, section: str, name: str) -> str:
         return text
     start, end = member.start, member.end
     before = text[:start].rstrip(" \t")
-    if before.endswith("\n") and not re.match(r",?[ \t]*[^\s,]", text[end:]):
+    has_its_lines_to_itself = before.endswith("\n") and not re.match(r",?[ \t]*[^\s,]", text[end:])
+    if has_its_lines_to_itself:
         start = len(before.removesuffix("\n").removesuffix("\r"))
+    # One comma goes with it: the one after, or else the one before.
     if plain[end:].lstrip().startswith(","):
         comma = plain.index(",", end)
         return text[:start] + text[end:comma] + text[comma + 1 :]

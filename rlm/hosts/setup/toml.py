@@ -11,15 +11,18 @@ parse = tomllib.loads
 def add(text: str, section: str, name: str, entry: dict[str, Any], newline: str) -> str:
     pairs = (f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in entry.items())
     table = newline.join([f"[{section}.{name}]", *pairs])
-    if text and not text.endswith("\n"):
-        return text + 2 * newline + table
-    return text + newline * bool(text) + table + newline
+    if not text:
+        return table + newline
+    if text.endswith("\n"):
+        return text + newline + table + newline
+    return text + newline + newline + table
 
 
 def remove(text: str, section: str, name: str) -> str:
     """Its sub-tables go too. Comment lines stay: they may be about the next table."""
     header = re.compile(rf"""\s*\[\s*["']?{section}["']?\s*\.\s*["']?{name}["']?\s*[].]""")
-    kept, inside = list[str](), False
+    kept: list[str] = []
+    inside = False
     for line in re.findall(r".*\n|.+", text):
         if line.lstrip().startswith("["):
             inside = bool(header.match(line))
