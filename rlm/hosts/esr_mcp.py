@@ -1,26 +1,25 @@
 """Serves the graph to an MCP client on stdio, under pi-esr's tool and argument names."""
 
-import contextlib
 import inspect
 import json
-import sys
+import signal
 from collections.abc import Callable, Iterable, Mapping
-from importlib.metadata import version
 from importlib.resources import files
 from typing import Any
 
 import anyio
 from mcp import types
-from mcp.server.lowlevel import Server
-from mcp.server.stdio import stdio_server
 
 from rlm.api.systems.esr.project import Project
+from rlm.hosts import mcp_stdio
 from rlm_esr import ESRError, Graph, checks, providers, records
 from rlm_esr.notes import Notes
 from rlm_namespace.errors import RLMError
 
 Schema = dict[str, Any]
-_TEXT, _WHOLE, _FLAG = {"type": "string"}, {"type": "integer", "minimum": 0}, {"type": "boolean"}
+_TEXT = {"type": "string"}
+_WHOLE = {"type": "integer", "minimum": 0}
+_FLAG = {"type": "boolean"}
 
 
 def _one_of(words: Iterable[str]) -> Schema:
@@ -39,7 +38,8 @@ def _object(properties: Mapping[str, Schema], optional: Iterable[str] = ()) -> S
 _CONFIDENCE = {"type": "number", "minimum": 0, "maximum": 1}
 _METRICS = {"type": "object", "additionalProperties": {"type": "number"}}
 _SECTIONS = _list(_object({"name": _TEXT, "state": _one_of(records.SECTION_STATES)}))
-_KIND, _ARTIFACT_TYPE = _one_of(records.REF_KINDS), _one_of(records.ARTIFACT_TYPES)
+_KIND = _one_of(records.REF_KINDS)
+_ARTIFACT_TYPE = _one_of(records.ARTIFACT_TYPES)
 # By the parameter's name. Any other is text.
 _SCHEMAS: dict[str, Schema] = {
     **dict.fromkeys(("expected_version", "version", "since_revision", "depth", "limit"), _WHOLE),
@@ -62,29 +62,43 @@ _SCHEMAS: dict[str, Schema] = {
     ),
 }
 _SPELLINGS = {"source": "from", "target": "to"}
+# Without hints, a client must take a tool to be destructive, and Codex asks before each call.
+_READS = types.ToolAnnotations(read_only_hint=True, open_world_hint=False)
+_ADDS = types.ToolAnnotations(destructive_hint=False, open_world_hint=False)
+_OVERWRITES = types.ToolAnnotations(destructive_hint=True, open_world_hint=False)
 
 
 class _Tool:
     """A function whose first parameter is the graph, or its notes."""
 
-    def __init__(self, function: Callable[..., Any], **schemas: Schema) -> None:
+    def __init__(
+        self, function: Callable[..., Any], hints: types.ToolAnnotations, **schemas: Schema
+    ) -> None:
         self._function = function
+        self._hints = hints
         parameters = list(inspect.signature(function).parameters.values())[1:]
         self._names = {_SPELLINGS.get(p.name, p.name): p.name for p in parameters}
-        self.schema = _object(
+        self._schema = _object(
             {name: (_SCHEMAS | schemas).get(name, _TEXT) for name in self._names},
             [p.name for p in parameters if p.default is not p.empty],
         )
-        doc = inspect.getdoc(function) or ""
-        self.description = doc.replace("source type target", "from type to")
+
+    def listing(self, name: str) -> types.Tool:
+        doc = inspect.getdoc(self._function) or ""
+        return types.Tool(
+            name=name,
+            description=doc.replace("source type target", "from type to"),
+            input_schema=self._schema,
+            annotations=self._hints,
+        )
 
     def __call__(self, graph: Graph, arguments: Mapping[str, Any]) -> str:
         # Some clients send null for what they leave out, and `_` to a tool that takes nothing.
         given = {k: value for k, value in arguments.items() if value is not None and k != "_"}
-        checks.table("the call", given, *self.schema["required"])
+        checks.table("the call", given, *self._schema["required"])
         for name, value in given.items():
             checks.word("each argument", name, self._names)
-            if self.schema["properties"][name] == _FLAG and not isinstance(value, bool):
+            if self._schema["properties"][name] == _FLAG and not isinstance(value, bool):
                 raise checks.invalid(name, "true or false", value)
         owner = graph.memory if self._function in vars(Notes).values() else graph
         result = self._function(owner, **{self._names[k]: value for k, value in given.items()})
@@ -124,19 +138,27 @@ def _journal(
     return graph.memory.journal(entity_id, checks.text("transition", transition))[0]
 
 
-_AS_THEY_ARE = (
-    *(Graph.create_entity, Graph.update_state, Graph.remove_entity, Graph.link_relation),
-    *(Graph.remove_relation, Graph.evaluate, Graph.attach_memory_ref, Graph.complete_task),
-    *(Graph.get_closure_status, Graph.list_closure_gaps, Graph.list_tasks),
-    *(Graph.list_packs, Graph.detect_pack),
-)
 _TOOLS = {
-    **{f"esr_{method.__name__}": _Tool(method) for method in _AS_THEY_ARE},
-    "esr_update_artifact": _Tool(Graph.update_artifact, type=_ARTIFACT_TYPE),
-    "esr_get_context": _Tool(_get_context),
-    "esr_expand_with_pack": _Tool(_expand),
-    **{f"esr_mem_{m.__name__}": _Tool(m) for m in (Notes.store, Notes.recall, Notes.timeline)},
-    "esr_mem_journal": _Tool(_journal),
+    "esr_create_entity": _Tool(Graph.create_entity, _ADDS),
+    "esr_update_state": _Tool(Graph.update_state, _OVERWRITES),
+    "esr_remove_entity": _Tool(Graph.remove_entity, _OVERWRITES),
+    "esr_link_relation": _Tool(Graph.link_relation, _ADDS),
+    "esr_remove_relation": _Tool(Graph.remove_relation, _OVERWRITES),
+    "esr_evaluate": _Tool(Graph.evaluate, _OVERWRITES),
+    "esr_update_artifact": _Tool(Graph.update_artifact, _OVERWRITES, type=_ARTIFACT_TYPE),
+    "esr_attach_memory_ref": _Tool(Graph.attach_memory_ref, _ADDS),
+    "esr_complete_task": _Tool(Graph.complete_task, _OVERWRITES),
+    "esr_get_closure_status": _Tool(Graph.get_closure_status, _READS),
+    "esr_list_closure_gaps": _Tool(Graph.list_closure_gaps, _READS),
+    "esr_list_tasks": _Tool(Graph.list_tasks, _READS),
+    "esr_get_context": _Tool(_get_context, _READS),
+    "esr_list_packs": _Tool(Graph.list_packs, _READS),
+    "esr_detect_pack": _Tool(Graph.detect_pack, _READS),
+    "esr_expand_with_pack": _Tool(_expand, _ADDS),
+    "esr_mem_store": _Tool(Notes.store, _ADDS),
+    "esr_mem_recall": _Tool(Notes.recall, _READS),
+    "esr_mem_timeline": _Tool(Notes.timeline, _READS),
+    "esr_mem_journal": _Tool(_journal, _ADDS),
 }
 
 
@@ -150,30 +172,14 @@ async def serve(project: Project) -> None:
     async def call(context: object, params: types.CallToolRequestParams) -> types.CallToolResult:
         try:
             said = await anyio.to_thread.run_sync(run, params.name, params.arguments or {})
+        except ESRError as error:
+            return mcp_stdio.result(f"ERROR: {error.code}: {error}", failed=True)
         except RLMError as error:
-            said = (
-                f"ERROR: {error.code}: {error}"
-                if isinstance(error, ESRError)
-                else f"ERROR: {error}"
-            )
-            return types.CallToolResult(content=[types.TextContent(text=said)], is_error=True)
-        return types.CallToolResult(content=[types.TextContent(text=said)])
+            return mcp_stdio.result(f"ERROR: {error}", failed=True)
+        return mcp_stdio.result(said)
 
-    async def list_tools(context: object, params: object) -> types.ListToolsResult:
-        return types.ListToolsResult(
-            tools=[
-                types.Tool(name=name, description=tool.description, input_schema=tool.schema)
-                for name, tool in _TOOLS.items()
-            ]
-        )
-
-    server = Server(
-        "rlm-esr",
-        version=version("rlm-kernel"),
-        instructions=files(__package__).joinpath("esr_mcp.md").read_text(encoding="utf-8"),
-        on_list_tools=list_tools,
-        on_call_tool=call,
-    )
-    async with stdio_server() as (reading, writing):
-        with contextlib.redirect_stdout(sys.stderr):  # A user's pack may print.
-            await server.run(reading, writing, server.create_initialization_options())
+    # There is nothing to save, and unwinding would wait for ever on the thread that reads stdin.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    instructions = files(__package__).joinpath("esr_mcp.md").read_text(encoding="utf-8")
+    tools = [tool.listing(name) for name, tool in _TOOLS.items()]
+    await mcp_stdio.serve("rlm-esr", instructions, tools, call)

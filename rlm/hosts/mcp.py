@@ -1,24 +1,23 @@
 """Serves `execute` to an MCP client on stdio."""
 
 import base64
+import dataclasses
 import itertools
 import json
-from importlib.metadata import version
 from importlib.resources import files
 from typing import Any
 
 import anyio
 from mcp import types
-from mcp.server.context import ServerRequestContext
-from mcp.server.lowlevel import Server
-from mcp.server.stdio import stdio_server
 
 from rlm.agent.prompt import function_lines
 from rlm.agent.replies import DESCRIPTION, PARAMETERS, BadCall, Call
 from rlm.api.asynchronous import AsyncSession
 from rlm.api.mounts import BUILT_IN
-from rlm.hosts import text, tool
+from rlm.hosts import mcp_stdio, text, tool
 from rlm_namespace.errors import RLMError
+
+_EXECUTE = types.Tool(name="execute", description=DESCRIPTION, input_schema=PARAMETERS)
 
 
 class _Kernel:
@@ -30,7 +29,7 @@ class _Kernel:
         self._lock = anyio.Lock()
 
     async def call(
-        self, context: ServerRequestContext[Any], params: types.CallToolRequestParams
+        self, context: mcp_stdio.Context, params: types.CallToolRequestParams
     ) -> types.CallToolResult:
         count = itertools.count(1)
 
@@ -42,14 +41,12 @@ class _Kernel:
             code, timeout = Call("", params.name, json.dumps(params.arguments or {})).parse()
             result = await tool.execute(await self._open(), code, timeout, report)
         except (BadCall, RLMError) as error:
-            return types.CallToolResult(content=[_text(str(error))], is_error=True)
+            return mcp_stdio.result(str(error), failed=True)
         images = (
             types.ImageContent(data=base64.b64encode(one.data).decode(), mime_type=one.mime_type)
             for one in result.images
         )
-        return types.CallToolResult(
-            content=[_text(result.text), *images], is_error=result.status != "ok"
-        )
+        return mcp_stdio.result(result.text, *images, failed=result.status != "ok")
 
     async def _open(self) -> AsyncSession:
         async with self._lock:
@@ -65,35 +62,23 @@ class _Kernel:
                     await self._session.close()
 
 
-def _text(words: str) -> types.TextContent:
-    return types.TextContent(text=words.encode(errors="replace").decode())
-
-
-async def _list_tools(context: object, params: object) -> types.ListToolsResult:
-    execute = types.Tool(name="execute", description=DESCRIPTION, input_schema=PARAMETERS)
-    return types.ListToolsResult(tools=[execute])
-
-
 def _instructions() -> str:
+    """Claude Code cuts them at 4,096 characters, so the larger mounts only name their functions."""
+    mounts = (
+        mount if mount.featured is None else dataclasses.replace(mount, featured=(), lesson="")
+        for mount in BUILT_IN
+    )
     # `rlm.answer` ends a turn of our own agent, which is not the caller here.
-    lines = (line for line in function_lines(BUILT_IN) if not line.startswith("rlm.answer("))
+    lines = (line for line in function_lines(mounts) if not line.startswith("rlm.answer("))
     return files(__package__).joinpath("mcp.md").read_text(encoding="utf-8") + "\n".join(lines)
 
 
 async def serve(name: str, options: dict[str, Any]) -> None:
     kernel = _Kernel(name, options)
-    server = Server(
-        "rlm",
-        version=version("rlm-kernel"),
-        instructions=_instructions(),
-        on_list_tools=_list_tools,
-        on_call_tool=kernel.call,
-    )
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(tool.close_on_signal, kernel.close)
         try:
-            async with stdio_server() as (reading, writing):
-                await server.run(reading, writing, server.create_initialization_options())
+            await mcp_stdio.serve("rlm", _instructions(), [_EXECUTE], kernel.call)
         finally:
             await tool.close_or_say_why(kernel.close)
         tasks.cancel_scope.cancel()

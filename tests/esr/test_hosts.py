@@ -120,6 +120,9 @@ async def test_mcp_has_pi_esrs_twenty_tools_and_the_recorded_cases_hold(project)
         tools = {tool.name: tool for tool in (await client.list_tools()).tools}
         assert len(tools) == 20 and all(tool.description for tool in tools.values())
         assert tools["esr_link_relation"].input_schema["required"] == ["from", "to", "type"]
+        assert tools["esr_get_context"].annotations.read_only_hint
+        assert tools["esr_mem_store"].annotations.destructive_hint is False
+        assert tools["esr_remove_entity"].annotations.destructive_hint
         assert not (project / ".rlm").exists()
         with Graph(".rlm/esr.db") as graph:
             for case in ORACLE:

@@ -1,8 +1,11 @@
 """`rlm mcp`, through the official SDK's client."""
 
 import base64
+import contextlib
+import json
 import os
 import signal
+from subprocess import PIPE, Popen
 
 import anyio
 import pytest
@@ -35,6 +38,7 @@ async def test_variables_outlive_the_server(project, mode):
     async with connect("-s", "work", mode=mode) as client:
         assert [tool.name for tool in (await client.list_tools()).tools] == ["execute"]
         assert "llm_query(" in client.instructions and "tools.read(" in client.instructions
+        assert "goal.{" in client.instructions and len(client.instructions) <= 4096
         assert not (project / ".rlm").exists()
         assert await execute(client, "x = ['é']; import os; _ = os.system('echo raw')") == "raw"
     async with connect("-s", "work", mode=mode) as client:
@@ -96,6 +100,32 @@ async def test_sigterm_saves_and_ends_the_server(project):
         os.kill(pid, signal.SIGTERM)
         wait_until(lambda: is_gone(pid))
     assert cli("exec", "-s", "mcp", "x").stdout.strip() == "5"
+
+
+@contextlib.contextmanager
+def greeted(*words):
+    """A server with no client library, so that the test decides how it ends."""
+    hello = {"protocolVersion": "2025-06-18", "capabilities": {}}
+    hello["clientInfo"] = {"name": "test", "version": "1"}
+    request = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": hello}
+    with Popen([*RLM, *words], stdin=PIPE, stdout=PIPE, stderr=PIPE, bufsize=0) as process:
+        process.stdin.write(json.dumps(request).encode() + b"\n")
+        assert "result" in json.loads(process.stdout.readline())
+        yield process
+
+
+def test_sigint_ends_the_graphs_server_while_stdin_is_open():
+    with greeted("esr", "mcp") as process:
+        process.send_signal(signal.SIGINT)
+        assert process.wait(30) == -signal.SIGINT
+
+
+def test_a_client_that_dies_before_the_answer_leaves_no_traceback():
+    with greeted("mcp") as process:
+        process.stdout.close()
+        process.stdin.write(b'{"jsonrpc": "2.0", "id": 2}\n')
+        process.stdin.close()
+        assert b"Traceback" not in process.stderr.read() and process.wait() == 0
 
 
 def test_a_bad_name_is_refused_at_the_start():
