@@ -1,7 +1,6 @@
 """`rlm mcp`, through the official SDK's client."""
 
 import base64
-import contextlib
 import json
 import os
 import signal
@@ -33,17 +32,22 @@ async def execute(client, code, **options):
     return result.content[0].text
 
 
-@pytest.mark.parametrize("mode", ["auto", "legacy"])
-async def test_variables_outlive_the_server(project, mode):
-    async with connect("-s", "work", mode=mode) as client:
-        assert [tool.name for tool in (await client.list_tools()).tools] == ["execute"]
-        assert "llm_query(" in client.instructions and "tools.read(" in client.instructions
-        assert "goal.{" in client.instructions and len(client.instructions) <= 4096
+async def test_variables_outlive_the_server_in_either_version_of_the_protocol(project):
+    async with connect("-s", "work", mode="legacy") as client:
+        await check_what_it_offers(client)
         assert not (project / ".rlm").exists()
         assert await execute(client, "x = ['é']; import os; _ = os.system('echo raw')") == "raw"
-    async with connect("-s", "work", mode=mode) as client:
-        assert "['é']" in await execute(client, "x")
-    assert "['é']" in cli("exec", "-s", "work", "x").stdout
+    async with connect("-s", "work", mode="auto") as client:
+        await check_what_it_offers(client)
+        said = await execute(client, "x.append('ü'); _ = os.system('echo raw')")
+        assert "raw" in said.splitlines()
+    assert "['é', 'ü']" in cli("exec", "-s", "work", "x").stdout
+
+
+async def check_what_it_offers(client):
+    assert [tool.name for tool in (await client.list_tools()).tools] == ["execute"]
+    assert all(name in client.instructions for name in ("llm_query(", "tools.read(", "goal.{"))
+    assert len(client.instructions) <= 4096  # Claude Code cuts off the rest.
 
 
 async def test_progress_streams_and_cancelling_costs_only_the_cell():
@@ -102,30 +106,32 @@ async def test_sigterm_saves_and_ends_the_server(project):
     assert cli("exec", "-s", "mcp", "x").stdout.strip() == "5"
 
 
-@contextlib.contextmanager
-def greeted(*words):
+def bare(*words):
     """A server with no client library, so that the test decides how it ends."""
-    hello = {"protocolVersion": "2025-06-18", "capabilities": {}}
-    hello["clientInfo"] = {"name": "test", "version": "1"}
+    return Popen([*RLM, *words], stdin=PIPE, stdout=PIPE, stderr=PIPE, bufsize=0)
+
+
+def greet(process):
+    client = {"name": "test", "version": "1"}
+    hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client}
     request = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": hello}
-    with Popen([*RLM, *words], stdin=PIPE, stdout=PIPE, stderr=PIPE, bufsize=0) as process:
-        process.stdin.write(json.dumps(request).encode() + b"\n")
-        assert "result" in json.loads(process.stdout.readline())
-        yield process
+    process.stdin.write(json.dumps(request).encode() + b"\n")
 
 
 def test_sigint_ends_the_graphs_server_while_stdin_is_open():
-    with greeted("esr", "mcp") as process:
+    with bare("esr", "mcp") as process:
+        greet(process)
+        assert "result" in json.loads(process.stdout.readline())
         process.send_signal(signal.SIGINT)
         assert process.wait(30) == -signal.SIGINT
 
 
 def test_a_client_that_dies_before_the_answer_leaves_no_traceback():
-    with greeted("mcp") as process:
+    with bare("mcp") as process:
         process.stdout.close()
-        process.stdin.write(b'{"jsonrpc": "2.0", "id": 2}\n')
+        greet(process)
         process.stdin.close()
-        assert b"Traceback" not in process.stderr.read() and process.wait() == 0
+        assert process.stderr.read() == b"" and process.wait() == 0
 
 
 def test_a_bad_name_is_refused_at_the_start():
