@@ -26,9 +26,9 @@ class Notes:
     def _refer_to(self, note: Note) -> None:
         """The graph points at a note that is kept elsewhere, if it has the entity."""
         ledger = self._ledger
-        with ledger.store.writing():
-            if ledger.store.has(note.entity_id):
-                ref = {"provider": ledger.choice.name, "ref_id": str(note.id), "kind": "note"}
+        if ledger.store.has(note.entity_id):
+            ref = {"provider": ledger.choice.name, "ref_id": str(note.id), "kind": "note"}
+            with ledger.store.patiently(), ledger.store.writing():
                 ledger.attach(checks.memory_ref(ref | {"entity_id": note.entity_id}))
 
     def recall(

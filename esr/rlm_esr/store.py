@@ -165,6 +165,16 @@ class Store(Database):
         self._patience = seconds
         self.query(f"PRAGMA busy_timeout = {int(seconds * 1000)}")
 
+    @contextmanager
+    def patiently(self) -> Iterator[None]:
+        """Waits in full, for a call that has had an effect elsewhere and must not be retried."""
+        usual = self._patience
+        self.wait_at_most(PATIENCE)
+        try:
+            yield
+        finally:
+            self.wait_at_most(usual)
+
     def reading(self) -> AbstractContextManager[None]:
         """One consistent view, which blocks no writer."""
         return self._scope("BEGIN")

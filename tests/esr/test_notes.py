@@ -1,15 +1,21 @@
 """Entity memory."""
 
+import asyncio
 import importlib
 import sqlite3
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import aclosing, closing
 
 import pytest
 
+from rlm.api.systems.esr.project import EsrSettings, Project
+from rlm.api.systems.esr.service import Service
+from rlm.session.root import StateRoot
 from rlm_esr import Graph
 from rlm_esr.graph import backend_of
 from rlm_namespace.errors import UsageError
 from tests.esr.support import FILE, VERDICT, refused
+from tests.support import wait_until
 
 PROVIDER = """
 notes, entries = [], []
@@ -102,6 +108,27 @@ def test_auto_prefers_an_available_provider_and_keeps_only_refs(distribution):
     assert len(importlib.import_module(module).notes) == 2
     with Graph("esr.db") as graph:
         assert graph.memory.recall("t") == []
+
+
+def test_a_provider_gets_a_note_once_though_the_graph_is_locked(distribution, project):
+    module = importlib.import_module(
+        distribution("rlm.memory", "vault", PROVIDER % True, ":Provider")
+    )
+    service = Service(Project(StateRoot(project / ".rlm"), project, EsrSettings(), "vault"), "s1")
+
+    async def store():
+        async with aclosing(service):
+            await service("call", "memory.store", {"entity_id": "t", "content": "x"}, None, "cell")
+
+    with Graph(".rlm/esr.db") as other, ThreadPoolExecutor() as pool:
+        other.create_entity("t", "Task")
+        with other.transaction():
+            storing = pool.submit(asyncio.run, store())
+            wait_until(lambda: module.notes)
+            assert not wait([storing], timeout=0.1).done  # Long enough for several tries.
+        storing.result()
+        assert len(module.notes) == 1
+        assert other.get_closure_status("t").memory_ref_ids == ["n0"]
 
 
 def pi_memory(path, tags='["a", "session:old"]'):
