@@ -21,6 +21,7 @@ from rlm_esr.records import (
     ESRError,
     MemoryRef,
     Relation,
+    mirror_of,
 )
 
 
@@ -170,7 +171,7 @@ class Engine:
             if version is None:
                 version = (store.value("SELECT version FROM artifacts WHERE id = ?", id) or 0) + 1
             artifact = Artifact(id=id, type=type, version=version, sections=parts)
-            mirror = interchange.entity_of(artifact)
+            mirror = mirror_of(artifact)
             if entity:
                 self._ledger.change(entity, mirror.state, entity.confidence, mirror.metrics)
             else:
@@ -277,11 +278,10 @@ class Engine:
         return sorted(found, key=lambda one: (-len(one.missing), one.task_id))
 
     def _policy_with(self, require_memory_ref: bool | None) -> Policy:
+        policy = self._ledger.policy
         if require_memory_ref is None:
-            return self._ledger.policy
-        return dataclasses.replace(
-            self._ledger.policy, require_memory_ref_for_stable=require_memory_ref
-        )
+            return policy
+        return dataclasses.replace(policy, require_memory_ref_for_stable=require_memory_ref)
 
     # Looking
 

@@ -7,8 +7,7 @@ that of the smaller side. A side that would have to move the other end has found
 """
 
 import heapq
-import itertools
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 
 from rlm_esr.records import ACYCLIC
 from rlm_esr.store import Store
@@ -28,17 +27,19 @@ def put_above(store: Store, source: str, target: str, ends: dict[str, int]) -> b
         return False
     if ends[source] > ends[target]:
         return True
-    sides = itertools.cycle(
-        [_shift(store, source, target, ends, _UP), _shift(store, target, source, ends, _DOWN)]
-    )
+    rising = _shift(store, source, target, ends, _UP)
+    sinking = _shift(store, target, source, ends, _DOWN)
     try:
         while True:
-            next(next(sides))
+            next(rising)
+            next(sinking)
     except StopIteration as finished:
         moves = finished.value
-    for entity_id, height in (moves or {}).items():
+    if moves is None:
+        return False
+    for entity_id, height in moves.items():
         store.query("UPDATE entities SET height = ? WHERE id = ?", height, entity_id)
-    return moves is not None
+    return True
 
 
 def _shift(
@@ -50,18 +51,25 @@ def _shift(
     waiting = [(ends[start] * way, start)]
     while waiting:
         _, pusher = heapq.heappop(waiting)
-        needed, read, size = moves[pusher] + way, 0, _FIRST_PAGE
-        while True:
-            page = store.query(_NEXT[way], pusher, size, read)
-            for other, height in page:
-                if other == fixed:
-                    return None
-                if moves.get(other, height) * way < needed * way:
-                    if other not in moves:
-                        heapq.heappush(waiting, (height * way, other))
-                    moves[other] = needed
-                yield
-            if len(page) < size:
-                break
-            read, size = read + size, 2 * size
+        needed = moves[pusher] + way
+        for other, height in _neighbours(store, pusher, way):
+            if other == fixed:
+                return None
+            if moves.get(other, height) * way < needed * way:
+                if other not in moves:
+                    heapq.heappush(waiting, (height * way, other))
+                moves[other] = needed
+            yield
     return moves
+
+
+def _neighbours(store: Store, entity_id: str, way: int) -> Iterator[tuple[str, int]]:
+    """In pages that double, so that a hub costs little if the other side finishes first."""
+    read, size = 0, _FIRST_PAGE
+    while True:
+        page = store.query(_NEXT[way], entity_id, size, read)
+        yield from page
+        if len(page) < size:
+            return
+        read += size
+        size *= 2

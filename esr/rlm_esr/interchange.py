@@ -9,21 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from rlm_esr import checks
-from rlm_esr.records import ACYCLIC, OPPOSITES, RELATION_TYPES, Artifact, Entity, ESRError
+from rlm_esr.records import (
+    ACYCLIC,
+    OPPOSITES,
+    RELATION_TYPES,
+    Artifact,
+    Entity,
+    ESRError,
+    mirror_of,
+)
 from rlm_esr.store import Store
 
 State = dict[str, Any]
 PARTS = ("entities", "relations", "artifacts", "memory_refs")
 _MAX_FILE = 512 << 20
 _SHOWN_OF_A_CYCLE = 8
-
-
-def entity_of(artifact: Artifact) -> Entity:
-    states = {section["state"] for section in artifact.sections}
-    state = "blocked" if "invalid" in states else "active" if states - {"stable"} else "stable"
-    names = {"entity_id": artifact.id, "label": f"{artifact.id} [{artifact.type}]"}
-    facts = {"role": "Artifact", "state": state, "confidence": 1}
-    return checks.entity({**names, **facts, "metrics": {"version": artifact.version}})
 
 
 def existing_file(path: str | os.PathLike[str]) -> Path:
@@ -40,7 +40,7 @@ def read(path: str | os.PathLike[str], opener: Callable[[str, int], int] | None 
             raise ESRError("invalid_value", "it is over the limit of 512 MiB")
         try:
             with open(file, "rb", opener=opener) as opened:
-                data = opened.read() or b""
+                data = opened.read() or b""  # `None` comes from an empty pipe, if swapped in.
             if data.startswith(b"SQLite format"):
                 cure = "for pi-esr's memory.db, use memory.import_notes (rlm memory import-notes)"
                 raise ESRError("invalid_value", f"it is a database; {cure}")
@@ -55,7 +55,8 @@ def read(path: str | os.PathLike[str], opener: Callable[[str, int], int] | None 
 
 
 def write(path: str | os.PathLike[str], state: State) -> None:
-    file, text = Path(path).expanduser(), json.dumps(state, indent=2, ensure_ascii=False) + "\n"
+    file = Path(path).expanduser()
+    text = json.dumps(state, indent=2, ensure_ascii=False) + "\n"
     try:
         if file.exists() and not file.is_file():  # A pipe or a device must not be replaced.
             file.write_text(text, encoding="utf-8")
@@ -79,12 +80,12 @@ def _replace(file: Path, text: str) -> None:
 
 def checked(data: Any) -> State:
     """The same layout, with every rule of the graph held to."""
-    data = checks.table("the file", data, *PARTS[:3])
+    data = checks.table("the file", data, "entities", "relations", "artifacts")
     state: State = {"version": checks.whole("version", data.get("version", 0))}
     entities = _unique(data, "entities", _entity)
     artifacts = _unique(data, "artifacts", _artifact)
     for id, artifact in artifacts.items():
-        entities.setdefault(id, entity_of(artifact))
+        entities.setdefault(id, mirror_of(artifact))
 
     def known(what: str, id: Any) -> str:
         if checks.name(what, id) not in entities:

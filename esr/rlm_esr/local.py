@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from rlm_esr import checks, interchange, nodes, packs
-from rlm_esr.records import ESRError
+from rlm_esr.records import ESRError, Expansion, Match, NodeResult, PackInfo, Validation
 
 if TYPE_CHECKING:
     from rlm_esr.drawing import Drawing
@@ -42,16 +42,16 @@ class Local(abc.ABC):
 
     # Packs
 
-    def list_packs(self) -> list[packs.PackInfo]:
+    def list_packs(self) -> list[PackInfo]:
         """The domain packs that can be found now."""
         return [pack.info for pack in packs.discover()]
 
-    def detect_pack(self, prompt: str) -> packs.Match:
+    def detect_pack(self, prompt: str) -> Match:
         """The pack that suits a prompt best, with its score from 0 to 1."""
         pack, score = packs.best(checks.text("prompt", prompt), packs.discover())
-        return packs.Match(score=score, **pack.info)
+        return Match(score=score, **pack.info)
 
-    def expand_with_pack(self, goal: str, pack_name: str | None = None) -> packs.Expansion:
+    def expand_with_pack(self, goal: str, pack_name: str | None = None) -> Expansion:
         """Turn a goal into a pack's tasks, artifacts and constraints, once. Its task is .root."""
         goal = checks.filled("goal", goal)
         if pack_name is None:
@@ -61,11 +61,9 @@ class Local(abc.ABC):
         plan = pack.expand(goal)
         with checks.at(f"pack {pack.info.name}"):
             applied = self._call("expand", pack=pack.info.name, goal=goal, plan=plan)
-        return packs.Expansion(
-            pack=pack.info.name, **applied, **packs.renamed(plan, applied["ids"])
-        )
+        return Expansion(pack=pack.info.name, **applied, **packs.renamed(plan, applied["ids"]))
 
-    def validate_with_pack(self, pack_name: str, context: str) -> packs.Validation:
+    def validate_with_pack(self, pack_name: str, context: str) -> Validation:
         """A pack's review of some text, such as a goal with its design. It changes nothing."""
         return packs.named(pack_name).validate(checks.text("context", context))
 
@@ -91,7 +89,7 @@ class Local(abc.ABC):
         nodes.refuse_cycle(self._nodes, node)
         self._nodes[node.id] = node
 
-    def run(self, max_steps: int = 100) -> dict[str, nodes.NodeResult]:
+    def run(self, max_steps: int = 100) -> dict[str, NodeResult]:
         """Run the nodes that changed, on threads. Returns each node's .state, .output and .error.
 
         It starts at most `max_steps` nodes, and another call carries on.

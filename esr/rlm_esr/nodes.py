@@ -1,35 +1,22 @@
 """Execution nodes: functions that run concurrently, and again only when something has changed."""
 
-import contextlib
 import contextvars
 import copy
-import dis
 import functools
 import graphlib
 import hashlib
 import inspect
 import json
-import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any, Self
 
-from rlm_esr import checks
-from rlm_esr.records import ESRError, Record
+from rlm_esr import checks, identity
+from rlm_esr.records import ESRError, NodeResult
 from rlm_namespace.errors import describe
 
 _THREADS = 32
-_CONSTANT = (str, bytes, int, float, type(None), range, PurePath)
-
-
-class NodeResult(Record):
-    state: str
-    """pending, ready, running, succeeded, failed, blocked or cached."""
-    output: Any
-    error: str | None
-    attempts: int
 
 
 @dataclass(frozen=True)
@@ -50,33 +37,35 @@ class Node:
             inspect.signature(function)
         except (TypeError, ValueError):
             raise checks.invalid("fn", "a function with named parameters", function) from None
-        given = [depends_on] if isinstance(depends_on, str) else depends_on or ()
-        names = (checks.name("a dependency", one) for one in checks.listed("depends_on", given))
+        names = checks.names("depends_on", "a dependency", depends_on)
         node = cls(
             checks.name("node_id", id),
             task_id,
             function,
-            "\n".join(_identity(function)),
+            identity.of(function),
             checks.plain("inputs", dict(checks.table("inputs", {} if inputs is None else inputs))),
             tuple(dict.fromkeys(names)),
             checks.whole("max_retries", max_retries),
         )
-        node.bound(dict.fromkeys(node.depends_on))
+        node.bound(dict.fromkeys(node.depends_on))  # Refuses a parameter that nothing fills.
         return node
 
     def bound(self, outputs: Mapping[str, Any]) -> Callable[[], Any]:
         """With copies, so that no node or attempt sees what another did to its arguments."""
         inputs, deps = copy.deepcopy((self.inputs, dict(outputs)))
         offered = {"inputs": inputs, "deps": deps} | deps | inputs
-        args, kwargs = [], dict[str, Any]()
-        for name, p in inspect.signature(self.function).parameters.items():
-            if p.kind is p.VAR_KEYWORD:
+        args: list[Any] = []
+        kwargs: dict[str, Any] = {}
+        for name, parameter in inspect.signature(self.function).parameters.items():
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                continue
+            if parameter.kind is parameter.VAR_KEYWORD:
                 kwargs |= deps | inputs
-            elif name in offered and p.kind is p.POSITIONAL_ONLY:
+            elif name in offered and parameter.kind is parameter.POSITIONAL_ONLY:
                 args.append(offered[name])
-            elif name in offered and p.kind is not p.VAR_POSITIONAL:
+            elif name in offered:
                 kwargs[name] = offered[name]
-            elif p.default is p.empty and p.kind is not p.VAR_POSITIONAL:
+            elif parameter.default is parameter.empty:
                 raise checks.invalid("each parameter of fn", f"one of {', '.join(offered)}", name)
         return functools.partial(self.function, *args, **kwargs)
 
@@ -105,49 +94,9 @@ def _awaited(value: Any) -> Any:
     return asyncio.run(value)
 
 
-def _identity(function: Any, outer: tuple[Any, ...] = ()) -> Iterator[str]:
-    """Its source, with the constants and functions that it was made from."""
-    if isinstance(function, functools.partial):
-        yield from _identity(function.func, outer)
-        yield repr((function.args, sorted(function.keywords.items())))
-        return
-    function = getattr(function, "__func__", function)
-    if not inspect.isfunction(function):
-        call = type(function).__call__
-        yield from _identity(call, outer) if inspect.isfunction(call) else [repr(function)]
-        return
-    code = function.__code__
-    yield from _compiled(code)
-    if code.co_name != "<lambda>":  # A lambda's source is the whole statement around it.
-        with contextlib.suppress(OSError, SyntaxError):
-            yield inspect.getsource(code)
-    counters = {i.argval for i in dis.get_instructions(code) if i.opname == "STORE_DEREF"}
-    captured = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # It is not bound yet.
-            captured += [cell.cell_contents] * (name not in counters)
-    for value in captured:
-        if _is_constant(value):
-            yield repr(value)
-        elif inspect.isfunction(value) and value not in (*outer, function):
-            yield from _identity(value, (*outer, function))
-
-
-def _is_constant(value: Any) -> bool:
-    return all(map(_is_constant, value)) if type(value) is tuple else isinstance(value, _CONSTANT)
-
-
-def _compiled(code: types.CodeType) -> Iterator[str]:
-    yield repr((code.co_code, code.co_names, code.co_varnames))
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _compiled(constant)
-        else:
-            yield repr(sorted(map(repr, constant)) if type(constant) is frozenset else constant)
-
-
 def refuse_cycle(nodes: Mapping[str, Node], new: Node) -> None:
-    seen, queue = set(new.depends_on), list(new.depends_on)
+    seen = set(new.depends_on)
+    queue = list(new.depends_on)
     for id in queue:
         if id == new.id:
             raise ESRError("cycle", f"node {new.id!r} would depend on itself")
@@ -170,51 +119,63 @@ class Run:
             if unknown := [id for id in node.depends_on if id not in nodes]:
                 why = "which was never added, or went with its task"
                 raise ESRError("not_found", f"node {node.id!r} depends on {unknown[0]!r}, {why}")
-        self._nodes, self._call = nodes, call
+        self._nodes = nodes
+        self._call = call
         self._results = {
             id: NodeResult(state="pending", output=None, error=None, attempts=0) for id in nodes
         }
         self._order = graphlib.TopologicalSorter({id: n.depends_on for id, n in nodes.items()})
-        self._running: dict[Future[NodeResult], tuple[Node, str]] = {}
+        self._running: dict[Future[NodeResult], Node] = {}
 
     def finish(self, steps: int) -> dict[str, NodeResult]:
         self._order.prepare()
         pool = ThreadPoolExecutor(_THREADS, "esr-node")
         try:
             while (ready := self._order.get_ready()) or self._running:
-                for id in ready:
-                    steps -= self._start(self._nodes[id], pool if steps else None)
+                for node in (self._nodes[id] for id in ready):
+                    if self._settle_without_running(node):
+                        self._order.done(node.id)
+                    elif steps:
+                        steps -= 1
+                        self._start(node, pool)
+                    else:
+                        self._results[node.id].state = "ready"
                 if not ready:
                     for future in wait(self._running, return_when=FIRST_COMPLETED).done:
-                        self._collect(*self._running.pop(future), future.result())
+                        self._collect(self._running.pop(future), future.result())
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         return self._results
 
-    def _start(self, node: Node, pool: ThreadPoolExecutor | None) -> bool:
-        """Whether it took a step."""
-        result, before = self._results[node.id], {id: self._results[id] for id in node.depends_on}
-        if stuck := [id for id, one in before.items() if one.state in ("failed", "blocked")]:
-            result.update(state="blocked", error=f"it depends on {stuck[0]!r}")
-            self._order.done(node.id)
-            return False
-        outputs = {id: one.output for id, one in before.items()}
-        basis = node.id, node.source, node.inputs, outputs, self._versions[node.task_id]
-        key = hashlib.sha256(json.dumps(basis, sort_keys=True).encode()).hexdigest()
-        if (kept := self._call("recall_output", task_id=node.task_id, key=key)) is not None:
+    def _settle_without_running(self, node: Node) -> bool:
+        """Whether it is blocked or cached."""
+        result = self._results[node.id]
+        for id in node.depends_on:
+            if self._results[id].state in ("failed", "blocked"):
+                result.update(state="blocked", error=f"it depends on {id!r}")
+                return True
+        kept = self._call("recall_output", task_id=node.task_id, key=self._key(node))
+        if kept is not None:
             result.update(state="cached", output=json.loads(kept))
-            self._order.done(node.id)
-            return False
-        result.state = "running" if pool else "ready"
-        if pool:
-            # With the caller's context, a node in a cell joins the cell's transaction.
-            future = pool.submit(contextvars.copy_context().run, node.attempt, outputs)
-            self._running[future] = node, key
-        return bool(pool)
+        return kept is not None
 
-    def _collect(self, node: Node, key: str, result: NodeResult) -> None:
+    def _start(self, node: Node, pool: ThreadPoolExecutor) -> None:
+        self._results[node.id].state = "running"
+        # With the caller's context, a node in a cell joins the cell's transaction.
+        future = pool.submit(contextvars.copy_context().run, node.attempt, self._outputs_for(node))
+        self._running[future] = node
+
+    def _collect(self, node: Node, result: NodeResult) -> None:
         if result.state == "succeeded":
             output = json.dumps(result.output)
-            self._call("keep_output", task_id=node.task_id, key=key, output=output)
+            self._call("keep_output", task_id=node.task_id, key=self._key(node), output=output)
         self._results[node.id] = result
         self._order.done(node.id)
+
+    def _outputs_for(self, node: Node) -> dict[str, Any]:
+        return {id: self._results[id].output for id in node.depends_on}
+
+    def _key(self, node: Node) -> str:
+        versions = self._versions[node.task_id]
+        basis = node.id, node.source, node.inputs, self._outputs_for(node), versions
+        return hashlib.sha256(json.dumps(basis, sort_keys=True).encode()).hexdigest()

@@ -21,7 +21,8 @@ def read(path: str | os.PathLike[str]) -> tuple[list[Row], list[Row]]:
     file = existing_file(path)
     # Without a log to read, `immutable` keeps SQLite from leaving files beside it.
     logged = any(Path(f"{file.resolve()}-{log}").exists() for log in ("wal", "journal"))
-    address = f"{file.absolute().as_uri()}?mode=ro" + "&immutable=1" * (not logged)
+    options = "mode=ro" if logged else "mode=ro&immutable=1"
+    address = f"{file.absolute().as_uri()}?{options}"
     with checks.at(file):
         try:
             with closing(sqlite3.connect(address, uri=True, isolation_level=None)) as database:

@@ -1,4 +1,7 @@
-"""The vocabulary, and what calls return."""
+"""The vocabulary, and what calls return.
+
+Variables hold these records, so their names are part of the stored format.
+"""
 
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, dataclass_transform
@@ -15,17 +18,25 @@ TRANSITIONS = {
 }
 STATES = tuple(TRANSITIONS)
 """In the order in which tasks are listed."""
-OPEN_STATES = STATES[:3]
+OPEN_STATES = ("active", "blocked", "draft")
 ACYCLIC = ("depends_on", "part_of", "implements", "triggers")
 RELATION_TYPES = (
     *ACYCLIC,
-    *("produces", "validates", "blocks", "refines", "evaluates"),
-    *("supports", "contradicts", "scores", "updates"),
+    "produces",
+    "validates",
+    "blocks",
+    "refines",
+    "evaluates",
+    "supports",
+    "contradicts",
+    "scores",
+    "updates",
 )
 OPPOSITES = {"supports": "contradicts", "contradicts": "supports"}
 ARTIFACT_TYPES = ("document", "code", "report", "spec")
 SECTION_STATES = ("draft", "editing", "stable", "invalid")
 REF_KINDS = ("summary", "decision", "incident", "note")
+Items = list[dict[str, Any]]
 
 
 class ESRError(RLMError):
@@ -140,3 +151,74 @@ class JournalEntry(Record):
     entity_id: str
     transition: str
     created_at: str
+
+
+class NodeResult(Record):
+    state: str
+    """pending, ready, running, succeeded, failed, blocked or cached."""
+    output: Any
+    error: str | None
+    attempts: int
+
+
+class PackInfo(Record):
+    name: str
+    version: str
+    description: str
+    source: str
+
+
+class Match(PackInfo):
+    score: float
+
+
+class Expansion(Record):
+    pack: str
+    created: bool
+    """False if the goal had been expanded before."""
+    root: str | None
+    ids: dict[str, str]
+    """The pack's own ids, and what each is called in the graph."""
+    summary: str
+    entities: Items
+    relations: Items
+    artifacts: Items
+    constraints: Items
+    checks: list[Any]
+    reference_baselines: Items
+
+
+class Validation(Record):
+    summary: str
+    gaps: list[str]
+    evaluations: Items
+    constraints: Items
+    memory_refs: Items
+    baseline_diffs: Items
+    review_findings: Items
+    remediation_items: Items
+
+
+def mirror_of(artifact: Artifact) -> Entity:
+    """The entity that stands for an artifact in the graph, and follows its sections."""
+    return Entity(
+        entity_id=artifact.id,
+        role="Artifact",
+        state=_state_of(artifact),
+        confidence=1.0,
+        label=mirror_label(artifact.id, artifact.type),
+        metrics={"version": artifact.version},
+        version=1,
+        updated_at=timestamp(),
+    )
+
+
+def mirror_label(id: str, type: str) -> str:
+    return f"{id} [{type}]"
+
+
+def _state_of(artifact: Artifact) -> str:
+    states = {section["state"] for section in artifact.sections}
+    if "invalid" in states:
+        return "blocked"
+    return "stable" if states <= {"stable"} else "active"

@@ -10,8 +10,15 @@ version = "1"
 description = "A tool for agents: its schemas, errors, timeouts, idempotency and tests"
 
 _KEYWORDS = (
-    *("tools?", "agents?", "mcp", "schemas?", "handlers?", "contracts?", "plugins?"),
-    *("function calling", "idempoten(?:t|cy|ce)"),
+    "tools?",
+    "agents?",
+    "mcp",
+    "schemas?",
+    "handlers?",
+    "contracts?",
+    "plugins?",
+    "function calling",
+    "idempoten(?:t|cy|ce)",
 )
 _PARTS = {
     "task-tool-schema": "Define the input and output schemas",

@@ -11,8 +11,16 @@ version = "1"
 description = "A change of structure in six steps, which keeps the public API and the tests"
 
 _KEYWORDS = (
-    *("refactor(?:s|ed|ing)?", "extract(?:ing)?", "migrat(?:e|ing|ion)", "renam(?:e|ing)"),
-    *("restructur(?:e|ing)", "reorgani[sz]e", "decouple", "split", "deduplicate", "clean(?: )?up"),
+    "refactor(?:s|ed|ing)?",
+    "extract(?:ing)?",
+    "migrat(?:e|ing|ion)",
+    "renam(?:e|ing)",
+    "restructur(?:e|ing)",
+    "reorgani[sz]e",
+    "decouple",
+    "split",
+    "deduplicate",
+    "clean(?: )?up",
 )
 _PARTS = {
     "task-refactor-audit": "Audit the public API and its call sites",

@@ -26,7 +26,8 @@ def says(text: str, pattern: str) -> bool:
 
 
 def keyword_score(prompt: str, keywords: Iterable[str]) -> float:
-    return (0.1, 0.75, 0.92)[min(sum(says(prompt, keyword) for keyword in keywords), 2)]
+    matches = sum(says(prompt, keyword) for keyword in keywords)
+    return {0: 0.1, 1: 0.75}.get(matches, 0.92)
 
 
 def tasks(
@@ -98,7 +99,8 @@ class Baseline:
 
     def _finding(self, category: str, name: str, quote: str) -> tuple[Any, Any]:
         topic = (self.sections if category == "missing_section" else self.signals)[name]
-        (severity, evidence), id = _RANKS[category], f"{category}:{name}"
+        severity, evidence = _RANKS[category]
+        id = f"{category}:{name}"
         finding = {
             "id": id,
             "severity": severity,
