@@ -1,5 +1,7 @@
 """Memory as text. Subcommands, slash commands and the panel all show these."""
 
+from operator import attrgetter
+
 from rlm.hosts import text
 from rlm.memory.records import MemoryStatus, Observations, Pass
 from rlm.memory.store import Store
@@ -21,9 +23,9 @@ def status(found: MemoryStatus, width: int | None) -> str:
         "Observations": meter(found.observation_tokens, found.reflect_at),
         "Waits at": f"{found.block_at:,} pending tokens",
         "Window": f"{found.window:,} tokens" if found.window else "unknown",
-        "Compression": f"{ratio:.1f}× of {found.observed_tokens:,} tokens" * bool(ratio),
+        "Compression": f"{ratio:.1f}× of {found.observed_tokens:,} tokens" if ratio else "",
         "Generation": str(found.generation),
-        "Buffered": f"{len(found.buffered)} chunk{'s' * (len(found.buffered) != 1)}",
+        "Buffered": "1 chunk" if len(found.buffered) == 1 else f"{len(found.buffered)} chunks",
         "Locks": ", ".join(found.locks) or "none",
         "Model": found.model,
         **{role: _outcome(one) for role, one in latest.items()},
@@ -38,18 +40,22 @@ def _row(label: str, value: str, width: int | None) -> str:
 
 
 def _outcome(one: Pass) -> str:
-    if one.duration is None or one.error:
-        return f"{one.range} failed: {one.error}" if one.error else f"{one.range} is running"
+    if one.error:
+        return f"{one.range} failed: {one.error}"
+    if one.duration is None:
+        return f"{one.range} is running"
     sizes = f"{one.tokens_before:,} → {one.tokens_after:,} tokens"
     return f"{one.range}, {sizes}, {text.duration(one.duration)}"
 
 
 def change(before: MemoryStatus, after: MemoryStatus) -> str:
-    sizes = [(one.pending_tokens, one.observation_tokens) for one in (before, after)]
-    if sizes[0] == sizes[1] and before.generation == after.generation:
+    sizes = attrgetter("pending_tokens", "observation_tokens", "generation")
+    if sizes(before) == sizes(after):
         return "There was nothing to do."
-    raw, observed = zip(*sizes, strict=True)
-    return "Raw messages: {:,} → {:,} tokens. Observations: {:,} → {:,}.".format(*raw, *observed)
+    return (
+        f"Raw messages: {before.pending_tokens:,} → {after.pending_tokens:,} tokens. "
+        f"Observations: {before.observation_tokens:,} → {after.observation_tokens:,}."
+    )
 
 
 def tabs(

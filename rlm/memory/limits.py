@@ -36,14 +36,15 @@ def limits(settings: MemorySettings, window: float, prompt: int, observed: int) 
     keep = settings.compaction.keep_recent_tokens if keep is None else keep
     budget = settings.message_tokens + settings.observation_tokens
     scale = min(1, max(window - prompt, 0) / (settings.block_after * budget + reserve))
-    messages, observations = settings.message_tokens * scale, settings.observation_tokens * scale
+    messages = settings.message_tokens * scale
+    observations = settings.observation_tokens * scale
     room = window - prompt - observed - reserve * scale
 
-    wanted = messages + max(observations - observed, 0) * settings.adaptive
-    threshold = max(min(wanted, room), 0)
-    share = (
-        MemorySettings.buffer_tokens if settings.buffer_tokens is True else settings.buffer_tokens
-    )
+    lent = max(observations - observed, 0) if settings.adaptive else 0
+    threshold = max(min(messages + lent, room), 0)
+    share = settings.buffer_tokens
+    if share is True:
+        share = MemorySettings.buffer_tokens
     buffer = share * messages if share < 1 else share * scale
     return Limits(
         messages=round(messages),

@@ -60,7 +60,8 @@ class Log:
         chain.reverse()
 
         following = {group.parent: group for group in found.values()}
-        buffered, tip = [], chain[-1].id if chain else 0
+        buffered = []
+        tip = chain[-1].id if chain else 0
         while group := following.get(tip):
             buffered.append(group)
             tip = group.id
@@ -80,6 +81,11 @@ class Log:
     @property
     def tip(self) -> Group | None:
         return next(reversed(self.buffered or self.groups), None)
+
+    @property
+    def tip_id(self) -> int:
+        """The `parent` of the next group."""
+        return self.tip.id if self.tip else 0
 
     @property
     def generation(self) -> int:

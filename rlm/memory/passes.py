@@ -13,7 +13,7 @@ from rlm.agent.failures import Overflow
 from rlm.agent.models import Models
 from rlm.agent.providers import Choice
 from rlm.memory import limits, messages, replies, tokens
-from rlm.memory.log import Generation, Group
+from rlm.memory.log import Generation, Group, Log
 from rlm.memory.records import MemoryPassError
 from rlm.memory.settings import MemorySettings
 from rlm.memory.store import Store
@@ -60,19 +60,18 @@ class Passes:
         await _twice_if_too_long(lambda: self._reflect(view, guidance, halve))
 
     async def _observe(self, view: View, units: Sequence[messages.Unit], plain: bool) -> None:
-        log, role = view.log, SUMMARISER if plain else OBSERVER
+        log = view.log
+        role = SUMMARISER if plain else OBSERVER
         model, window = await self._model(view, role, (units[0][0].id, units[-1][-1].id))
         room = window * _FOR_MESSAGES
         count = limits.fitting(list(map(messages.total, units)), room)
         chosen = [message for unit in units[:count] for message in unit]
-        size, tip = messages.total(chosen), log.tip
-        task, response = (tip.task, tip.response) if tip and not plain else ("", "")
-        earlier = "\n\n".join(filter(None, [log.text, *(g.text for g in log.buffered), task]))
-        # A summary replaces what came earlier, so it is shown all that fits.
-        space = window * _FOR_EARLIER + (max(room - size, 0) if plain else 0)
-        if tokens.count(earlier) > space:
-            earlier = tokens.tail(earlier, int(space))
-        shown = f"{replies.tagged('earlier', earlier)}\n\n{replies.transcript(chosen, room)}"
+        size = messages.total(chosen)
+        task, response = (log.tip.task, log.tip.response) if log.tip and not plain else ("", "")
+        space = window * _FOR_EARLIER
+        if plain:  # A summary replaces what came earlier, so it is shown all that fits.
+            space += max(room - size, 0)
+        shown = f"{_earlier(log, task, space)}\n\n{replies.transcript(chosen, room)}"
 
         span = chosen[0].id, chosen[-1].id
         async with self._recorded(role, span, str(model), size) as record:
@@ -82,13 +81,14 @@ class Passes:
                 response = replies.beside_notes(text, "suggested-response")
                 text = replies.observations(text)
             record.tokens_after = tokens.count(text)
-            parent, number = tip.id if tip else 0, (log.generation + 1) * plain
-            group = Group(0, parent, *span, size, text, task, response, time.time(), plain)
+            number = log.generation + 1 if plain else 0
+            group = Group(0, log.tip_id, *span, size, text, task, response, time.time(), plain)
             await offload(lambda: self.store.add_group(group, as_generation=number))
 
     async def _reflect(self, view: View, guidance: str | None, halve: bool) -> None:
         log = view.log
-        span, size = (log.groups[0].first, log.cursor), tokens.count(log.text)
+        span = log.groups[0].first, log.cursor
+        size = tokens.count(log.text)
         model, window = await self._model(view, REFLECTOR, span)
         parts = replies.parts_of(log.text, window * _FOR_MESSAGES)
         calls = len(parts) * len(DETAIL)
@@ -96,20 +96,20 @@ class Passes:
             shorter = [await self._condense(record, model, p, guidance, halve) for p in parts]
             text = "\n\n".join(shorter)
             record.tokens_after = tokens.count(text)
-            draft = Generation(0, log.groups[-1].id, log.generation + 1, text, False)
+            draft = Generation(0, log.groups[-1].id, log.generation + 1, text, active=False)
             await offload(self.store.add_generation, draft, log.generation)
 
     async def _condense(
         self, record: _Record, model: Choice, notes: str, guidance: str | None, halve: bool
     ) -> str:
         """Press harder at each level, until the rewrite is short enough."""
-        target, temperature = (
-            tokens.count(notes) // (1 + halve),
-            self.settings.reflector_temperature,
-        )
+        target = tokens.count(notes) // 2 if halve else tokens.count(notes)
+        temperature = self.settings.reflector_temperature
         shown = [replies.tagged("observations", notes)]
-        shown += [replies.tagged("guidance", guidance)] if guidance else []
-        for record.level, detail in enumerate(DETAIL):
+        if guidance:
+            shown.append(replies.tagged("guidance", guidance))
+        for level, detail in enumerate(DETAIL):
+            record.level = level
             press = [instructions("shorter").format(detail=detail)] if detail else []
             prompt = "\n\n".join(shown + press)
             text = replies.observations(await self._ask(record, model, prompt, temperature))
@@ -149,7 +149,7 @@ class Passes:
     ) -> AsyncIterator[_Record]:
         id = await offload(self.store.begin_pass, role, span, model, calls * self.settings.timeout)
         started = time.monotonic()
-        record = _Record(role, "{}:{}".format(*span), model, messages.moment(time.time()), size)
+        record = _Record(role, f"{span[0]}:{span[1]}", model, messages.moment(time.time()), size)
         try:
             yield record
         except (replies.Unusable, ModelError, UsageError) as error:
@@ -161,6 +161,14 @@ class Passes:
         finally:
             record.duration = round(time.monotonic() - started, 3)
             self.store.end_pass(id, asdict(record))
+
+
+def _earlier(log: Log, task: str, space: float) -> str:
+    """The latest of what is already known."""
+    text = "\n\n".join(filter(None, [log.text, *(group.text for group in log.buffered), task]))
+    if tokens.count(text) > space:
+        text = tokens.tail(text, int(space))
+    return replies.tagged("earlier", text)
 
 
 async def _twice_if_too_long(run: Callable[[], Awaitable[None]]) -> None:

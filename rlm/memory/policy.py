@@ -4,6 +4,7 @@ import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import anyio
 from anyio.abc import TaskGroup
@@ -53,6 +54,14 @@ class _Lane:
                 self.error = error
 
 
+class _Known(NamedTuple):
+    """The log, which holds until a pass ends or the conversation moves to another branch."""
+
+    moves: int
+    log: Log
+    remembered: list[Message]
+
+
 class Memory:
     def __init__(
         self,
@@ -72,16 +81,18 @@ class Memory:
         self._models = models
         self._passes = Passes(store, models, settings, lambda: self._pass_model(choose))
         self._tasks = tasks
-        self._observer, self._reflector = _Lane(), _Lane()
+        self._observer = _Lane()
+        self._reflector = _Lane()
         self._unreported: list[RLMError] = []
-        self._known: tuple[int, Log, list[Message]] | None = None
+        self._known: _Known | None = None
 
     def _pass_model(self, choose: Callable[[str], Choice]) -> Choice:
         assert self.model, "`use` comes first"
         return choose(self.settings.model) if self.settings.model else self.model
 
     async def use(self, model: Choice) -> None:
-        self.model, self.window = model, await self._models.window(model)
+        self.window = await self._models.window(model)
+        self.model = model
 
     @property
     def enabled(self) -> bool:
@@ -91,10 +102,11 @@ class Memory:
     def view(self) -> View:
         conversation = self._conversation
         conversation.refresh()
-        if self._known is None or self._known[0] != conversation.moves:
+        if self._known is None or self._known.moves != conversation.moves:
             log = self.store.log()
-            self._known = conversation.moves, log, as_message(log)
-        return View(conversation.messages, *self._known[1:], self.settings, self.window)
+            self._known = _Known(conversation.moves, log, as_message(log))
+        known = self._known
+        return View(conversation.messages, known.log, known.remembered, self.settings, self.window)
 
     # What the agent calls
 
@@ -106,7 +118,9 @@ class Memory:
 
     async def make_room(self, model: Choice, emit: OnEvent, *, refused: bool = False) -> None:
         await self.use(model)
-        before, enabled, lanes = self.view(), self.enabled, (self._observer, self._reflector)
+        before = self.view()
+        enabled = self.enabled
+        lanes = self._observer, self._reflector
         if before.least + _SHORTEST_REPLY > before.capacity:
             raise self._too_long("the prompt with your last message", before.least, _SHORTEN)
         for lane in lanes:
@@ -118,17 +132,13 @@ class Memory:
         if self.settings.compaction.enabled:
             await self._squeeze(overflowing=False)
 
-        after, failures = self.view(), [lane.error for lane in lanes if lane.error]
+        after = self.view()
+        failures = [lane.error for lane in lanes if lane.error]
         problems, self._unreported = [*self._unreported, *failures], []
         if (refused and after.size >= before.size) or _overflows(after):
             cure = _REWIND if self.settings.compaction.enabled else _COMPACT
             raise failures[0] if failures else self._too_long("the request", after.size, cure)
-        for problem in dict.fromkeys(str(one).rstrip(".") for one in problems):
-            text = f"Memory: {problem}. It will be tried again."
-            emit({"type": "memory", "text": text, "failed": True})
-        if after.remembered != before.remembered:
-            text = f"Memory: the context went from {before.size:,} to {after.size:,} tokens."
-            emit({"type": "memory", "text": text, "failed": False})
+        _report(emit, problems, before, after)
         if enabled:
             self._work_ahead(after)
 
@@ -140,7 +150,8 @@ class Memory:
         )
 
     async def _keep_up(self) -> None:
-        if (view := self.view()).pending >= view.limits.threshold:
+        view = self.view()
+        if view.pending >= view.limits.threshold:
             sizes = [group.source_tokens for group in view.log.buffered]
             count = limits.chunks_to_activate(sizes, view.pending, view.limits.retain)
             await self._activate(*view.log.buffered[:count])
@@ -152,12 +163,12 @@ class Memory:
 
     async def _squeeze(self, *, overflowing: bool) -> None:
         """Compact while less than the reserve remains. The last resort is to keep nothing raw."""
-        for share in (1, 0):
+        for last_resort in (False, True):
             view = self.view()
-            crowded = view.pending > view.limits.room
-            if overflowing or _overflows(view) or (crowded and share and not self._observer.pause):
+            crowded = view.pending > view.limits.room and not self._observer.pause
+            if overflowing or _overflows(view) or (crowded and not last_resort):
                 keep = max(min(view.limits.keep, view.limits.room / 2), view.spared)
-                await self._observer.attempt(partial(self._observe, share * keep))
+                await self._observer.attempt(partial(self._observe, 0 if last_resort else keep))
                 await self._reflector.attempt(partial(self._reflect_if_due, patient=False))
             overflowing = overflowing and self.view().size >= view.size
 
@@ -202,24 +213,24 @@ class Memory:
                     await self._activate(*buffered[: limits.enough(sizes, finished - keep)])
                     continue
                 sizes = list(map(messages.total, view.unbuffered))
-                count = limits.enough(sizes, finished - keep)
-                count = min(
-                    count, limits.fitting(sizes, max(view.limits.messages, limits.LEAST_RAW))
-                )
+                most = max(view.limits.messages, limits.LEAST_RAW)
+                count = min(limits.enough(sizes, finished - keep), limits.fitting(sizes, most))
                 work = self._passes.observe(view, view.unbuffered[:count], plain=plain)
                 await self._run(self._observer, work)
 
     async def _reflect_if_due(self, *, patient: bool) -> None:
-        if (view := self.view()).observed < view.limits.observations or not self.enabled:
+        view = self.view()
+        if view.observed < view.limits.observations or not self.enabled:
             return
         await self._activate_draft()
-        view, lane = self.view(), self._reflector
+        view = self.view()
+        lane = self._reflector
         patience = self.settings.block_after if patient and view.limits.buffer else 1
         if view.observed < patience * view.limits.observations or (patient and lane.pause):
             return
         async with lane.lock:
             await self._activate_draft()
-            while (view := self.view()).observed >= view.limits.observations and _can_shrink(view):
+            while _must_shrink(view := self.view()):
                 await self._reflect(view, None, halve=True)
                 await self._activate_draft()
 
@@ -227,7 +238,8 @@ class Memory:
         await self._run(self._reflector, self._passes.reflect(view, guidance, halve=halve))
 
     async def _activate_draft(self) -> None:
-        await self._activate(*filter(None, [self.view().log.draft]))
+        if draft := self.view().log.draft:
+            await self._activate(draft)
 
     async def _activate(self, *chosen: Group | Generation) -> None:
         if chosen:
@@ -239,7 +251,8 @@ class Memory:
             await work
             lane.failures = lane.pause = 0
         except RLMError:
-            lane.pause, lane.failures = min(2**lane.failures, _LONGEST_PAUSE), lane.failures + 1
+            lane.pause = min(2**lane.failures, _LONGEST_PAUSE)
+            lane.failures += 1
             raise
         finally:
             self._known = None
@@ -257,6 +270,7 @@ class Memory:
                 self._tasks.start_soon(self._in_background, lane, work)
 
     async def _in_background(self, lane: _Lane, work: Callable[[], Awaitable[bool]]) -> None:
+        """`work` returns whether there may be more to do."""
         try:
             more = True
             while more and self.enabled:
@@ -270,7 +284,8 @@ class Memory:
             lane.busy = False
 
     async def _buffer_chunk(self) -> bool:
-        if units := _next_chunk(view := self.view()):
+        view = self.view()
+        if units := _next_chunk(view):
             await self._run(self._observer, self._passes.observe(view, units, plain=False))
             await offload(self.store.index_messages)
         return bool(units)
@@ -280,9 +295,19 @@ class Memory:
         return view.observed >= begins and not view.log.draft and _can_shrink(view)
 
     async def _draft(self) -> bool:
-        if self._needs_draft(view := self.view()):
+        view = self.view()
+        if self._needs_draft(view):
             await self._reflect(view, None, halve=True)
         return False
+
+
+def _report(emit: OnEvent, problems: list[RLMError], before: View, after: View) -> None:
+    for problem in dict.fromkeys(str(one).rstrip(".") for one in problems):
+        text = f"Memory: {problem}. It will be tried again."
+        emit({"type": "memory", "text": text, "failed": True})
+    if after.remembered != before.remembered:
+        text = f"Memory: the context went from {before.size:,} to {after.size:,} tokens."
+        emit({"type": "memory", "text": text, "failed": False})
 
 
 def _overflows(view: View) -> bool:
@@ -293,6 +318,10 @@ def _next_chunk(view: View) -> list[messages.Unit]:
     sizes = list(map(messages.total, view.unbuffered))
     wanted = view.limits.buffer or math.inf
     return view.unbuffered[: limits.enough(sizes, wanted)] if sum(sizes) >= wanted else []
+
+
+def _must_shrink(view: View) -> bool:
+    return view.observed >= view.limits.observations and _can_shrink(view)
 
 
 def _can_shrink(view: View) -> bool:

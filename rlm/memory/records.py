@@ -8,7 +8,9 @@ from rlm_kernel.toolbox.records import Record
 from rlm_namespace.tables import html_table
 from rlm_subagents.errors import ModelError
 
-_PRINTED, _PROSE, _CODE, _FOOTER = 2000, 100, 20, 100
+# In tokens: a printed page and its last line, and a glimpse of prose and of code.
+_PRINTED, _FOOTER = 2000, 100
+_PROSE, _CODE = 100, 20
 
 
 class MemoryPassError(ModelError):
@@ -41,7 +43,7 @@ class RawMessage(Record):
 
 def _shortened(text: str, size: int) -> str:
     start = tokens.head(text, size)
-    return start + "…" * (start != text)
+    return text if start == text else f"{start}…"
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,25 +57,30 @@ class Page(Record):
     session: str | None = None
 
     def __repr__(self) -> str:
-        lines, room = list[str](), _PRINTED - _FOOTER
+        lines: list[str] = []
+        room = _PRINTED - _FOOTER
         for message in self.messages:
             heading = f"[{message.id}] {message.role}, {message.time}\n"
             text = message.text if self.detail == "high" else message.glimpse()
             shown = tokens.head(text, room - tokens.count(heading))
             if shown != text and (self.detail != "high" or not shown):
-                return "\n\n".join([*lines, f"[It goes on at {self._call(message.id)}]"])
+                return "\n\n".join([*lines, f"[It goes on at {self._call_for(message.id)}]"])
             lines.append(heading + shown)
             room -= tokens.count(lines[-1]) + 1
             if shown != text:
-                rest = f"{self._call(message.id)}.messages[0].text[{len(shown)}:]"
+                rest = f"{self._call_for(message.id)}.messages[0].text[{len(shown)}:]"
                 return "\n\n".join([*lines, f"[It goes on in {rest}]"])
         if self.has_next and self.messages:
-            lines.append(f"[More follows: {self._call(self.messages[-1].id)}]")
+            lines.append(f"[More follows: {self._call_for(self.messages[-1].id)}]")
         return "\n\n".join(lines) or "[No messages]"
 
-    def _call(self, cursor: int) -> str:
-        detail = ", detail='high'" * (self.detail == "high")
-        return f"memory.raw({cursor}{detail}{f', session={self.session!r}' * bool(self.session)})"
+    def _call_for(self, cursor: int) -> str:
+        arguments = [str(cursor)]
+        if self.detail == "high":
+            arguments.append("detail='high'")
+        if self.session:
+            arguments.append(f"session={self.session!r}")
+        return f"memory.raw({', '.join(arguments)})"
 
     @classmethod
     def rebuilt(cls, data: dict[str, Any]) -> "Page":

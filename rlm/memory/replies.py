@@ -18,6 +18,7 @@ _OUR_TAGS = re.compile(
 _OUR_HEADINGS = re.compile(r"^#+ *(Messages \d+:\d+|Current task|Suggested response) *\n?", re.M)
 _DATE = re.compile(r"[#* ]*Date\b")
 _SPEAKERS = {"user": "user", "assistant": "agent", "tool": "output", "system": "runtime"}
+_LEAST_PART = 50
 
 
 class Unusable(ValueError):
@@ -33,19 +34,21 @@ def transcript(chosen: Sequence[Message], room: float) -> str:
     """A cell too large for the window goes in with its middle left out."""
     parts = [part for message in chosen for part in _parts(message)]
     if (excess := messages.total(chosen) / room) > 1:
-        parts = [
-            (t, tokens.abridged(s, max(int(tokens.count(s) / excess), 50)), a) for t, s, a in parts
-        ]
+        parts = [(tag, _shrunk(text, excess), attributes) for tag, text, attributes in parts]
     return "\n".join(["<messages>", *(tagged(*part) for part in parts), "</messages>"])
+
+
+def _shrunk(text: str, factor: float) -> str:
+    return tokens.abridged(text, max(int(tokens.count(text) / factor), _LEAST_PART))
 
 
 def _parts(message: Message) -> Iterator[tuple[str, str, str]]:
     code = messages.original(message).code
     when = datetime.fromtimestamp(message.time).strftime(' at="%a %Y-%m-%d %H:%M"')
     if message.text:
-        yield _SPEAKERS[message.role], message.text, when * (message.role != "tool")
+        yield _SPEAKERS[message.role], message.text, "" if message.role == "tool" else when
     if code:
-        yield "cell", code, when * (not message.text)
+        yield "cell", code, "" if message.text else when
     if images := len(message.data.get("images", ())):
         yield "runtime", f"That came with {images} image(s).", ""
     for note in message.data.get("notes", ()):
@@ -62,9 +65,13 @@ def parts_of(log: str, room: float) -> list[str]:
     parts: dict[float, str] = {}
     date = ""
     for start, line in zip(starts, lines, strict=False):
-        dated = bool(_DATE.match(line))
-        date = line if dated else date
-        parts[start // share] = parts.get(start // share, "" if dated else date) + line
+        is_date = bool(_DATE.match(line))
+        number = start // share
+        if number not in parts:
+            parts[number] = "" if is_date else date
+        parts[number] += line
+        if is_date:
+            date = line
     return [part.strip() for part in parts.values()]
 
 

@@ -1,6 +1,6 @@
 """Memory's state, as any process may read it."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from rlm.memory.messages import moment
@@ -21,10 +21,8 @@ def stored_view(store: Store, settings: MemorySettings) -> View:
 def status(store: Store, view: View, provider: tuple[str, str]) -> MemoryStatus:
     last = view.last_reply.data if view.last_reply else {}
     window = view.window or last.get("window")
-    view, passes = (
-        View(view.branch, view.log, view.remembered, view.settings, window),
-        store.passes(_LATEST),
-    )
+    view = replace(view, window=window)
+    passes = store.passes(_LATEST)
     return MemoryStatus(
         enabled=view.settings.enabled if store.enabled is None else store.enabled,
         pending_tokens=view.pending,
@@ -47,10 +45,11 @@ def status(store: Store, view: View, provider: tuple[str, str]) -> MemoryStatus:
 
 def failures(store: Store) -> list[str]:
     """Of each role whose latest pass to reach an end failed."""
-    ended = (
-        p for p in store.passes(_LATEST) if p.duration is not None and p.error != Store.STOPPED
-    )
-    latest = {one.role: one for one in reversed(list(ended))}
+    latest = {
+        one.role: one
+        for one in reversed(store.passes(_LATEST))
+        if one.duration is not None and one.error != Store.STOPPED
+    }
     return [str(MemoryPassError(p.role, p.model, p.error)) for p in latest.values() if p.error]
 
 

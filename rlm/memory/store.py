@@ -88,8 +88,7 @@ class Store:
     def add_group(self, group: Group, *, as_generation: int = 0) -> None:
         """Text and cursor are one row. It is dropped if the log has moved since its pass began."""
         with self._writing():
-            tip = self.log().tip
-            moved = (tip.id if tip else 0) != group.parent
+            moved = self.log().tip_id != group.parent
             if moved or group.last not in self.session.transcript.line():
                 return
             insert = (
@@ -98,7 +97,7 @@ class Store:
             id = self._database.value(insert, *dataclasses.astuple(group)[1:])
             self._index(-id, group.text)
             if as_generation:
-                self._add_generation(Generation(0, id, as_generation, group.text, True))
+                self._add_generation(Generation(0, id, as_generation, group.text, active=True))
 
     def add_generation(self, generation: Generation, replaced: int) -> None:
         """It is dropped unless the generation that it was made from is still the one in use."""
@@ -124,7 +123,8 @@ class Store:
             abandon = "UPDATE memory_passes SET expires = 0 WHERE role = ? AND duration IS NULL"
             self._database.query(abandon, role)
             insert = "INSERT INTO memory_passes VALUES (NULL, ?, ?, ?, ?, ?, ?, NULL, 0, 0, '')"
-            row = role, *span, model, (now := time.time()), now + lease
+            now = time.time()
+            row = role, *span, model, now, now + lease
             return int(self._database.value(f"{insert} RETURNING id", *row))
 
     def end_pass(self, id: int, record: dict[str, Any]) -> None:
@@ -173,7 +173,8 @@ class Store:
 
     @property
     def _indexed(self) -> int:
-        return int(next(iter(self._read("SELECT indexed FROM memory")), [0])[0])
+        rows = self._read("SELECT indexed FROM memory")
+        return int(rows[0][0]) if rows else 0
 
     def _index(self, id: int, text: str) -> None:
         self._database.query(
@@ -188,8 +189,9 @@ class Store:
         quoted = ['"' + _folded(one).replace('"', '""') + '"' for one in phrases if len(one) >= 3]
         if not quoted:  # A trigram is the shortest thing in the index.
             return [-id for (id,) in self._read("SELECT id FROM memory_groups")], 0
-        indexed, select = self._indexed, "SELECT rowid FROM memory_index WHERE text MATCH ?"
-        return [id for (id,) in self._read(select, " ".join(quoted)) if id <= indexed], indexed
+        indexed = self._indexed
+        rows = self._read("SELECT rowid FROM memory_index WHERE text MATCH ?", " ".join(quoted))
+        return [id for (id,) in rows if id <= indexed], indexed
 
 
 def _folded(text: str) -> str:

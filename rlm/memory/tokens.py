@@ -1,6 +1,7 @@
 """Estimates tokens with no vocabulary."""
 
 import bisect
+import math
 import re
 
 # Digits and punctuation cost about a token each, so data is denser than prose.
@@ -9,7 +10,7 @@ _LONGEST_TOKEN = 4
 
 
 def count(text: str) -> int:
-    return max(_PIECE.subn("", text)[1], -(-len(text) // _LONGEST_TOKEN))
+    return max(_PIECE.subn("", text)[1], math.ceil(len(text) / _LONGEST_TOKEN))
 
 
 def head(text: str, tokens: int) -> str:

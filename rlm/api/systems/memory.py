@@ -9,7 +9,8 @@ from rlm.api.systems.base import System
 from rlm.memory import recall, reports
 from rlm.memory.guest import Recall
 from rlm.memory.policy import Memory
-from rlm.memory.records import MemoryStatus
+from rlm.memory.records import MemoryStatus, Page
+from rlm.memory.search import Search
 from rlm.memory.settings import MemorySettings
 from rlm.memory.store import Store
 from rlm.session.calls import Function
@@ -94,14 +95,16 @@ class MemorySystem(System):
             "export": lambda: offload(reports.export, self.store),
         }
 
-    def _raw(self, *args: Any) -> Any:
-        with self._opened(args[-1]) as store:
-            return recall.page(store.session.transcript, *args)
+    def _raw(
+        self, cursor: Any, page: int, limit: int, detail: str, role: str | None, session: str | None
+    ) -> Page:
+        with self._opened(session) as store:
+            return recall.page(store.session.transcript, cursor, page, limit, detail, role, session)
 
     def _search(
         self, query: str, limit: int, regex: bool, session: str | None, before: Any, after: Any
     ) -> list[dict[str, Any]]:
-        search = recall.Search(query, limit, regex, before, after)
+        search = Search(query, limit, regex, before, after)
         with contextlib.suppress(StoreError):  # What is not indexed is read instead.
             self.store.index_messages()
         names = self.live.store.root.names() if session == "all" else [session]

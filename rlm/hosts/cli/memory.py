@@ -50,7 +50,8 @@ def _state(store: "Store") -> "tuple[View, MemoryStatus]":
     # Looking runs no program that the project's config names.
     settings = load_settings(store.session.root.path, {}, trust=True).memory.read(MemorySettings)
     view = reports.stored_view(store, settings)
-    return view, reports.status(store, view, providers.choose(settings.provider)[:2])
+    choice = providers.choose(settings.provider)
+    return view, reports.status(store, view, (choice.name, choice.why))
 
 
 def status(
@@ -94,8 +95,10 @@ def _change(
 ) -> None:
     from rlm.api.core import core_of
 
-    name, options = flags.changed(session, latest), options | {"create": False}
-    flags.print_change(name, lambda opened: work(core_of(opened).live.memory), **options)
+    name = flags.changed(session, latest)
+    flags.print_change(
+        name, lambda opened: work(core_of(opened).live.memory), create=False, **options
+    )
 
 
 @taking(MODEL)
@@ -166,7 +169,7 @@ def search(
     json: flags.Json = False,
 ) -> None:
     """Find messages and observations that hold all these words."""
-    from rlm.memory.recall import Search
+    from rlm.memory.search import Search
 
     def each() -> Iterator["Store"]:
         for name in flags.state_root().names() if everywhere else [session]:
@@ -176,10 +179,11 @@ def search(
     hits = Search(query, limit, regex, None, None).run(each())
     if json:
         display.print_json(hits)
-    elif not hits:
+        return
+    if not hits:
         display.say("Nothing was found.")
-    for hit in () if json else hits:
-        where = f"{hit.session} " * everywhere
+    for hit in hits:
+        where = f"{hit.session} " if everywhere else ""
         print(one_line(f"{where}[{hit.id}] {hit.role}: {hit.snippet}", display.width() or 400))
 
 
