@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import sqlite3
 from pathlib import Path
 
 import pytest
@@ -56,3 +57,20 @@ def check_against_oracle(case, outcomes, state):
             [r["entity_id"], r["provider"], r["ref_id"]] for r in state["memory_refs"]
         ),
     }, case["name"]
+
+
+def pi_memory(path, tags='["a", "session:old"]'):
+    """Still open, so that its rows are in the log alone."""
+    database = sqlite3.connect(path, isolation_level=None)
+    database.executescript(f"""
+        PRAGMA journal_mode = WAL;
+        CREATE TABLE observations (
+            id INTEGER PRIMARY KEY, entity_id, session_id, content, tags, fingerprint, created_at);
+        CREATE TABLE journal (
+            id INTEGER PRIMARY KEY, entity_id, transition, fingerprint, created_at);
+        INSERT INTO observations VALUES (1, 't', 'old', 'same', '[]', NULL, '2025-03-01 10:00:00'),
+            (2, 't', 'old', 'same', '[]', NULL, '2025-03-01 10:00:00'),
+            (3, 't', NULL, 'größe', '{tags}', 'ab', '2025-03-02 10:00:00');
+        INSERT INTO journal VALUES (1, 't', 'draft → active', 'ab', '2025-03-01 09:00:00');
+    """)
+    return contextlib.closing(database)

@@ -15,8 +15,7 @@ from rlm.session.evaluator import Evaluator
 from rlm_esr import Graph
 from rlm_esr.graph import backend_of
 from rlm_namespace.errors import RLMError
-from tests.esr.support import ORACLE, SAMPLE, check_against_oracle, exported, printed
-from tests.esr.test_notes import pi_memory
+from tests.esr.support import ORACLE, SAMPLE, check_against_oracle, exported, pi_memory, printed
 from tests.esr.test_packs import PACK
 from tests.model_server import cell
 from tests.subagents.conftest import obey

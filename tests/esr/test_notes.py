@@ -2,9 +2,8 @@
 
 import asyncio
 import importlib
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import aclosing, closing
+from contextlib import aclosing
 
 import pytest
 
@@ -14,7 +13,7 @@ from rlm.session.root import StateRoot
 from rlm_esr import Graph
 from rlm_esr.graph import backend_of
 from rlm_namespace.errors import UsageError
-from tests.esr.support import FILE, VERDICT, refused
+from tests.esr.support import FILE, VERDICT, pi_memory, refused
 from tests.support import wait_until
 
 PROVIDER = """
@@ -129,23 +128,6 @@ def test_a_provider_gets_a_note_once_though_the_graph_is_locked(distribution, pr
         storing.result()
         assert len(module.notes) == 1
         assert other.get_closure_status("t").memory_ref_ids == ["n0"]
-
-
-def pi_memory(path, tags='["a", "session:old"]'):
-    """Still open, so that its rows are in the log alone."""
-    database = sqlite3.connect(path, isolation_level=None)
-    database.executescript(f"""
-        PRAGMA journal_mode = WAL;
-        CREATE TABLE observations (
-            id INTEGER PRIMARY KEY, entity_id, session_id, content, tags, fingerprint, created_at);
-        CREATE TABLE journal (
-            id INTEGER PRIMARY KEY, entity_id, transition, fingerprint, created_at);
-        INSERT INTO observations VALUES (1, 't', 'old', 'same', '[]', NULL, '2025-03-01 10:00:00'),
-            (2, 't', 'old', 'same', '[]', NULL, '2025-03-01 10:00:00'),
-            (3, 't', NULL, 'größe', '{tags}', 'ab', '2025-03-02 10:00:00');
-        INSERT INTO journal VALUES (1, 't', 'draft → active', 'ab', '2025-03-01 09:00:00');
-    """)
-    return closing(database)
 
 
 def test_pi_esrs_notes_import_whole_once_and_the_file_is_untouched(graph, project):

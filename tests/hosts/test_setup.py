@@ -158,6 +158,20 @@ def test_it_says_what_a_projects_own_config_still_needs(host, needed):
     assert needed in setup(host) and needed not in setup(host, everywhere=True)
 
 
+@pytest.mark.parametrize("host", FILES)
+def test_either_server_comes_and_goes_and_leaves_the_other(project, host):
+    def after(**options):
+        setup(host, **options)
+        return servers(host, project / FILES[host].replace(".jsonc", ".json"))
+
+    after()
+    both = after(esr=True)
+    assert "'rlm', 'esr', 'mcp'" in str(both["rlm-esr"]) and after(esr=True) == both
+    assert after(remove=True) == {"rlm-esr": both["rlm-esr"]}
+    after()
+    assert after(esr=True, remove=True) == {"rlm": both["rlm"]}
+
+
 def test_pi_gets_a_loader_and_the_users_own_file_is_left(home):
     path = home / ".pi/agent/extensions/rlm.ts"
     assert str(path) in setup("pi") and "already" in setup("pi")
