@@ -1,14 +1,20 @@
 """Entity memory."""
 
+import asyncio
 import importlib
-import sqlite3
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import aclosing
 
 import pytest
 
+from rlm.api.systems.esr.project import EsrSettings, Project
+from rlm.api.systems.esr.service import Service
+from rlm.session.root import StateRoot
 from rlm_esr import Graph
+from rlm_esr.graph import backend_of
 from rlm_namespace.errors import UsageError
-from tests.esr.support import FILE, VERDICT, refused
+from tests.esr.support import FILE, VERDICT, pi_memory, refused
+from tests.support import wait_until
 
 PROVIDER = """
 notes, entries = [], []
@@ -83,7 +89,7 @@ def test_the_null_provider_keeps_nothing():
 def test_auto_prefers_an_available_provider_and_keeps_only_refs(distribution):
     distribution("rlm.memory", "away", PROVIDER % False, ":Provider")
     with Graph(provider="auto") as graph:
-        name, why = graph.memory._provider()
+        name, why, _ = backend_of(graph).ledger.choice
         assert name == "sqlite" and "away: it is not available" in why
     with Graph(provider="sqlte") as graph, pytest.raises(UsageError, match="There are: sqlite"):
         graph.memory.recall("t")
@@ -103,21 +109,25 @@ def test_auto_prefers_an_available_provider_and_keeps_only_refs(distribution):
         assert graph.memory.recall("t") == []
 
 
-def pi_memory(path, tags='["a", "session:old"]'):
-    """Still open, so that its rows are in the log alone."""
-    database = sqlite3.connect(path, isolation_level=None)
-    database.executescript(f"""
-        PRAGMA journal_mode = WAL;
-        CREATE TABLE observations (
-            id INTEGER PRIMARY KEY, entity_id, session_id, content, tags, fingerprint, created_at);
-        CREATE TABLE journal (
-            id INTEGER PRIMARY KEY, entity_id, transition, fingerprint, created_at);
-        INSERT INTO observations VALUES (1, 't', 'old', 'same', '[]', NULL, '2025-03-01 10:00:00'),
-            (2, 't', 'old', 'same', '[]', NULL, '2025-03-01 10:00:00'),
-            (3, 't', NULL, 'größe', '{tags}', 'ab', '2025-03-02 10:00:00');
-        INSERT INTO journal VALUES (1, 't', 'draft → active', 'ab', '2025-03-01 09:00:00');
-    """)
-    return closing(database)
+def test_a_provider_gets_a_note_once_though_the_graph_is_locked(distribution, project):
+    module = importlib.import_module(
+        distribution("rlm.memory", "vault", PROVIDER % True, ":Provider")
+    )
+    service = Service(Project(StateRoot(project / ".rlm"), project, EsrSettings(), "vault"), "s1")
+
+    async def store():
+        async with aclosing(service):
+            await service("call", "memory.store", {"entity_id": "t", "content": "x"}, None, "cell")
+
+    with Graph(".rlm/esr.db") as other, ThreadPoolExecutor() as pool:
+        other.create_entity("t", "Task")
+        with other.transaction():
+            storing = pool.submit(asyncio.run, store())
+            wait_until(lambda: module.notes)
+            assert not wait([storing], timeout=0.1).done  # Long enough for several tries.
+        storing.result()
+        assert len(module.notes) == 1
+        assert other.get_closure_status("t").memory_ref_ids == ["n0"]
 
 
 def test_pi_esrs_notes_import_whole_once_and_the_file_is_untouched(graph, project):
