@@ -12,6 +12,9 @@ from tests.support import RLM, cli
 
 OUR_PROMPT = "You have one tool, `execute`"
 # pi's RPC mode has no /tree of its own.
+NUDGE = """export default (pi) => pi.registerCommand("nudge", {
+  handler: () => pi.sendMessage({ customType: "nudge", content: "Wake up" }, { triggerTurn: true }),
+});"""
 GOTO = 'export default (pi) => pi.registerCommand("goto", {handler: (i, c) => c.navigateTree(i)})'
 pytestmark = pytest.mark.usefixtures("agent_folder")
 
@@ -111,3 +114,13 @@ def test_streaming_cancelling_figures_commands_and_branches(server, agent_folder
         forked = pi.run(server, "x")
         assert forked["content"][0]["text"].startswith("1")
         assert forked["details"]["mark"]["session"] == f"pi-{pi.ask('get_state')['sessionId']}"
+
+
+def test_a_turn_that_another_extension_starts_gets_our_prompt(server, agent_folder):
+    (agent_folder / "extensions/nudge.js").write_text(NUDGE)
+    server.script = ["awake"]
+    with rpc() as session:
+        session.send("prompt", message="/nudge")
+        session.until("agent_settled")
+    (request,) = server.requests
+    assert request.tools == ["execute"] and request.messages[0][1].startswith(OUR_PROMPT)

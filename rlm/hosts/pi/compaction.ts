@@ -21,6 +21,7 @@ export function messagesInView(ctx: ExtensionContext, { memory, pinned, first }:
     .filter((one, index) => index >= start || pinned.includes(one.sourceEntry.id))
     .flatMap((one) => one.messages)
     .filter((message) => message.role !== "system");
-  const remembered = { role: "user", content: [{ type: "text", text: memory }], timestamp: 0 };
+  const content = [{ type: "text" as const, text: memory }];
+  const remembered = { role: "user" as const, content, timestamp: 0 };
   return memory ? [remembered, ...kept] : kept;
 }

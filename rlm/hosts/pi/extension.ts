@@ -211,7 +211,8 @@ export function install(pi: ExtensionAPI, python: string) {
   pi.on("before_agent_start", async (event, ctx) => {
     if (!peer) return;
     pi.setActiveTools(["execute"]);
-    return { systemPrompt: prompt, message: await briefing(ctx, event.prompt) };
+    const task = event.messageType === "custom" ? "" : event.prompt;
+    return { systemPrompt: prompt, message: await briefing(ctx, task) };
   });
 
   pi.on("turn_end", async ({ toolResults, entries }, ctx) => {
