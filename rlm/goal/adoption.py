@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 
 from rlm.goal import decisions, prompts
-from rlm.goal.git import GitError
+from rlm.goal.git.runner import GitError
 from rlm.goal.site import Ending, Site
 from rlm.goal.working import take_in
 

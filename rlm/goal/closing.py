@@ -3,7 +3,8 @@
 import anyio
 
 from rlm.goal import decisions, prompts
-from rlm.goal.git import GitError
+from rlm.goal.git import checkout
+from rlm.goal.git.runner import GitError
 from rlm.goal.ports import AgentFailed
 from rlm.goal.replies import Judgement, Sweep
 from rlm.goal.site import Ending, Site
@@ -41,13 +42,13 @@ def _discard(site: Site, reason: str) -> None:
 
 
 async def review(site: Site) -> None:
-    run, checkout = site.run, site.scratch / "gate"
-    run.results = await site.test(run.checks, run.head, checkout)
+    run, gate = site.run, site.scratch / "gate"
+    run.results = await site.test(run.checks, run.head, gate)
     site.record("checked", failed=[check.command for check in run.results if check.failure])
     diff = await site.git.diff(run.base, run.head)
     brief = prompts.goal_review(run, diff)
     try:
-        judgement = await site.ask("goal_reviewer", "goal", checkout, brief, Judgement)
+        judgement = await site.ask("goal_reviewer", "goal", gate, brief, Judgement)
     except AgentFailed:
         if not decisions.failures(run.results):
             raise
@@ -63,7 +64,7 @@ async def deliver(site: Site) -> None:
         run.delivered = True
         raise Ending("achieved", "it already held, so nothing was changed")
     with anyio.CancelScope(shield=True):  # The record must say whether the user's branch moved.
-        obstacle = await site.git.deliver(run.origin, run.head)
+        obstacle = await checkout.deliver(site.git, run.origin, run.head)
     run.delivered = not obstacle
     left = f"{obstacle}, so merge {run.branch} yourself"
     raise Ending("achieved", left if obstacle else f"{run.origin.branch} was fast-forwarded")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from rlm.goal.git import Git
+from rlm.goal.git.repository import Git
 from rlm.goal.mirror import Graph
 from rlm.goal.state import Check, Checkpoint, Meter
 from rlm_subagents.usage import Usage

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import anyio
 
 from rlm.goal import decisions, prompts
-from rlm.goal.git import GitError
+from rlm.goal.git.runner import GitError
 from rlm.goal.ports import AgentFailed
 from rlm.goal.replies import Review, Work
 from rlm.goal.site import SetupFailed, Site

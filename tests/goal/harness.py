@@ -13,7 +13,8 @@ from rlm.api.systems.goal_control import open_store
 from rlm.config import Table
 from rlm.goal.config import GoalConfig
 from rlm.goal.engine import Engine
-from rlm.goal.git import Git
+from rlm.goal.git.checkout import admit
+from rlm.goal.git.repository import Git
 from rlm.goal.ports import Ports
 from rlm.goal.state import Check, Checkpoint, Meter
 from rlm.session.root import StateRoot
@@ -92,7 +93,7 @@ class Bench:
 
     def start(self, *tasks, checks=("true",), cwd=None, **config):
         self.roles.setdefault("planner", plan(*tasks))
-        origin = anyio.run(Git(cwd or self.repo).origin)
+        origin = anyio.run(admit, cwd or self.repo)
         config = Table().read(GoalConfig, config)
         run = Checkpoint("r", "It works", list(checks), config, origin, *[origin.commit] * 2, 0)
         self.store.save(run, Meter(), "admitted", None, {})

@@ -147,8 +147,10 @@ def test_a_goal_replaces_the_terminals_and_a_model_that_only_claims_success_ends
 @pytest.mark.long
 def test_clear_kills_an_engine_that_hangs_and_all_that_it_started(repo, server, monkeypatch):
     server.respond = team(STUCK)
+    monkeypatch.setenv("GIT_INDEX_FILE", str(repo / ".git/index"))  # As in a hook.
     call("set", "it works", [], {}, **server.options())
     family = stuck_processes(repo)
+    assert "GIT_INDEX_FILE" not in psutil.Process(family[0]).environ()
     os.kill(family[0], signal.SIGSTOP)
     monkeypatch.setattr(goal_control, "_GRACE_SECONDS", 0.3)
     status = call("clear")

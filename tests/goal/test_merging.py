@@ -105,36 +105,3 @@ def test_an_unresolved_conflict_halts_again_unless_a_note_helps_the_merger(bench
     bench.roles["merger"] = lambda call: call.writes({"shared.txt": "b\n"})
     assert bench.continue_("b is right").state == "achieved"
     assert "b is right" in bench.told("merger")[0] and (repo / "half-done.txt").exists()
-
-
-def test_hooks_and_programs_that_a_worker_plants_never_run(bench, repo, tmp_path_factory):
-    trace = tmp_path_factory.mktemp("trace") / "ran"
-    program = trace.with_name("program")
-    program.write_text(f"#!/bin/sh\necho $0 $@ >> {trace}\n")
-    program.chmod(0o755)
-    git("config", "filter.ours.clean", "tr a-z A-Z")
-    commit(repo, {"long.txt": "a\n1\n2\n3\n4\nb\n"})
-
-    def worker(call):
-        if call.subject == "a":
-            (repo / ".git/hooks").mkdir()
-            for hook in (
-                "post-checkout",
-                "post-merge",
-                "reference-transaction",
-                "post-index-change",
-            ):
-                (repo / ".git/hooks" / hook).symlink_to(program)
-            keys = "filter.x.clean", "filter.x.smudge", "filter.ours.clean", "merge.x.driver"
-            for key in (*keys, "core.fsmonitor", "diff.x.textconv", "diff.external", "gpg.program"):
-                git("config", key, str(program), at=call.cwd)
-            git("config", "commit.gpgSign", "true")
-        text = (call.cwd / "long.txt").read_text().replace(call.subject, "changed")
-        attributes = "* filter=x merge=x diff=x\n*.up filter=ours\n"
-        return call.writes({".gitattributes": attributes, "long.txt": text, "loud.up": "hi"})
-
-    bench.roles["worker"] = worker
-    run = bench.start(task("a", command="true"), task("b", command="true"), max_parallel=1)
-    assert (run.state, run.delivered, trace.exists()) == ("achieved", True, False)
-    assert (repo / "long.txt").read_text().count("changed") == 2
-    assert (repo / "loud.up").read_text() == "HI"

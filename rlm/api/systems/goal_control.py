@@ -21,7 +21,8 @@ from rlm.config import config_dir
 from rlm.goal import decisions, report
 from rlm.goal.config import ROLES, GoalConfig, leaves, merged, nested
 from rlm.goal.engine import conclude
-from rlm.goal.git import Git, refuse_beyond
+from rlm.goal.git.checkout import admit, refuse_beyond
+from rlm.goal.git.runner import REDIRECTS
 from rlm.goal.records import RUNS, Status
 from rlm.goal.shell import INSIDE_A_RUN
 from rlm.goal.state import Checkpoint, Meter
@@ -155,12 +156,12 @@ class Goals:
         condition, checks = _text(condition, "the condition"), _commands(checks)
         model = given.pop("model", None)
         config = goal_settings.config(options, given)
-        origin = await Git(options.cwd).origin(self._confines)
+        origin = await admit(options.cwd, self._confines)
         settings = goal_settings.at_start(options, model, config)
         await offload(confinement.check, options)
         if self._store.lease():
             await self._halt("replaced by another goal")
-            origin = await Git(options.cwd).origin(self._confines)  # It may have just delivered.
+            origin = await admit(options.cwd, self._confines)  # It may have just delivered.
         commit = origin.commit
         run = Checkpoint(
             fresh_name(), condition, checks, config, origin, commit, commit, time.time()
@@ -235,7 +236,8 @@ class Goals:
                 stdout=log,
                 stderr=log,
                 cwd=run.origin.folder,
-                env=os.environ | {"RLM_CONFIG_DIR": str(config_dir().absolute())},
+                env={k: v for k, v in os.environ.items() if k not in REDIRECTS}
+                | {"RLM_CONFIG_DIR": str(config_dir().absolute())},
                 start_new_session=True,
             )
         assert process.stdin

@@ -19,7 +19,7 @@ from rlm.api.systems.goal_control import open_store
 from rlm.api.tree import grow
 from rlm.goal.config import ROLES
 from rlm.goal.engine import Engine, conclude
-from rlm.goal.git import Git
+from rlm.goal.git.repository import Git
 from rlm.goal.ports import Ports
 from rlm.goal.shell import run_command
 from rlm.goal.state import Checkpoint, Meter
