@@ -15,7 +15,7 @@ from rlm.api.core import Core
 from rlm.api.handles import AsyncChild
 from rlm.api.mounts import user_mounts
 from rlm.api.options import Options
-from rlm.api.systems.plan_driver import settle_cell, settle_turn
+from rlm.api.systems.plan.driver import settle_cell, settle_turn
 from rlm.session import display, reports, values
 from rlm.session.cells import CellRecord
 from rlm.session.reader import Reader

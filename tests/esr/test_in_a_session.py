@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import rlm
-from rlm.api.systems.plan_driver import Driver, Stage
+from rlm.api.systems.plan.driver import Driver
+from rlm.api.systems.plan.stage import Stage
 from rlm.plan.workstream import Workstream
 from rlm.session.evaluator import Evaluator
 from rlm_esr import Graph

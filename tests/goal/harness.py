@@ -9,7 +9,7 @@ from pathlib import Path
 
 import anyio
 
-from rlm.api.systems.goal_control import open_store
+from rlm.api.systems.goal.runs import open_store
 from rlm.config import Table
 from rlm.goal.config import GoalConfig
 from rlm.goal.engine import Engine

@@ -15,9 +15,10 @@ import pytest
 
 from rlm.agent.failures import Failure
 from rlm.api.options import Options
-from rlm.api.systems import goal_control, goal_settings
-from rlm.api.systems.goal_agents import RunClients
-from rlm.api.systems.goal_control import Goals
+from rlm.api.systems.goal import control
+from rlm.api.systems.goal.agents import RunClients
+from rlm.api.systems.goal.control import Goals
+from rlm.api.systems.goal.settings import at_start, on_resume
 from rlm.config import config_dir
 from rlm.goal.config import GoalConfig
 from rlm.goal.shell import run_command
@@ -152,7 +153,7 @@ def test_clear_kills_an_engine_that_hangs_and_all_that_it_started(repo, server, 
     family = stuck_processes(repo)
     assert "GIT_INDEX_FILE" not in psutil.Process(family[0]).environ()
     os.kill(family[0], signal.SIGSTOP)
-    monkeypatch.setattr(goal_control, "_GRACE_SECONDS", 0.3)
+    monkeypatch.setattr(control, "_GRACE_SECONDS", 0.3)
     status = call("clear")
     assert (status.state, status.reason, all(map(is_gone, family))) == ("halted", "cleared", True)
     assert "cleared" in (repo / ".rlm/goal-runs" / status.id / "report.md").read_text()
@@ -218,8 +219,8 @@ def test_a_run_gains_nothing_that_its_sandboxed_session_was_denied(project):
     wide = {"allow_network": True, "sandbox": False, "model": "ollama/m", "base_url": None}
     earlier = SimpleNamespace(settings=wide, borrowed=False, config=GoalConfig())
     for carried in (
-        goal_settings.at_start(child, None, GoalConfig()),
-        goal_settings.on_resume(earlier, child, None, in_session=True),
+        at_start(child, None, GoalConfig()),
+        on_resume(earlier, child, None, in_session=True),
     ):
         found = vars(load_settings(project, carried, trust=False))
         assert {name: found[name] for name in denied} == denied

@@ -8,7 +8,8 @@ import anyio
 
 import rlm
 from rlm.agent import providers, sdk
-from rlm.api.systems.plan_driver import Driver, Stage
+from rlm.api.systems.plan.driver import Driver
+from rlm.api.systems.plan.stage import Stage
 from rlm.plan.shelf import Shelf
 from rlm.plan.workstream import Workstream
 from rlm.session.evaluator import Evaluator

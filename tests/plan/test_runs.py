@@ -15,7 +15,8 @@ import pytest
 
 import rlm
 from rlm.api.core import core_of
-from rlm.api.systems.plan_driver import Driver, Failure, Stage
+from rlm.api.systems.plan.driver import Driver
+from rlm.api.systems.plan.stage import Stage, TurnFailure
 from rlm.plan import workstream
 from rlm.plan.workstream import Workstream, instructions
 from rlm.session import upkeep
@@ -318,7 +319,7 @@ async def test_a_kill_at_any_step_neither_skips_a_batch_nor_repeats_one(stage, s
 
     async def decline(message):
         """Recovery finishes the batch that was cut short, and leaves the next to be killed."""
-        return Failure("cancelled", "")
+        return TurnFailure("cancelled", "")
 
     stage.turn = decline
     command = [sys.executable, dying.__file__, name, *options.values()]

@@ -13,7 +13,7 @@ from rlm.hosts.cli.options import Exit, state_root
 from rlm_namespace.errors import RLMError, UsageError
 
 if TYPE_CHECKING:
-    from rlm.api.systems.goal_control import Goals
+    from rlm.api.systems.goal.control import Goals
     from rlm.goal.phrase import Phrase
 
 _SETTINGS = ("base_url", "context_window", "python", "memory_limit", "allow_read", "pass_env")
@@ -60,7 +60,7 @@ def goal(words: Annotated[list[str] | None, typer.Argument(hidden=True)] = None)
     import anyio
 
     from rlm.api.options import Options
-    from rlm.api.systems.goal_control import Goals
+    from rlm.api.systems.goal.control import Goals
     from rlm.goal.phrase import RUN_ID, parse_arguments
     from rlm.goal.records import RUNS
     from rlm.session.root import StateRoot

@@ -15,7 +15,8 @@ from rlm.hosts.text import inert
 
 if TYPE_CHECKING:
     from rlm.api.asynchronous import AsyncSession
-    from rlm.api.systems.plan_driver import Driver, Stage
+    from rlm.api.systems.plan.driver import Driver
+    from rlm.api.systems.plan.stage import Stage
     from rlm.plan.records import Status
 
 _EXITS = {
@@ -54,7 +55,8 @@ def reset(
 
 
 def _driver(session: "AsyncSession") -> "Driver":
-    from rlm.api.systems.plan_driver import Driver, Stage
+    from rlm.api.systems.plan.driver import Driver
+    from rlm.api.systems.plan.stage import Stage
 
     return Driver(Stage(session))
 
@@ -74,7 +76,7 @@ def run(
     import anyio
 
     from rlm.api.asynchronous import AsyncSession
-    from rlm.api.systems.plan_driver import Stage
+    from rlm.api.systems.plan.stage import Stage
     from rlm.hosts.cli.progress import Progress
     from rlm.hosts.plan_views import described
     from rlm.hosts.terminal.review import edit
@@ -105,7 +107,7 @@ async def _drive(stage: "Stage", *, auto: bool) -> "Status":
     import asyncio
     import signal
 
-    from rlm.api.systems.plan_driver import Driver
+    from rlm.api.systems.plan.driver import Driver
 
     driver = Driver(stage, auto=auto)
     for number in (signal.SIGINT, signal.SIGTERM):

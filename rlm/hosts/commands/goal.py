@@ -9,7 +9,7 @@ from rlm.hosts.commands.table import Desk, Rest, command
 from rlm_namespace.errors import UsageError
 
 if TYPE_CHECKING:
-    from rlm.api.systems.goal_control import Goals
+    from rlm.api.systems.goal.control import Goals
 
 STARTS = ("set", "resume", "continue")
 

@@ -2,7 +2,7 @@
 
 import re
 
-from rlm.api.systems.plan_driver import Driver
+from rlm.api.systems.plan.driver import Driver
 from rlm.hosts.commands.table import Desk, Rest, command
 from rlm.hosts.plan_views import described
 from rlm.plan.workstream import Workstream

@@ -8,7 +8,7 @@ from typing import NewType, Protocol
 
 from rlm.api.asynchronous import AsyncSession
 from rlm.api.core import Core, core_of
-from rlm.api.systems.plan_driver import Stage
+from rlm.api.systems.plan.stage import Stage
 from rlm_namespace.errors import UsageError
 
 Rest = NewType("Rest", str)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from rlm.api.asynchronous import AsyncSession
 from rlm.api.core import core_of
-from rlm.api.systems.plan_driver import settle_cell
+from rlm.api.systems.plan.driver import settle_cell
 from rlm.hosts.jupyter.outputs import Outputs
 from rlm.session.cells import CellRecord
 from rlm.session.reader import Reader

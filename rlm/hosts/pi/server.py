@@ -10,7 +10,7 @@ from rlm.agent.replies import BadCall, Call
 from rlm.api.asynchronous import AsyncSession
 from rlm.api.core import Core, core_of
 from rlm.api.options import Options
-from rlm.api.systems.plan_driver import unrestored
+from rlm.api.systems.plan.stage import unrestored
 from rlm.hosts import commands, text, tool, views
 from rlm.hosts.commands.table import Tabs
 from rlm.hosts.pi import workstream

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from rlm.api.asynchronous import AsyncSession
 from rlm.api.core import core_of
-from rlm.api.systems.plan_driver import Driver, Failure, Stage
+from rlm.api.systems.plan.driver import Driver
+from rlm.api.systems.plan.stage import Stage, TurnFailure
 from rlm.hosts.pi.mirror import Mirror
 from rlm.hosts.pi.models import Json
 from rlm.hosts.pi.peer import Peer
@@ -56,9 +57,9 @@ class PiStage(Stage):
         await self._peer.call("planFork", entry=entry, handoff=approval._asdict())
         return False
 
-    async def turn(self, message: str) -> Failure | None:
+    async def turn(self, message: str) -> TurnFailure | None:
         failure = await self._peer.call("planTurn", message=message)
-        return Failure(*failure) if failure else None
+        return TurnFailure(*failure) if failure else None
 
     async def branch(self) -> None:
         live = self.live
@@ -77,7 +78,7 @@ class PiStage(Stage):
 
     async def settled(self, failure: list[str] | None) -> None:
         self.idle = True
-        await Driver(self).settled(Failure(*failure) if failure else None)
+        await Driver(self).settled(TurnFailure(*failure) if failure else None)
 
     async def brief(self) -> str:
         return self.live.plan.status()

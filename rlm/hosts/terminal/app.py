@@ -23,7 +23,8 @@ from rich.text import Text
 from rlm.agent.answer import Answer
 from rlm.api.asynchronous import AsyncSession
 from rlm.api.core import core_of
-from rlm.api.systems.plan_driver import Driver, Failure, Stage
+from rlm.api.systems.plan.driver import Driver
+from rlm.api.systems.plan.stage import Stage, TurnFailure
 from rlm.hosts import commands, text
 from rlm.hosts.commands import Desk
 from rlm.hosts.commands.table import Tabs
@@ -228,7 +229,7 @@ class Terminal:
         except RLMError as error:
             ending = error if _is_task(line) else None
             self._screen.remark(str(error), "red")
-        await Driver(self.stage).settled(Failure.of(ending), turn=ending is not None)
+        await Driver(self.stage).settled(TurnFailure.of(ending), turn=ending is not None)
 
     async def _run_cell(self, code: str) -> None:
         screen = self._screen
@@ -301,8 +302,8 @@ class _Stage(Stage):
     async def confirm(self, question: str) -> bool:
         return await self._terminal.confirm(question)
 
-    async def turn(self, message: str) -> Failure | None:
-        return Failure.of(await self._terminal._turn(message))
+    async def turn(self, message: str) -> TurnFailure | None:
+        return TurnFailure.of(await self._terminal._turn(message))
 
     async def _edit(self, title: str, draft: str) -> str:
         await anyio.sleep(0.05)  # What was just said is still on its way to the screen.

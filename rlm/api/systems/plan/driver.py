@@ -1,104 +1,27 @@
 """Takes a workstream from one batch to the next. Every host lends it a `Stage`."""
 
 import contextlib
-import math
-import os
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
 from rlm.agent.answer import Answer
-from rlm.agent.events import OnEvent, ignore
-from rlm.api import asking
-from rlm.api.assembly import Live
+from rlm.agent.events import OnEvent
 from rlm.api.core import core_of
 from rlm.api.systems.plan import PlanSystem
-from rlm.memory import messages, replies
-from rlm.plan import workstream
+from rlm.api.systems.plan.stage import Stage, TurnFailure, code_of, unrestored
+from rlm.api.systems.plan.summary import summarise
+from rlm.memory import replies
 from rlm.plan.records import PlanError
-from rlm.plan.workstream import Approval, Workstream
-from rlm.session import reports
-from rlm.session.threads import offload
+from rlm.plan.workstream import Workstream
 from rlm.session.transcript import Message
 from rlm_namespace.errors import RLMError
-from rlm_subagents.errors import BudgetError
 
 if TYPE_CHECKING:
     from rlm.api.asynchronous import AsyncSession
 
-Editor = Callable[[str, str], Awaitable[str]]
-"""Takes a title and a draft. Gives what was saved, which is nothing if it was cancelled."""
-_SHARE_OF_WINDOW = 0.6
-
-
-class Failure(NamedTuple):
-    """Why a turn did not end with an answer."""
-
-    code: str
-    reason: str
-
-    @classmethod
-    def of(cls, ending: Answer | RLMError | None) -> "Failure | None":
-        if isinstance(ending, Answer):
-            return None if ending.status == "completed" else cls(ending.status, ending.reason)
-        return cls(_code(ending), str(ending)) if ending else None
-
-
-_INTERRUPTED = Failure("cancelled", "it was interrupted")
-
-
-class Stage:
-    """Where a run takes place. As it stands: in our own conversation, with nobody to ask."""
-
-    def __init__(
-        self, session: "AsyncSession", emit: OnEvent = ignore, editor: Editor | None = None
-    ) -> None:
-        self.session = session
-        self.emit = emit
-        self.editor = editor
-
-    @property
-    def live(self) -> Live:
-        return core_of(self.session).live
-
-    @property
-    def busy(self) -> bool:
-        """Whether a turn or a cell is under way, or waits."""
-        return False
-
-    def say(self, text: str) -> None:
-        self.emit({"type": "plan", "text": text})
-
-    @contextlib.contextmanager
-    def waiting(self, text: str) -> Iterator[None]:
-        self.say(text)
-        yield
-
-    async def confirm(self, question: str) -> bool:
-        return True
-
-    async def enter(self, approval: Approval) -> bool:
-        """Go on in a fork. False if the host will come back to it with a driver of its own."""
-        origin, name = self.session, f"{approval.origin:.40}-run-{os.urandom(2).hex()}"
-        await offload(workstream.fork, self.live.store.root, approval, name)
-        self.session = type(origin)(await core_of(origin).open_copy(name))
-        await self.leave(origin)
-        return True
-
-    async def leave(self, origin: "AsyncSession") -> None:
-        core_of(origin).live.plan.driver = None  # Or closing it would interrupt the run.
-        await origin.close()
-
-    async def turn(self, message: str) -> Failure | None:
-        return Failure.of(await asking.ask(self.live, message, None, None, None, self.emit))
-
-    async def branch(self) -> None:
-        """Leave the batch's own message, and then the summary, at the end of the conversation."""
-        live = self.live
-        async with live.talking:
-            await live.plan.do(Workstream.branch)
-        live.evaluator.outside_changes += 1  # The cells that made the variables are out of view.
+_INTERRUPTED = TurnFailure("cancelled", "it was interrupted")
 
 
 class Driver:
@@ -149,15 +72,14 @@ class Driver:
         """Fork if this is the planning session, and go on until the run ends or needs someone."""
         with self._in_charge():
             if self._plan.work.phase == "complete":
-                return self._stage.say("The plan is complete.")
-            if self._plan.work.state.executing:
-                return await self._drive()
-            if await self._fork():
-                with self._in_charge():
+                self._stage.say("The plan is complete.")
+            elif self._plan.work.state.executing:
+                await self._drive()
+            elif await self._fork():
+                with self._in_charge():  # Of the fork, too.
                     await self._drive()
-        return None
 
-    async def settled(self, failure: Failure | None = None, *, turn: bool = True) -> None:
+    async def settled(self, failure: TurnFailure | None = None, *, turn: bool = True) -> None:
         """After a turn that was not the run's own, or after a cell: do what has become due."""
         plan = self._plan
         if not plan.is_due(turn=turn) or self._stage.busy:
@@ -202,15 +124,19 @@ class Driver:
                     return
                 await self._complete()
         except RLMError as error:
-            await plan.do(Workstream.stop, _code(error), str(error))
+            await plan.do(Workstream.stop, code_of(error), str(error))
             await self._say_stopped()
         else:
             self._stage.say("The plan is complete.")
 
     async def _work_and_review(self) -> bool:
-        plan, stage = self._plan, self._stage
-        batch = await plan.do(Workstream.current)
+        """This and its two halves return whether the run can go on."""
+        batch = await self._plan.do(Workstream.current)
         title = f"Batch {batch.index} of {batch.total}"
+        return await self._work(title) and await self._review(title)
+
+    async def _work(self, title: str) -> bool:
+        plan, stage = self._plan, self._stage
         if message := await plan.do(Workstream.next_message):
             await plan.do(Workstream.begin_turn)
             stage.say(f"{title}: {await plan.do(Workstream.heading)}")
@@ -219,6 +145,10 @@ class Driver:
             if failure or plan.work.state.stop:
                 await self._fail(failure or _INTERRUPTED)
                 return False
+        return True
+
+    async def _review(self, title: str) -> bool:
+        plan, stage = self._plan, self._stage
         work = await plan.do(Workstream.begin_review)
         if not (self._auto or stage.editor):
             stage.say(f"{title} waits for its review, in the session {stage.session.name}.")
@@ -240,11 +170,11 @@ class Driver:
                 anyio.CancelScope() as self._drafting,
             ):
                 if not self._interrupted:
-                    return await _summarise(self._stage.live, work)
+                    return await summarise(self._stage.live, work)
         except (RLMError, replies.Unusable) as error:
             reason = f"the summary could not be drafted: {error}"
             if self._auto:
-                raise PlanError(_code(error), reason) from error
+                raise PlanError(code_of(error), reason) from error
             self._stage.say(f"Workstream: {reason}.")
         if self._auto:
             raise PlanError(*_INTERRUPTED)
@@ -258,20 +188,17 @@ class Driver:
         await plan.do(Workstream.advance)
         self._stage.emit({"type": "plan_summary", "text": summary})
 
-    async def _fail(self, failure: Failure) -> None:
+    async def _fail(self, failure: TurnFailure) -> None:
         if self._plan.work.state.executing:
             await self._plan.do(Workstream.fail, *failure)
             await self._say_stopped()
 
     async def _say_stopped(self) -> None:
         status = await self._plan.report()
-        cure = "Once it is restored, " * status.code.startswith("plan_") + "/workstream run resumes"
+        cure = "/workstream run resumes"
+        if status.code.startswith("plan_"):
+            cure = f"Once it is restored, {cure}"
         self._stage.say(f"The run stopped: {status.reason.rstrip('.')}. {cure}.")
-
-
-def unrestored(fork: "AsyncSession") -> str:
-    lost = list(fork.restore_report.lost)
-    return f"Not restored: {reports.listing(lost)}." if lost else ""
 
 
 class _Unattended(Stage):
@@ -282,7 +209,11 @@ class _Unattended(Stage):
 
 
 async def settle_cell(session: "AsyncSession", say: Callable[[str], object]) -> None:
-    await settle_turn(session, None, lambda event: event["type"] == "plan" and say(event["text"]))
+    def emit(event: dict[str, Any]) -> None:
+        if event["type"] == "plan":
+            say(event["text"])
+
+    await settle_turn(session, None, emit)
 
 
 async def settle_turn(
@@ -294,26 +225,7 @@ async def settle_turn(
         return
     stage = _Unattended(session, emit)
     try:
-        await Driver(stage).settled(Failure.of(ending), turn=turn)
+        await Driver(stage).settled(TurnFailure.of(ending), turn=turn)
     finally:
         if stage.session is not session:
             await stage.session.close()
-
-
-async def _summarise(live: Live, work: Sequence[Message]) -> str:
-    """What memory has observed of a long batch stands for it here too."""
-    model, log = live.options.choose(), live.memory.policy.view().log
-    observed = [replies.tagged("earlier", g.text) for g in log.groups if g.last > work[0].id]
-    raw = [work[0], *(message for message in work[1:] if message.id > log.cursor)]
-    room = (await live.models.window(model) or math.inf) * _SHARE_OF_WINDOW
-    asked = [
-        Message(0, "system", workstream.instructions("summary"), {}),
-        Message(0, "user", "\n\n".join([*observed, replies.transcript(raw, room)]), {}),
-    ]
-    return replies.whole_text(await live.models.request(model, asked, size=messages.total(asked)))
-
-
-def _code(error: Exception) -> str:
-    if isinstance(error, PlanError):
-        return error.code
-    return "out_of_budget" if isinstance(error, BudgetError) else "failed"

@@ -80,7 +80,10 @@ class Children:
     def __init__(
         self, tree: Tree, run: Checkpoint, clients: RunClients, log: Callable[[str, str], None]
     ) -> None:
-        self._tree, self._run, self._clients, self._log = tree, run, clients, log
+        self._tree = tree
+        self._run = run
+        self._clients = clients
+        self._log = log
 
     def spend(self) -> dict[str, Usage]:
         session = self._run.session
@@ -102,8 +105,10 @@ class Children:
             self._log(f"agents/{id.rpartition('.')[2]}.md", "\n\n".join(pages) + "\n")
 
         async def tell(message: str) -> str:
-            member = self._tree.member
-            member.send(id, message) if pages[1:] else member.spawn(message, fields)
+            if len(pages) == 1:
+                self._tree.member.spawn(message, fields)
+            else:
+                self._tree.member.send(id, message)
             note("Told", message)
             try:
                 answer = await self._answer(id, role)

@@ -14,8 +14,8 @@ import anyio
 
 from rlm.api import confinement
 from rlm.api.options import Options
-from rlm.api.systems.goal_agents import Children, RunClients, environments
-from rlm.api.systems.goal_control import open_store
+from rlm.api.systems.goal.agents import Children, RunClients, environments
+from rlm.api.systems.goal.runs import open_store
 from rlm.api.tree import grow
 from rlm.goal.config import ROLES
 from rlm.goal.engine import Engine, conclude
@@ -64,11 +64,7 @@ async def _serve(
     )
     await offload(confinement.check, options)
     clients = RunClients(options.lender)
-    models = {options.choose(run.config.models.of(role)) for role in ROLES}
-    run.unpriced = None in [(await clients.get(model)).price(1, 1) for model in models]
-    run.config = run.config.given_prices(unpriced=run.unpriced)
-    if run.config.max_tokens:
-        clients.unknown_price = 0.0
+    await _settle_prices(run, options, clients)
     settings = dataclasses.replace(
         options.settings,
         max_cost=run.config.max_cost,
@@ -98,13 +94,24 @@ async def _serve(
                 await tree.close()
 
 
+async def _settle_prices(run: Checkpoint, options: Options, clients: RunClients) -> None:
+    """Where a price is unknown, a cap on tokens stands in, and the model counts as free."""
+    models = {options.choose(run.config.models.of(role)) for role in ROLES}
+    run.unpriced = None in [(await clients.get(model)).price(1, 1) for model in models]
+    run.config = run.config.given_prices(unpriced=run.unpriced)
+    if run.config.max_tokens:
+        clients.unknown_price = 0.0
+
+
 async def _watch(engine: Engine, store: Store) -> None:
     run = engine.site.run
     while True:
         meter, lease = engine.site.meter, store.lease()
         store.beat(run.id, meter)
-        if not lease or lease.run != run.id or lease.stop:
-            engine.stop("halted", lease.stop if lease and lease.stop else "it lost its lease")
+        if not lease or lease.run != run.id:
+            engine.stop("halted", "it lost its lease")
+        elif lease.stop:
+            engine.stop("halted", lease.stop)
         if meter.seconds >= run.config.max_time:
             engine.stop(
                 "budget_limited", f"max_time is {run.config.max_time:g} s, which has passed"

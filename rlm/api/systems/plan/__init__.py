@@ -23,7 +23,7 @@ from rlm_namespace.errors import StoreError
 
 if TYPE_CHECKING:
     from rlm.api.assembly import Live
-    from rlm.api.systems.plan_driver import Driver
+    from rlm.api.systems.plan.driver import Driver
 
 _T = TypeVar("_T")
 _LESSON = (
@@ -171,7 +171,7 @@ class PlanSystem(System):
 
 def _in_brief(status: Status) -> str:
     if not status.run_id:
-        return "planning" * (status.phase == "planning")
+        return "planning" if status.phase == "planning" else ""
     if not status.batch:
         return f"plan {status.phase}"
     return f"batch {status.batch}/{status.batches} {status.phase}".removesuffix(" running")

@@ -1,5 +1,6 @@
 """What a run takes over from the session or the command that starts it."""
 
+import contextlib
 import dataclasses
 import os
 import sys
@@ -8,11 +9,11 @@ from typing import Any
 
 from rlm.api.options import Options
 from rlm.config import Table
-from rlm.goal.config import CAPS, ROLES, GoalConfig
+from rlm.goal.config import CAPS, ROLES, GoalConfig, leaves
 from rlm.goal.state import Checkpoint
 from rlm.settings import Settings
 from rlm_kernel.host.interpreter import locate
-from rlm_namespace.errors import UsageError
+from rlm_namespace.errors import RLMError, UsageError
 
 
 def config(options: Options, overrides: Mapping[str, Any]) -> GoalConfig:
@@ -24,6 +25,23 @@ def config(options: Options, overrides: Mapping[str, Any]) -> GoalConfig:
         if not command.strip():
             raise UsageError(f"the command for goal.generated.{glob!r} is empty")
     return found
+
+
+def described(options: Options, given: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each setting's value and source, by its dotted name."""
+    model = given.pop("model", None) or options.settings.model
+    found = options.settings.goal.read(GoalConfig, given)
+    sources = options.settings.goal.sources(GoalConfig, given)
+    with contextlib.suppress(RLMError):
+        model = str(options.choose(model))
+    models = {f"models.{role}": found.models.of(role) or model for role in ROLES}
+
+    def source(name: str) -> str:
+        places = (where for key, where in sources.items() if f"{key}.".startswith(f"{name}."))
+        return ", ".join(dict.fromkeys(places)) or "default"
+
+    values = dict(leaves(found)) | models
+    return {name: {"value": value, "source": source(name)} for name, value in values.items()}
 
 
 def at_start(options: Options, model: str | None, goal: GoalConfig) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from rlm_namespace.errors import RLMError, UsageError
 
 if TYPE_CHECKING:
     from rlm.api.assembly import Live
-    from rlm.api.systems.goal_control import Goals
+    from rlm.api.systems.goal.control import Goals
 
 _LESSON = "Set a goal only when the user asks for unattended work. It has a budget of its own."
 _STATUS_SECONDS = 0.5
@@ -30,13 +30,13 @@ class GoalSystem(System):
     def __init__(self, live: "Live") -> None:
         super().__init__(live)
         self._opened = time.time()
-        self._words, self._said = "", 0.0
+        self._words, self._looked = "", 0.0
         self._watched = ""
         self._hosted: dict[str, anyio.Event] = {}
 
     @cached_property
     def goals(self) -> "Goals":
-        from rlm.api.systems.goal_control import Goals
+        from rlm.api.systems.goal.control import Goals
 
         live = self.live
         if live.store.database.shared_disk:
@@ -45,7 +45,7 @@ class GoalSystem(System):
 
     def _host(self, id: str) -> None:
         """A lender's models can be reached only from this process."""
-        from rlm.api.systems.goal_host import serve
+        from rlm.api.systems.goal.host import serve
 
         async def host(ended: anyio.Event) -> None:
             with anyio.CancelScope(shield=True):  # `close` asks it to stop.
@@ -67,6 +67,7 @@ class GoalSystem(System):
         async def runs(limit: int) -> Any:
             return list(map(asdict, await self.goals.runs(limit)))
 
+        # Each looks `goals` up as it is called, so that a session without goals never loads it.
         return {
             "set": status_of(lambda *args: self.goals.set(*args)),
             "status": status_of(lambda *args: self.goals.status(*args)),
@@ -82,17 +83,21 @@ class GoalSystem(System):
 
     def status(self) -> str:
         """Of the active run, or of one that has ended while this session was open."""
-        if time.monotonic() - self._said > _STATUS_SECONDS:
-            self._said, self._words = time.monotonic(), ""
-            try:
-                found = (self.live.store.root.path / RUNS).exists() and self.goals.latest()
-            except RLMError:
-                found = None
-            if found and (found.state == "running" or found.started > self._opened):
-                self._watched = found.id
-            if found and found.id == self._watched:
-                self._words = f"goal {found.progress}"
+        if time.monotonic() - self._looked > _STATUS_SECONDS:
+            self._looked = time.monotonic()
+            self._words = self._progress()
         return self._words
+
+    def _progress(self) -> str:
+        try:
+            found = (self.live.store.root.path / RUNS).exists() and self.goals.latest()
+        except RLMError:
+            return ""
+        if not found:
+            return ""
+        if found.state == "running" or found.started > self._opened:
+            self._watched = found.id
+        return f"goal {found.progress}" if found.id == self._watched else ""
 
     async def close(self) -> None:
         for id, ended in self._hosted.items():
