@@ -8,9 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-import regex
-
-from rlm.plan.markdown import Box, Heading, normalised, outline
+from rlm.plan.markdown import Box, Heading, TooComplex, normalised, outline
 from rlm.plan.records import Batch, PlanError, Problem
 
 MAX_BYTES = 1 << 20
@@ -18,7 +16,7 @@ _MAX_NAME_BYTES = 120
 _MAX_REPORTED = 50
 _NEARLY_A_BOX = re.compile(r"\W*(\d+[.)]\s*)?(\[\s*[^\]]?\s*\](?![(\[:])|[☐☑☒])")
 # In scripts such as Devanagari and Thai, vowels are marks.
-_WORD = regex.compile(r"(?:[\p{L}\p{N}][[\p{Mn}\p{Mc}]--\p{Variation_Selector}]*)+", regex.V1)
+_WORD = r"(?:[\p{L}\p{N}][[\p{Mn}\p{Mc}]--\p{Variation_Selector}]*)+"
 
 
 @dataclass(frozen=True)
@@ -88,7 +86,9 @@ def folded(text: str) -> str:
 
 
 def name_for(title: str) -> str:
-    name = "_".join(_WORD.findall(normalised(title)))
+    import regex  # Most sessions have no plan, and it is slow to load.
+
+    name = "_".join(regex.findall(_WORD, normalised(title), regex.V1))
     return name.encode()[:_MAX_NAME_BYTES].decode(errors="ignore").rstrip("_")
 
 
@@ -96,7 +96,8 @@ def parse(data: bytes, called: str = "the plan") -> Plan:
     plan, problems = examine(data)
     if problems:
         lines = [f"line {one.line}: {one.message}" for one in problems[:_MAX_REPORTED]]
-        lines += [f"and {len(problems) - len(lines)} more"] * (len(problems) > len(lines))
+        if len(problems) > _MAX_REPORTED:
+            lines.append(f"and {len(problems) - _MAX_REPORTED} more")
         raise PlanError("invalid_plan", "\n  ".join([f"{called} is invalid:", *lines]))
     return plan
 
@@ -108,7 +109,10 @@ def examine(data: bytes) -> tuple[Plan, list[Problem]]:
         return Plan(data, "", "", []), [problem]
     text = re.sub(r"\r\n?", "\n", data.decode("utf-8-sig"))
     lines = text.split("\n")
-    titles, headings, boxes, slips = outline(text)
+    try:
+        titles, headings, boxes, slips = outline(text)
+    except TooComplex as error:
+        return Plan(data, "", "", []), [error.problem]
 
     starts = [1, *(heading.line for heading in headings), len(lines) + 1]
     preamble, *texts = ("\n".join(lines[a - 1 : b - 1]) for a, b in itertools.pairwise(starts))

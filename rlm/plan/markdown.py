@@ -1,27 +1,30 @@
 """Finds the headings and boxes in Markdown, and the slips that would quietly hide them."""
 
+from __future__ import annotations
+
 import itertools
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
-
-from markdown_it import MarkdownIt
-from markdown_it.rules_block import StateBlock
-from markdown_it.token import Token
+from typing import TYPE_CHECKING, NamedTuple
 
 from rlm.plan.records import Problem, Task
 
-_MAX_NESTING = 200
+if TYPE_CHECKING:
+    from markdown_it.token import Token
+
 _BOX = re.compile(r"\[([ xX])\](?:\s+|$)")
-_MARKER = r"(?:[-*+]|[0-9]{1,9}[.)])"
-# What follows it cannot continue it.
-_LONE_TASK = re.compile(rf"{_MARKER} (\[[ xX]\] .*)\n(?={_MARKER} \[|#{{1,6}} |\n+\S)")
-_SWALLOWED = re.compile(rf"^(##[ \t]|{_MARKER}[ \t]+\[[ xX]\])", re.MULTILINE)
+MARKER = r"(?:[-*+]|[0-9]{1,9}[.)])"
+_SWALLOWED = re.compile(rf"^(##[ \t]|{MARKER}[ \t]+\[[ xX]\])", re.MULTILINE)
 _HTML_END = re.compile(r"</\w+\s*>|-->")
 _FRONT_MATTER = re.compile(r"---[ \t]*\n[\w-]+:.*\n(?:.*\n)*?---[ \t]*\n")
 # Pasted, or typed through an input method, they look like any other.
 _ODD_SPACE = re.compile("[\xa0\u202f\u3000]")
+
+
+class TooComplex(Exception):
+    def __init__(self, line: int, message: str) -> None:
+        self.problem = Problem(line, "too_large", message)
 
 
 class Heading(NamedTuple):
@@ -42,32 +45,19 @@ class Outline(NamedTuple):
     slips: list[Problem]
 
 
-def _lone_task(state: StateBlock, line: int, end: int, silent: bool) -> bool:
-    """A shortcut past the rule for lists, which is slow, for the line that plans are made of."""
-    if state.level or not (found := _LONE_TASK.match(state.src, state.bMarks[line])):
-        return False
-    state.line = line + 1
-    state.tokens.append(Token("task", "", 0, map=[line, state.line], content=found[1]))
-    return True
-
-
-# Only blocks matter here. The preset would drop what is nested more than ten lists deep.
-_PARSER = MarkdownIt("commonmark", {"maxNesting": _MAX_NESTING}).enable("table").disable("inline")
-_PARSER.block.ruler.before("table", "lone_task", _lone_task)
-
-
 def outline(text: str) -> Outline:
     """The text's lines end with a line feed alone."""
+    from rlm.plan import blocks  # Most sessions have no plan, and markdown-it is slow to load.
+
     # Its closing dashes would make a heading of it.
     skipped = found[0] if (found := _FRONT_MATTER.match(text)) else ""
     body = "\n" * skipped.count("\n") + _ODD_SPACE.sub(" ", text[len(skipped) :])
-    tokens, lines = _PARSER.parse(body), body.split("\n")
+    tokens, lines = blocks.parse(body), body.split("\n")
     slips = [
         *_unspaced_headings(tokens),
         *_absorbed_headings(tokens, lines),
         *_open_fences(tokens),
         *_open_html(tokens),
-        *_too_deep(tokens),
     ]
     return Outline(_headings(tokens, "h1"), _headings(tokens, "h2"), _boxes(tokens, lines), slips)
 
@@ -86,11 +76,13 @@ def _headings(tokens: Sequence[Token], tag: str) -> list[Heading]:
 
 
 def _boxes(tokens: Sequence[Token], lines: Sequence[str]) -> list[Box]:
-    return [
-        Box(line, Task(normalised(item.content[box.end() :]), box[1] != " "))
-        for item in _item_texts(tokens)
-        if (box := _BOX.match(item.content)) and "[" in lines[(line := _line(item)) - 1]
-    ]
+    boxes = []
+    for item in _item_texts(tokens):
+        box, line = _BOX.match(item.content), _line(item)
+        # The parser strips a first line of unusual spaces, and a box below it could not be ticked.
+        if box and "[" in lines[line - 1]:
+            boxes.append(Box(line, Task(normalised(item.content[box.end() :]), box[1] != " ")))
+    return boxes
 
 
 def _item_texts(tokens: Sequence[Token]) -> Iterator[Token]:
@@ -125,7 +117,7 @@ def _absorbed_headings(tokens: Sequence[Token], lines: Sequence[str]) -> Iterato
             and after.type != "heading_open"
         ):
             text, dashes = lines[_line(rule) - 2 : _line(rule)]
-            if re.fullmatch(r"-+\s*", dashes) and re.match(rf"(?!{_MARKER}\s)\S", text):
+            if re.fullmatch(r"-+\s*", dashes) and re.match(rf"(?!{MARKER}\s)\S", text):
                 message = "put a blank line before this heading, or after it if it is plain text"
                 yield Problem(_line(rule) - 1, "unspaced_heading", message)
 
@@ -149,11 +141,3 @@ def _open_html(tokens: Sequence[Token]) -> Iterator[Problem]:
                 line = _line(block) + block.content.count("\n") - rest.count("\n", hidden.start())
                 cure = "close it, or put a blank line after it"
                 yield Problem(_line(block), "open_html", f"this HTML hides line {line}; {cure}")
-
-
-def _too_deep(tokens: Sequence[Token]) -> Iterator[Problem]:
-    """The parser drops all that follows."""
-    for token in tokens:
-        if token.level >= _MAX_NESTING - 1:
-            yield Problem(_line(token), "too_large", "lists and quotations nest too deeply here")
-            return

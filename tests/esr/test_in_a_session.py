@@ -11,7 +11,7 @@ import pytest
 import rlm
 from rlm.api.systems.plan.driver import Driver
 from rlm.api.systems.plan.stage import Stage
-from rlm.plan.workstream import Workstream
+from rlm.plan import planning
 from rlm.session.evaluator import Evaluator
 from rlm_esr import Graph
 from rlm_namespace.errors import RLMError
@@ -167,7 +167,7 @@ def test_a_plans_batch_is_not_expanded_as_a_first_prompt(server):
     async def run_a_plan():
         stage = Stage(await rlm.AsyncSession.open("job", **server.options()), lambda _: None, None)
         await Driver(stage).start()
-        await stage.live.plan.do(Workstream.write, b"# T\n## Refactor\n- [ ] A tool")
+        await stage.live.plan.do(planning.write, b"# T\n## Refactor\n- [ ] A tool")
         await Driver(stage, auto=True).run()
         await stage.session.close()
 

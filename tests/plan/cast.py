@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from rlm.plan.workstream import instructions
+from rlm.plan.running import instructions
 
 PLAN = """\
 # Cache Exchange Rates

@@ -10,17 +10,17 @@ import rlm
 from rlm.agent import providers, sdk
 from rlm.api.systems.plan.driver import Driver
 from rlm.api.systems.plan.stage import Stage
+from rlm.plan import running
 from rlm.plan.shelf import Shelf
-from rlm.plan.workstream import Workstream
 from rlm.session.evaluator import Evaluator
 
 STEPS = [
     (Stage, "turn"),
-    (Workstream, "begin_review"),
-    (Workstream, "intend"),
-    (Workstream, "branch"),
+    (running, "begin_review"),
+    (running, "intend"),
+    (running, "branch"),
     (Shelf, "tick"),
-    (Workstream, "advance"),
+    (running, "advance"),
 ]
 
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlm.plan import grammar, markdown
+from rlm.plan import blocks, grammar, markdown
 from rlm.plan.shelf import Snapshot, id_of
 from tests.plan.cast import PLAN
 
@@ -102,6 +102,23 @@ def test_each_problem_has_its_line_and_cause(text, expected):
     assert [(problem.line, problem.code) for problem in problems] == expected
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "> " * 90 + "a\n" * 200,
+        "> # a\nb\n" * 200,
+        "- " * 90 + "a" * 9000,
+        "|a" * 99 + "\n" + "|-" * 99 + "\na" * 99,
+    ],
+    ids=["deep quotation", "many quotations", "long line", "wide table"],
+)
+def test_a_short_text_that_is_slow_to_read_is_refused_where_a_plain_one_is_not(text, monkeypatch):
+    monkeypatch.setattr(blocks, "_MAX_EFFORT", 10_000)
+    assert len(parse(f"# T\n{BATCH}" + "- [ ] a\n  - [ ] b\n" * 300).boxes) == 601
+    _, (problem,) = grammar.examine(f"# T\n{BATCH}\n{text}".encode())
+    assert problem.code == "too_large" and "too long to read" in problem.message
+
+
 @pytest.mark.parametrize("line", ["-[ ] a", "- [] a", "[ ] a", "- [ ]a", "\t- [ ] a", "- ☐ a"])
 def test_what_only_looks_like_a_box_is_pointed_at(line):
     _, (problem,) = grammar.examine(f"# T\n## A\n\n{line}\n".encode())
@@ -187,6 +204,6 @@ def test_ticking_any_text_finishes_the_batch_and_changes_only_spaces_in_brackets
 def test_the_shortcut_for_plain_tasks_reads_them_as_the_list_rule_does(pieces):
     text = f"{BATCH}{''.join(pieces)}".replace("\r", "")
     quick = markdown.outline(text)
-    with markdown._PARSER.reset_rules():
-        markdown._PARSER.disable("lone_task")
+    with blocks.PARSER.reset_rules():
+        blocks.PARSER.disable("lone_task")
         assert markdown.outline(text) == quick

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import rlm
+from rlm.plan import planning
 from rlm.plan.workstream import Workstream
 from rlm.session.root import StateRoot
 from rlm.session.writer import Writer
@@ -14,17 +15,17 @@ from tests.support import require, run
 
 
 @pytest.fixture
-def planning(project):
+def planner(project):
     """Opens sessions' workstreams, in planning, with no kernel."""
     with contextlib.ExitStack() as stack:
 
-        def planning_(name="test"):
+        def planner_(name="test"):
             store = Writer(StateRoot.locate(None, project), name)
             stack.callback(store.close)
-            (work := Workstream(store)).start()
+            planning.start(work := Workstream(store))
             return work
 
-        yield planning_
+        yield planner_
 
 
 def refusal(call, *arguments):
@@ -33,61 +34,72 @@ def refusal(call, *arguments):
     return raised.value.code
 
 
-def test_a_refinement_is_validated_first_and_cannot_change_the_title(planning):
-    work = planning()
-    assert refusal(work.read) == refusal(work.approve) == "no_binding"
+def test_a_refinement_is_validated_first_and_cannot_change_the_title(planner):
+    work = planner()
+    assert refusal(planning.read, work) == refusal(planning.approve, work) == "no_binding"
     saved = "\ufeff" + PLAN.replace("\n", "\r\n")
-    info = work.write(saved.encode())
+    info = planning.write(work, saved.encode())
     assert (info.path, info.batches, info.tasks) == (str(FILE.absolute()), 3, 4)
 
-    assert refusal(work.edit, "- [ ] Write", "Write") == "invalid_plan"
-    assert refusal(work.edit, "absent", "x") == refusal(work.edit, "[ ]", "x") == "invalid_plan"
-    assert refusal(work.edit, "Rates\n", "Rates!\n") == "identity_changed"
-    assert refusal(work.write, PLAN.replace("Cache", "Other").encode()) == "identity_changed"
+    assert refusal(planning.edit, work, "- [ ] Write", "Write") == "invalid_plan"
+    assert (
+        refusal(planning.edit, work, "absent", "x")
+        == refusal(planning.edit, work, "[ ]", "x")
+        == "invalid_plan"
+    )
+    assert refusal(planning.edit, work, "Rates\n", "Rates!\n") == "identity_changed"
+    assert (
+        refusal(planning.write, work, PLAN.replace("Cache", "Other").encode()) == "identity_changed"
+    )
     assert list(FILE.parent.iterdir()) == [FILE] and FILE.read_bytes() == saved.encode()
 
-    assert work.edit("changelog.", "changelog.\n- [ ] Tag it.").id == info.id
+    assert planning.edit(work, "changelog.", "changelog.\n- [ ] Tag it.").id == info.id
     assert FILE.read_bytes() == (saved + "- [ ] Tag it.\r\n").encode()
 
 
 @pytest.mark.parametrize("title", ["cache exchange rates", "Cache: Exchange Rates"])
-def test_another_title_cannot_take_a_plans_name(planning, title):
-    planning("first").write(PLAN.encode())
-    second = planning("second")
+def test_another_title_cannot_take_a_plans_name(planner, title):
+    planning.write(planner("first"), PLAN.encode())
+    second = planner("second")
     assert (
-        refusal(second.write, PLAN.replace("Cache Exchange Rates", title).encode()) == "name_taken"
+        refusal(planning.write, second, PLAN.replace("Cache Exchange Rates", title).encode())
+        == "name_taken"
     )
     assert list(FILE.parent.iterdir()) == [FILE] and FILE.read_text() == PLAN
     assert second.status().plan_id == ""
 
 
-def test_a_run_is_approved_only_for_the_one_bound_file(planning):
-    work = planning()
-    work.write(ticked(2).encode())
-    planning("other").write(b"# Another\n## A\n- [ ] a")
-    assert work.approve().snapshot.bitmap == "0"
+def test_a_run_is_approved_only_for_the_one_bound_file(planner):
+    work = planner()
+    planning.write(work, ticked(2).encode())
+    planning.write(planner("other"), b"# Another\n## A\n- [ ] a")
+    assert planning.approve(work).snapshot.bitmap == "0"
 
     FILE.write_text(PLAN.replace("Cache", "Other"))
-    assert refusal(work.approve) == "identity_changed"
+    assert refusal(planning.approve, work) == "identity_changed"
     FILE.write_text("spoilt")
-    assert refusal(work.approve) == work.status().code == "invalid_plan"
+    assert refusal(planning.approve, work) == work.status().code == "invalid_plan"
     FILE.unlink()
-    assert refusal(work.approve) == work.status().code == "plan_missing"
-    work.write(ticked(4).encode())
-    assert work.approve() is None
+    assert refusal(planning.approve, work) == work.status().code == "plan_missing"
+    planning.write(work, ticked(4).encode())
+    assert planning.approve(work) is None
     Path(".rlm/sessions/test/checkpoint.db").unlink()
-    assert refusal(work.approve) == "session_changed"
+    assert refusal(planning.approve, work) == "session_changed"
 
 
 @pytest.mark.parametrize("content", [None, PLAN + "Private.\n"], ids=["dangling", "whole"])
-def test_a_link_in_the_plans_place_is_neither_read_nor_written(planning, content):
-    work, elsewhere = planning(), Path("elsewhere").absolute()
-    work.write(PLAN.encode())
+def test_a_link_in_the_plans_place_is_neither_read_nor_written(planner, content):
+    work, elsewhere = planner(), Path("elsewhere").absolute()
+    planning.write(work, PLAN.encode())
     FILE.unlink()
     FILE.symlink_to(elsewhere)
     if content:
         elsewhere.write_text(content)
-    assert refusal(work.read) == refusal(work.write, PLAN.encode()) == "plan_changed"
+    assert (
+        refusal(planning.read, work)
+        == refusal(planning.write, work, PLAN.encode())
+        == "plan_changed"
+    )
     assert (elsewhere.read_text() if elsewhere.exists() else None) == content
 
 
@@ -110,18 +122,25 @@ def test_a_sandboxed_cell_cannot_point_the_host_at_a_path(open_session, tmp_path
     assert FILE.read_text() == PLAN
 
 
-def test_a_plan_with_carriage_returns_alone_is_shown_in_lines(planning):
-    (work := planning()).write(PLAN.replace("\n", "\r").encode())
+def test_a_plan_with_carriage_returns_alone_is_shown_in_lines(planner):
+    work = planner()
+    planning.write(work, PLAN.replace("\n", "\r").encode())
     assert work.whole_text() == PLAN
 
 
-def test_reset_keeps_the_file_and_frees_the_title(planning):
-    work = planning()
-    work.write(PLAN.encode())
+def test_reset_keeps_the_file_and_frees_the_title(planner):
+    work = planner()
+    planning.write(work, PLAN.encode())
     work.reset()
-    assert work.status().phase == "idle" and refusal(work.write, PLAN.encode()) == "wrong_phase"
-    work.start()
-    assert work.write(b"# Another\n## A\n- [ ] a").title == "Another" and FILE.read_text() == PLAN
+    assert (
+        work.status().phase == "idle"
+        and refusal(planning.write, work, PLAN.encode()) == "wrong_phase"
+    )
+    planning.start(work)
+    assert (
+        planning.write(work, b"# Another\n## A\n- [ ] a").title == "Another"
+        and FILE.read_text() == PLAN
+    )
 
 
 def test_cells_plan_and_ordinary_writes_are_redirected_only_while_planning(session, resume):

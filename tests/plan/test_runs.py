@@ -17,8 +17,9 @@ import rlm
 from rlm.api.core import core_of
 from rlm.api.systems.plan.driver import Driver
 from rlm.api.systems.plan.stage import Stage, TurnFailure
-from rlm.plan import workstream
-from rlm.plan.workstream import Workstream, instructions
+from rlm.plan import planning, running
+from rlm.plan.running import instructions
+from rlm.plan.workstream import Workstream
 from rlm.session import upkeep
 from rlm.session.evaluator import Evaluator
 from rlm.session.reader import Reader
@@ -65,7 +66,7 @@ class Reviewed(Stage):
 
     async def begin(self):
         await Driver(self).start()
-        await self.plan.do(Workstream.write, PLAN.encode())
+        await self.plan.do(planning.write, PLAN.encode())
 
     async def run(self, **options):
         await Driver(self, **options).run()
@@ -279,16 +280,16 @@ async def test_a_harmed_plan_stops_the_run_at_each_check_until_it_is_restored(
             file.unlink()
         FILE.write_text(ticked(boxes))
 
-    harm_after(workstream, "fork")
+    harm_after(planning, "fork")
     await stops(boxes=0, sent=0)
     server.script = [lambda request: HARMS[code]() and respond(request)]
     await stops(boxes=0, sent=1)
     planned.reviews = [HARMS[code]]
     await stops(boxes=0, sent=1)
     for step in ("intend", "branch"):
-        harm_after(Workstream, step)
+        harm_after(running, step)
         await stops(boxes=0, sent=1)
-    harm_after(Workstream, "advance")
+    harm_after(running, "advance")
     await stops(boxes=2, sent=1)
 
     assert (await planned.run()).phase == "complete" and FILE.read_text() == ticked(4)
@@ -312,8 +313,8 @@ async def test_a_kill_at_any_step_neither_skips_a_batch_nor_repeats_one(stage, s
     names = [f"Step{number}" for number in range(len(dying.STEPS) + 1)]
     text = "# Cache Exchange Rates\n" + "".join(f"## {name}\n- [ ] a\n" for name in names)
     await Driver(stage).start()
-    await stage.plan.do(Workstream.write, text.encode())
-    await stage.enter(await stage.plan.do(Workstream.approve))
+    await stage.plan.do(planning.write, text.encode())
+    await stage.enter(await stage.plan.do(planning.approve))
     name, options = stage.session.name, server.options()
     await stage.session.close()
 
@@ -355,7 +356,7 @@ async def test_two_processes_cannot_drive_one_plan(planned, server):
 async def test_a_fork_stays_in_a_sandbox_that_began_after_the_checkpoint(planned):
     store = core_of(planned.session).store
     store.database.query("UPDATE session SET sandboxed = 1")
-    workstream.fork(store.root, await planned.plan.do(Workstream.approve), "fork")
+    planning.fork(store.root, await planned.plan.do(planning.approve), "fork")
     with contextlib.closing(Reader.read(store.root, "fork")) as fork:
         assert fork.field("sandboxed")
 
@@ -373,7 +374,7 @@ async def test_a_checkpoint_outlasts_gc_or_says_that_it_did_not(stage):
     await stage.begin()
     await stage.session.execute("x = 'c'")
     await thinned(2)
-    workstream.fork(root, await stage.plan.do(Workstream.approve), "fork")
+    planning.fork(root, await stage.plan.do(planning.approve), "fork")
     assert upkeep.verify(root, ["fork"])[1] == []
     await thinned(1)
     with pytest.raises(rlm.PlanError, match="dropped the checkpoint"):

@@ -10,15 +10,15 @@ from rlm.api.systems.plan.stage import Stage, TurnFailure
 from rlm.hosts.pi.mirror import Mirror
 from rlm.hosts.pi.models import Json
 from rlm.hosts.pi.peer import Peer
-from rlm.plan import workstream
+from rlm.plan import planning, running
+from rlm.plan.planning import Approval
 from rlm.plan.shelf import Snapshot
-from rlm.plan.workstream import Approval
 from rlm.session.root import StateRoot
 
 
 def fork(root: StateRoot, name: str, handoff: Json) -> None:
     """pi has forked its conversation, and started this process for the fork."""
-    workstream.fork(root, Approval(handoff["origin"], Snapshot(*handoff["snapshot"])), name)
+    planning.fork(root, Approval(handoff["origin"], Snapshot(*handoff["snapshot"])), name)
 
 
 class PiStage(Stage):
@@ -66,7 +66,7 @@ class PiStage(Stage):
         await self._peer.call(
             "planBranch",
             entry=self._mirror.entry_of(live.plan.work.state.first),
-            summary=live.plan.work.cited_summary,
+            summary=running.cited_summary(live.plan.work),
             mark={"session": self.session.name, "cell": live.store.cell},
         )
         live.evaluator.outside_changes += 1

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import anyio
 
 from rlm.api.systems.base import System
-from rlm.plan import grammar
+from rlm.plan import grammar, planning, running
 from rlm.plan.guest import Plans
 from rlm.plan.records import Batch, PlanError, Status
 from rlm.plan.shelf import Shelf, id_of
@@ -57,7 +57,7 @@ class PlanSystem(System):
         return self.live.seat.depth > 0
 
     async def do(self, step: Callable[..., _T], *args: Any) -> _T:
-        """One of the workstream's methods at a time, as a cell's threads may all call."""
+        """One step of the workstream at a time, as a cell's threads may all call."""
         async with self._changing:
             return await offload(step, self.work, *args)
 
@@ -66,7 +66,7 @@ class PlanSystem(System):
 
         async def take() -> None:
             await evaluator.settle(sweep=True)
-            await self.do(Workstream.start)
+            await self.do(planning.start)
 
         await evaluator.exclusively(take)
 
@@ -115,9 +115,9 @@ class PlanSystem(System):
 
         offered: dict[str, Function] = {
             "start": self._request_start,
-            "write": partial(self.do, Workstream.write),
-            "edit": partial(self.do, Workstream.edit),
-            "read": partial(self.do, Workstream.read),
+            "write": partial(self.do, planning.write),
+            "edit": partial(self.do, planning.edit),
+            "read": partial(self.do, planning.read),
             "validate": validate,
             "run": self._request_run,
             "current": self._current,
@@ -138,17 +138,18 @@ class PlanSystem(System):
         if self.driver:
             raise PlanError("busy", "the plan is running already")
         self.work.require("run", "planning", "running", "review", "stopped")
-        if self.work.state.executing or await self.do(Workstream.approve) is not None:
+        if self.work.state.executing or await self.do(planning.approve) is not None:
             self.live.options.choose()
             self.requested = "run"
         return await self.report()
 
     async def _current(self) -> Batch | None:
-        running = not self._is_child and self.work.state.executing
-        return await self.do(Workstream.current) if running else None
+        if self._is_child or not self.work.state.executing:
+            return None
+        return await self.do(running.current)
 
     async def _fail(self, reason: str) -> Status:
-        await self.do(Workstream.fail, "failed", f"the agent gave up: {reason}")
+        await self.do(running.fail, "failed", f"the agent gave up: {reason}")
         self.gave_up = not self.driver and bool(self.work.state.stop)
         return await self.report()
 
@@ -162,8 +163,8 @@ class PlanSystem(System):
 
     async def _divert(self, path: bytes, data: bytes, editing: bool, exists: bool) -> str | None:
         file, written = PurePath(os.fsdecode(path)), None if editing else data
-        if not self._is_child and await self.do(Workstream.claims, file, written, exists):
-            return (await self.do(Workstream.write, data)).path
+        if not self._is_child and await self.do(planning.claims, file, written, exists):
+            return (await self.do(planning.write, data)).path
         if file.parent == self._shelf and is_leased(self.live.store.root, id_of(file.name)):
             raise PlanError("busy", "the plan cannot be written while it runs")
         return None

@@ -13,6 +13,7 @@ from rlm.api.systems.plan import PlanSystem
 from rlm.api.systems.plan.stage import Stage, TurnFailure, code_of, unrestored
 from rlm.api.systems.plan.summary import summarise
 from rlm.memory import replies
+from rlm.plan import planning, running
 from rlm.plan.records import PlanError
 from rlm.plan.workstream import Workstream
 from rlm.session.transcript import Message
@@ -106,7 +107,7 @@ class Driver:
         stage, origin = self._stage, self._stage.session
         if core_of(origin).tree.registry.active:
             raise PlanError("busy", "children are still at work; wait for them, or cancel them")
-        if not (approval := await self._plan.do(Workstream.approve)):
+        if not (approval := await self._plan.do(planning.approve)):
             stage.say("Every box is ticked, so there is nothing to run.")
             return False
         self._stage.live.options.choose()  # A run that cannot begin should leave no fork behind.
@@ -117,29 +118,29 @@ class Driver:
 
     async def _drive(self) -> None:
         plan, work = self._plan, self._plan.work
-        await plan.do(Workstream.resume)
+        await plan.do(running.resume)
         try:
             while work.state.executing and not work.state.stop:
                 if not work.state.intent and not await self._work_and_review():
                     return
                 await self._complete()
         except RLMError as error:
-            await plan.do(Workstream.stop, code_of(error), str(error))
+            await plan.do(running.stop, code_of(error), str(error))
             await self._say_stopped()
         else:
             self._stage.say("The plan is complete.")
 
     async def _work_and_review(self) -> bool:
         """This and its two halves return whether the run can go on."""
-        batch = await self._plan.do(Workstream.current)
+        batch = await self._plan.do(running.current)
         title = f"Batch {batch.index} of {batch.total}"
         return await self._work(title) and await self._review(title)
 
     async def _work(self, title: str) -> bool:
         plan, stage = self._plan, self._stage
-        if message := await plan.do(Workstream.next_message):
-            await plan.do(Workstream.begin_turn)
-            stage.say(f"{title}: {await plan.do(Workstream.heading)}")
+        if message := await plan.do(running.next_message):
+            await plan.do(running.begin_turn)
+            stage.say(f"{title}: {await plan.do(running.heading)}")
             failure = _INTERRUPTED if self._interrupted else await stage.turn(message)
             plan.requested = ""
             if failure or plan.work.state.stop:
@@ -149,18 +150,18 @@ class Driver:
 
     async def _review(self, title: str) -> bool:
         plan, stage = self._plan, self._stage
-        work = await plan.do(Workstream.begin_review)
+        work = await plan.do(running.begin_review)
         if not (self._auto or stage.editor):
             stage.say(f"{title} waits for its review, in the session {stage.session.name}.")
             return False
-        summary = plan.work.summary or await self._draft(work)
+        summary = running.summary(plan.work) or await self._draft(work)
         if stage.editor and not self._auto:
             title = f"{title}: review its summary"
             summary = "" if self._interrupted else await stage.editor(title, summary)
         if not summary.strip():
             stage.say("Paused; nothing is ticked. Steer the agent, or /workstream run to review.")
             return False
-        await plan.do(Workstream.intend, summary.strip())
+        await plan.do(running.intend, summary.strip())
         return True
 
     async def _draft(self, work: Sequence[Message]) -> str:
@@ -182,15 +183,15 @@ class Driver:
 
     async def _complete(self) -> None:
         plan = self._plan
-        if await plan.do(Workstream.needs_branch):
+        if await plan.do(running.needs_branch):
             await self._stage.branch()
-        summary = plan.work.summary
-        await plan.do(Workstream.advance)
+        summary = running.summary(plan.work)
+        await plan.do(running.advance)
         self._stage.emit({"type": "plan_summary", "text": summary})
 
     async def _fail(self, failure: TurnFailure) -> None:
         if self._plan.work.state.executing:
-            await self._plan.do(Workstream.fail, *failure)
+            await self._plan.do(running.fail, *failure)
             await self._say_stopped()
 
     async def _say_stopped(self) -> None:

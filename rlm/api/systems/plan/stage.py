@@ -10,9 +10,9 @@ from rlm.agent.events import OnEvent, ignore
 from rlm.api import asking
 from rlm.api.assembly import Live
 from rlm.api.core import core_of
-from rlm.plan import workstream
+from rlm.plan import planning, running
+from rlm.plan.planning import Approval
 from rlm.plan.records import PlanError
-from rlm.plan.workstream import Approval, Workstream
 from rlm.session import reports
 from rlm.session.threads import offload
 from rlm_namespace.errors import RLMError
@@ -77,7 +77,7 @@ class Stage:
     async def enter(self, approval: Approval) -> bool:
         """Go on in a fork. False if the host will come back to it with a driver of its own."""
         origin, name = self.session, f"{approval.origin:.40}-run-{os.urandom(2).hex()}"
-        await offload(workstream.fork, self.live.store.root, approval, name)
+        await offload(planning.fork, self.live.store.root, approval, name)
         self.session = type(origin)(await core_of(origin).open_copy(name))
         await self.leave(origin)
         return True
@@ -93,7 +93,7 @@ class Stage:
         """Leave the batch's own message, and then the summary, at the end of the conversation."""
         live = self.live
         async with live.talking:
-            await live.plan.do(Workstream.branch)
+            await live.plan.do(running.branch)
         live.evaluator.outside_changes += 1  # The cells that made the variables are out of view.
 
 

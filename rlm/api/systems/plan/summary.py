@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rlm.api.assembly import Live
 from rlm.memory import messages, replies
-from rlm.plan import workstream
+from rlm.plan.running import instructions
 from rlm.session.transcript import Message
 
 _SHARE_OF_WINDOW = 0.6
@@ -18,7 +18,7 @@ async def summarise(live: Live, work: Sequence[Message]) -> str:
     raw = [work[0], *(message for message in work[1:] if message.id > log.cursor)]
     room = (await live.models.window(model) or math.inf) * _SHARE_OF_WINDOW
     asked = [
-        Message(0, "system", workstream.instructions("summary"), {}),
+        Message(0, "system", instructions("summary"), {}),
         Message(0, "user", "\n\n".join([*observed, replies.transcript(raw, room)]), {}),
     ]
     return replies.whole_text(await live.models.request(model, asked, size=messages.total(asked)))
