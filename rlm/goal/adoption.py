@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 
-from rlm.goal import decisions, prompts
+from rlm.goal import prompts
 from rlm.goal.git.runner import GitError
 from rlm.goal.site import Ending, Site
+from rlm.goal.state import Task
 from rlm.goal.working import take_in
 
 
@@ -20,7 +21,8 @@ async def reconcile(site: Site) -> None:
         if run.origin.branch and (tip := await _take_up(site, run.origin.branch)):
             run.origin = dataclasses.replace(run.origin, commit=tip)
         await _take_up_worktrees(site)
-        run.adopting, run.replans = False, []
+        run.adopting = False
+        run.replans = []
         if run.phase == "replan":
             run.phase = "review"
         site.record("continued")
@@ -56,14 +58,21 @@ async def _take_up_worktrees(site: Site) -> None:
             if not await take_in(site, task):
                 continue
             if task.state in ("approved", "blocked"):
-                task.state, task.setbacks, task.wave = "reviewing", 0, run.wave
-                run.phase = "work"
-                for skipped in run.in_state("skipped"):
-                    if skipped.round == run.round:
-                        skipped.state, skipped.findings = "pending", []
-                for id, wave in decisions.waves(run.tasks, run.wave).items():
-                    run.tasks[id].wave = wave
+                _review_again(site, task)
             site.record("adopted", task, branch=run.branch_of(task))
+
+
+def _review_again(site: Site, task: Task) -> None:
+    """The tasks that were skipped get another chance too."""
+    run = site.run
+    task.state = "reviewing"
+    task.setbacks = 0
+    task.wave = run.wave
+    run.phase = "work"
+    for skipped in run.in_state("skipped"):
+        if skipped.round == run.round:
+            skipped.state, skipped.findings = "pending", []
+    site.schedule()
 
 
 async def _rebase_conflict(site: Site) -> None:

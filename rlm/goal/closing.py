@@ -11,7 +11,7 @@ from rlm.goal.site import Ending, Site
 
 
 async def sweep(site: Site) -> None:
-    run, git, gate = site.run, site.git, site.scratch / "gate"
+    run, git, gate = site.run, site.git, site.gate
     merged = {task.id: task for task in run.in_state("merged")}
     due = [item for item in run.debt if item.status == "open" and item.task in merged]
     if not any(item in due for item in run.debt[run.swept :]):
@@ -31,7 +31,8 @@ async def sweep(site: Site) -> None:
         return _discard(site, f"it broke `{'`, `'.join(broken)}`")
     for item in due:
         item.status = "resolved" if item.id in reply.resolved else "open"
-    run.head, run.sweep, run.swept = commit, "kept", len(run.debt)
+    run.head = commit
+    run.sweep, run.swept = "kept", len(run.debt)
     site.enter("review", "swept", resolved=[item.id for item in due if item.status == "resolved"])
     return await site.publish()
 
@@ -42,7 +43,7 @@ def _discard(site: Site, reason: str) -> None:
 
 
 async def review(site: Site) -> None:
-    run, gate = site.run, site.scratch / "gate"
+    run, gate = site.run, site.gate
     run.results = await site.test(run.checks, run.head, gate)
     site.record("checked", failed=[check.command for check in run.results if check.failure])
     diff = await site.git.diff(run.base, run.head)

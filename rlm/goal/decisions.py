@@ -80,9 +80,9 @@ def waves(tasks: Mapping[str, Task], after: int) -> dict[str, int]:
 def next_to_skip(tasks: Mapping[str, Task]) -> tuple[Task, Task] | None:
     """A pending task that can never start, and the dependency that stops it."""
     for task in tasks.values():
-        for dependency in map(tasks.__getitem__, task.spec.depends_on):
-            if task.state == "pending" and dependency.state in ("blocked", "skipped"):
-                return task, dependency
+        for id in task.spec.depends_on:
+            if task.state == "pending" and tasks[id].state in ("blocked", "skipped"):
+                return task, tasks[id]
     return None
 
 
@@ -129,8 +129,10 @@ def objections(review: Review, checks: Sequence[Check], paths: Sequence[str]) ->
 def gaps(judgement: Judgement, checks: Iterable[Check], *, idle: bool = False) -> list[str]:
     """Why the goal is not achieved. With none, it is. `idle` tasks have changed nothing."""
     found = [f"`{check.command}` {check.failure}" for check in checks if check.failure]
-    found += ["Tests were weakened."] * judgement.tests_weakened
-    found += ["Tasks were planned, and no file has changed."] * idle
+    if judgement.tests_weakened:
+        found.append("Tests were weakened.")
+    if idle:
+        found.append("Tasks were planned, and no file has changed.")
     if found or not judgement.achieved:
         return [*found, *judgement.gaps] or ["The goal reviewer found the condition unmet."]
     return []
@@ -159,7 +161,9 @@ def cap_reached(meter: Meter, config: GoalConfig) -> str:
 
 def cap_named(reason: str) -> str:
     """The cap that ended a run, whether the engine or a call's reservation met it."""
-    return "max_time" if "max_time" in reason else "max_cost" if "$" in reason else "max_tokens"
+    if "max_time" in reason:
+        return "max_time"
+    return "max_cost" if "$" in reason else "max_tokens"
 
 
 def counterparts(task: Task, merged: Sequence[Task], files: Collection[str]) -> list[Task]:
@@ -169,4 +173,5 @@ def counterparts(task: Task, merged: Sequence[Task], files: Collection[str]) -> 
 
 
 def raised(old: GoalConfig, new: GoalConfig) -> bool:
+    """Whether any cap is higher than it was."""
     return any((getattr(new, cap) or math.inf) > (getattr(old, cap) or math.inf) for cap in CAPS)

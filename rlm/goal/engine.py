@@ -51,8 +51,11 @@ class Engine:
         self._scope.cancel()
 
     async def run(self) -> None:
-        site, ending = self.site, await self._until_the_end()
-        disposable = [*site.scratch.glob("*"), *([] if site.run.conflict else [site.merging])]
+        site = self.site
+        ending = await self._until_the_end()
+        disposable = list(site.scratch.glob("*"))
+        if not site.run.conflict:
+            disposable.append(site.merging)
         for path in disposable:
             with contextlib.suppress(RLMError, OSError):
                 await site.git.remove(path)

@@ -13,14 +13,19 @@ def plain(text: str) -> str:
 
 
 def fenced(text: str, language: str = "") -> str:
-    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
+    fence = _backticks_around(text, at_least=3)
     return f"{fence}{language}\n{text}\n{fence}"
 
 
 def code(text: str) -> str:
-    ticks = "`" * max([1, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
-    pad = " " * ("`" in text)
+    ticks = _backticks_around(text, at_least=1)
+    pad = " " if "`" in text else ""
     return f"{ticks}{pad}{' '.join(text.splitlines())}{pad}{ticks}"
+
+
+def _backticks_around(text: str, at_least: int) -> str:
+    longest = max(map(len, re.findall("`+", text)), default=0)
+    return "`" * max(longest + 1, at_least)
 
 
 def bullets(items: Iterable[str]) -> str:
@@ -29,9 +34,9 @@ def bullets(items: Iterable[str]) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [f"| {' | '.join(plain(str(cell)) for cell in row)} |" for row in rows]
-    return "\n".join(
-        [f"| {' | '.join(header)} |", "|-" * len(header) + "|", *lines] if lines else []
-    )
+    if not lines:
+        return ""
+    return "\n".join([f"| {' | '.join(header)} |", "|-" * len(header) + "|", *lines])
 
 
 def sections(bodies: dict[str, str]) -> str:

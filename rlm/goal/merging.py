@@ -25,7 +25,10 @@ async def merge(site: Site) -> None:
 
 class _Ladder:
     def __init__(self, site: Site, task: Task) -> None:
-        self._site, self._run, self._git, self._task = site, site.run, site.git, task
+        self._site = site
+        self._run = site.run
+        self._git = site.git
+        self._task = task
         self._path = site.merging
         self._files: list[str] = []
         """Those in conflict."""
@@ -33,7 +36,12 @@ class _Ladder:
         """What is wrong with the last candidate."""
 
     async def climb(self) -> None:
-        if await (self._hear_person(c) if (c := self._run.conflict) else self._without_models()):
+        """Each rung returns whether the task has landed."""
+        if conflict := self._run.conflict:
+            landed = await self._hear_person(conflict)
+        else:
+            landed = await self._without_models()
+        if landed:
             return
         self._site.record("conflict", self._task, files=self._files, problems=self._problems)
         if await self._merger("merger", ""):
@@ -139,13 +147,15 @@ class _Ladder:
         if marked := await self._git.marked(candidate, [run.head, task.commit]):
             return [f"Conflict markers remain in {', '.join(marked)}"]
         commands = [command for one in (*earlier, task) for command in one.spec.commands]
-        return decisions.failures(await site.test(commands, candidate, site.scratch / "gate"))
+        return decisions.failures(await site.test(commands, candidate, site.gate))
 
     async def _land(self, tier: str, candidate: str) -> bool:
         site, run, task = self._site, self._run, self._task
         self._problems = await self._faults(candidate)
         if self._problems:
             return False
-        run.head, run.conflict, task.merged_by, task.merged_as = candidate, None, tier, candidate
+        run.head = task.merged_as = candidate
+        run.conflict = None
+        task.merged_by = tier
         site.move(task, "merged", by=tier, commit=candidate)
         return True

@@ -30,9 +30,13 @@ class Mirror:
                         await step(spec)
             for task in list(run.tasks.values()):
                 state = _STATES.get(task.state, "active" if run.state == "running" else "blocked")
-                if self._states.get(task.id) != state:
-                    await (self._complete(task) if state == "stable" else self._set(task.id, state))
-                    self._states[task.id] = state
+                if self._states.get(task.id) == state:
+                    continue
+                if state == "stable":
+                    await self._complete(task)
+                else:
+                    await self._set(task.id, state)
+                self._states[task.id] = state
         except ESRError:
             self._specs.clear()  # The graph may have been emptied.
             self._states.clear()

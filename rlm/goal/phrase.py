@@ -68,7 +68,9 @@ def parse_arguments(
 def _parse(
     words: Iterable[_Word], known: Mapping[str, str], switches: Sequence[str], *, unquote: bool
 ) -> Phrase:
-    kept, flags, rest = list[_Word](), dict[str, Any](), iter(words)
+    kept: list[_Word] = []
+    flags: dict[str, Any] = {}
+    rest = iter(words)
     for word in rest:
         name, equals, value = word.text.partition("=")
         if word.text == "--":
@@ -105,9 +107,12 @@ def _unquoted(value: str) -> str:
 
 
 def _meaning(words: Sequence[_Word]) -> tuple[str, str, str | None]:
+    """The verb, the text and the run's id."""
     if not words:
         return "status", "", None
-    verb, rest, run_id = "" if words[0].literal else words[0].text.lower(), words[1:], None
+    first, *rest = words
+    verb = "" if first.literal else first.text.lower()
+    run_id = None
     if verb in _STOPS and not rest:
         return "clear", "", None
     # Taken for a condition, a slip would replace the active goal, and spend.

@@ -24,8 +24,9 @@ async def decompose(site: Site) -> None:
         vacuous = False
         decisions.vet(plan.tasks, {}, run.config.max_tasks)
         if plan.checks and not run.checks:
-            results = await site.test(plan.checks, run.head, site.scratch / "gate")
-            if vacuous := not decisions.failures(results):
+            results = await site.test(plan.checks, run.head, site.gate)
+            vacuous = not decisions.failures(results)
+            if vacuous:
                 raise Mismatch(_VACUOUS)
 
     try:
@@ -48,7 +49,8 @@ async def amend(site: Site) -> None:
     async def vet(plan: Plan) -> None:
         decisions.vet(plan.tasks, run.tasks, room)
 
-    specs, refusal = list[TaskSpec](), ""
+    specs: list[TaskSpec] = []
+    refusal = "the planner changed nothing"
     if run.amendments >= run.config.max_amendments:
         refusal = "max_amendments is used up"
     else:
@@ -61,7 +63,7 @@ async def amend(site: Site) -> None:
     if specs:
         _adopt(site, specs, "amended", requests=[text for _, text in requests])
     else:
-        site.enter("next", "amendment_declined", reason=refusal or "the planner changed nothing")
+        site.enter("next", "amendment_declined", reason=refusal)
 
 
 async def replan(site: Site) -> None:
@@ -100,6 +102,5 @@ def _adopt(site: Site, specs: Sequence[TaskSpec], event: str, **data: object) ->
         for name, text in openspec.change(spec, run.condition).items():
             site.ports.journal.write(run.id, name, text)
     run.tasks |= {spec.id: Task(spec, run.round) for spec in specs}
-    for id, wave in decisions.waves(run.tasks, run.wave).items():
-        run.tasks[id].wave = wave
+    site.schedule()
     site.enter("next", event, tasks=[spec.id for spec in specs], **data)

@@ -138,6 +138,9 @@ def _results(checks: Sequence[Check]) -> str:
 
 
 def _diff(diff: str, old: str, new: str) -> str:
-    rest = f"\n\nThat is only its start. See all with `git diff {old} {new}`."
-    shown = fenced(diff[:_LONGEST_DIFF], "diff") + rest * (len(diff) > _LONGEST_DIFF)
-    return shown if diff else "No file was changed."
+    if not diff:
+        return "No file was changed."
+    shown = fenced(diff[:_LONGEST_DIFF], "diff")
+    if len(diff) > _LONGEST_DIFF:
+        shown += f"\n\nThat is only its start. See all with `git diff {old} {new}`."
+    return shown

@@ -1,6 +1,6 @@
 """What `goal` returns. Variables hold these, so their names are part of the stored format."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from rlm_kernel.toolbox.records import Record
@@ -55,9 +55,8 @@ class Status(Run):
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Status":
         tasks = tuple(TaskStatus(**task) for task in data["tasks"])
-        lists: dict[str, Any] = {name: tuple(data[name]) for name in ("checks", "gaps")}
-        lists["tasks"] = tasks
-        return cls(**data | lists)
+        checks, gaps = tuple(data["checks"]), tuple(data["gaps"])
+        return replace(cls(**data), tasks=tasks, checks=checks, gaps=gaps)
 
     @property
     def run(self) -> Run:

@@ -11,14 +11,9 @@ from rlm.goal.state import Check, Checkpoint, Meter
 def render(run: Checkpoint, meter: Meter, folder: Path) -> str:
     tasks = run.tasks.values()
     results = {check.command: check for check in run.results}
-    spend = (
-        (role, used.requests, f"{used.total_tokens:,}", f"{used.cost:.4f}")
-        for role, used in (meter.spend | {"total": meter.total}).items()
-    )
-    unpriced = " Some models have no known price, and count as free." * run.unpriced
-    debt = [(d.id, d.task, d.path, d.severity, d.text) for d in run.debt if d.status == "open"]
+    excursions = ((t.id, path) for t in tasks for path in t.excursions)
     bodies = {
-        "Verdict": f"**{run.state}**" + f": {plain(run.reason)}" * bool(run.reason),
+        "Verdict": f"**{run.state}**: {plain(run.reason)}" if run.reason else f"**{run.state}**",
         "Gaps": bullets(map(plain, run.gaps)),
         "Checks": "\n\n".join(_check(command, results.get(command)) for command in run.checks),
         "Tasks": table(
@@ -29,16 +24,13 @@ def render(run: Checkpoint, meter: Meter, folder: Path) -> str:
             f"{code(t.id)} is {t.state}:\n\n" + fenced("\n".join(t.findings))
             for t in run.in_state("blocked", "skipped")
         ),
-        "Excursions": table(("Task", "Path"), ((t.id, p) for t in tasks for p in t.excursions))
-        or "None.",
+        "Excursions": table(("Task", "Path"), excursions) or "None.",
         "Merges": table(
             ("Task", "By", "Commit"),
             ((t.id, t.merged_by, t.merged_as[:10]) for t in run.in_state("merged")),
         ),
-        "Remaining debt": (table(("Id", "Task", "Path", "Severity", "Text"), debt) or "None.")
-        + f"\n\nThe sweep was {plain(run.sweep)}." * bool(run.sweep),
-        "Spend": table(("Role", "Calls", "Tokens", "USD"), spend)
-        + f"\n\nIt took {meter.seconds:,.0f} s.{unpriced}",
+        "Remaining debt": _debt(run),
+        "Spend": _spend(run, meter),
         "Next steps": bullets(_next_steps(run, folder)),
     }
     return f"# Goal {run.id}\n\n{fenced(run.condition)}\n\n{sections(bodies)}\n"
@@ -47,8 +39,24 @@ def render(run: Checkpoint, meter: Meter, folder: Path) -> str:
 def _check(command: str, result: Check | None) -> str:
     if result is None:
         return f"{code(command)} has not been run."
-    output = f"\n\n{fenced(result.output)}" * bool(result.output)
-    return f"{code(command)} {result.failure or 'passed'}.{output}"
+    verdict = f"{code(command)} {result.failure or 'passed'}."
+    return f"{verdict}\n\n{fenced(result.output)}" if result.output else verdict
+
+
+def _debt(run: Checkpoint) -> str:
+    rows = [(d.id, d.task, d.path, d.severity, d.text) for d in run.debt if d.status == "open"]
+    shown = table(("Id", "Task", "Path", "Severity", "Text"), rows) or "None."
+    return f"{shown}\n\nThe sweep was {plain(run.sweep)}." if run.sweep else shown
+
+
+def _spend(run: Checkpoint, meter: Meter) -> str:
+    rows = (
+        (role, used.requests, f"{used.total_tokens:,}", f"{used.cost:.4f}")
+        for role, used in (meter.spend | {"total": meter.total}).items()
+    )
+    shown = table(("Role", "Calls", "Tokens", "USD"), rows)
+    unpriced = " Some models have no known price, and count as free." if run.unpriced else ""
+    return f"{shown}\n\nIt took {meter.seconds:,.0f} s.{unpriced}"
 
 
 def advice(run: Checkpoint) -> str:
@@ -68,7 +76,8 @@ def advice(run: Checkpoint) -> str:
 
 
 def _next_steps(run: Checkpoint, folder: Path) -> Iterator[str]:
-    yield from filter(None, [advice(run)])
+    if first := advice(run):
+        yield first
     for task in run.in_state("blocked"):
         yield f"The work on {code(task.id)} is in {code(str(folder / 'worktrees' / task.id))}."
     if run.head != run.base:

@@ -33,7 +33,8 @@ async def run_command(
                         await anyio.wait_readable(process.output)
                         if not (data := os.read(process.output, 1 << 16)):
                             return
-                        tail, size = (tail + data)[-_KEPT_BYTES:], size + len(data)
+                        tail = (tail + data)[-_KEPT_BYTES:]
+                        size += len(data)
 
                 tasks.start_soon(read)
                 await process.ended.wait()
@@ -45,5 +46,5 @@ async def run_command(
     failure = f"failed ({process.how_it_ended()})" if process.exit_code else ""
     if clock.cancelled_caught:
         failure = f"was stopped after {timeout:g} s (check_timeout)"
-    cut = f"[{size - len(tail):,} bytes left out]\n" * (size > len(tail))
+    cut = f"[{size - len(tail):,} bytes left out]\n" if size > len(tail) else ""
     return Check(command, failure, cut + tail.decode(errors="replace").strip())

@@ -17,6 +17,8 @@ _T = TypeVar("_T")
 
 
 class Ending(Exception):
+    """Raised by a stage to end the run."""
+
     def __init__(self, state: State, reason: str) -> None:
         self.state, self.reason = state, reason
 
@@ -31,13 +33,18 @@ class Site:
     """Any task's `record` saves the whole run, so never await between a change and its record."""
 
     def __init__(self, run: Checkpoint, meter: Meter, ports: Ports) -> None:
-        self.run, self.ports, self.git = run, ports, ports.git
+        self.run = run
+        self.ports = ports
+        self.git = ports.git
         self.folder = ports.journal.folder(run.id)
         self.scratch = self.folder / "scratch"
         """Holds the checkouts that are thrown away."""
+        self.gate = self.scratch / "gate"
+        """Where commands judge a commit."""
         self.merging = self.folder / "merge"
         self._began = ports.clock() - meter.seconds
-        self._mirror, self._mirroring = Mirror(ports.graph, run), anyio.Lock()
+        self._mirror = Mirror(ports.graph, run)
+        self._mirroring = anyio.Lock()
         self._mirror_fault = ""
 
     # The record
@@ -57,6 +64,11 @@ class Site:
         assert state in decisions.NEXT[task.state], f"{task.state} cannot become {state}"
         task.state = state
         self.record(state, task, **data)
+
+    def schedule(self) -> None:
+        """Give each pending task its wave."""
+        for id, wave in decisions.waves(self.run.tasks, self.run.wave).items():
+            self.run.tasks[id].wave = wave
 
     async def mirror(self) -> None:
         """The graph is a view of the run, so trouble with it never stops the run."""
@@ -78,7 +90,8 @@ class Site:
         return self.folder / "worktrees" / task.id
 
     def _within(self, worktree: Path) -> Path:
-        (cwd := worktree / self.run.origin.prefix).mkdir(parents=True, exist_ok=True)
+        cwd = worktree / self.run.origin.prefix
+        cwd.mkdir(parents=True, exist_ok=True)
         return cwd
 
     async def check_out(self, path: Path, commit: str, branch: str = "") -> Path:

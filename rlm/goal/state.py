@@ -84,7 +84,7 @@ class Origin:
     """Empty if HEAD was detached."""
     commit: str
     programs: dict[str, str]
-    """The filters and merge drivers that its config named."""
+    """The keys of its config that name programs, such as filters and merge drivers."""
 
     @property
     def folder(self) -> Path:
@@ -166,7 +166,12 @@ class Checkpoint:
             for t in self.tasks.values()
         )
         return Status(
-            *(self.id, self.condition, self.state, self.reason, self.branch, self.started),
+            id=self.id,
+            condition=self.condition,
+            state=self.state,
+            reason=self.reason,
+            branch=self.branch,
+            started=self.started,
             phase=self.phase,
             wave=self.wave,
             waves=max((task.wave for task in tasks), default=0),

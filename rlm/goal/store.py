@@ -75,7 +75,8 @@ class Store:
             (root.path / RUNS).mkdir(exist_ok=True)
         self._database = Database(root.path / "state.db")
         self._database.migrate("goal", _MIGRATIONS)
-        self.transaction, self.close = self._database.transaction, self._database.close
+        self.transaction = self._database.transaction
+        self.close = self._database.close
 
     def folder(self, id: str) -> Path:
         return self._root.path / RUNS / id
@@ -107,7 +108,8 @@ class Store:
         self, run: Checkpoint, meter: Meter, type: str, task: str | None, data: dict[str, Any]
     ) -> Event:
         """Commit a checkpoint and the event that led to it, as one."""
-        body, query, now = _CHECKPOINT.dump_json(run), self._database.query, time.time()
+        query = self._database.query
+        body, now = _CHECKPOINT.dump_json(run), time.time()
         row = run.id, now, body, self._signer.seal("goal", body), _METER.dump_json(meter)
         with self.transaction():
             last = self._database.value("SELECT max(seq) FROM goal_events WHERE run = ?", run.id)
@@ -117,6 +119,7 @@ class Store:
                 "INSERT INTO goal_events VALUES (?, ?, ?)", run.id, event["seq"], json.dumps(event)
             )
         self._export(run)
+        self._export_events(run.id)
         return event
 
     def events(self, id: str, since: int) -> list[Event]:
@@ -148,15 +151,15 @@ class Store:
                 text = json.dumps({"format": _FORMAT} | document, indent=2, ensure_ascii=False)
                 self.write(run.id, name, text + "\n")
                 self._exported[name] = run.id, document
-        # It only grows, for `tail -f`, and catches up with whatever a kill kept from it.
-        with self._root.explaining(), (self.folder(run.id) / "events.jsonl").open("a+b") as log:
+
+    def _export_events(self, id: str) -> None:
+        """The file only grows, for `tail -f`, and catches up with whatever a kill kept from it."""
+        with self._root.explaining(), (self.folder(id) / "events.jsonl").open("a+b") as log:
             log.seek(0)
             logged = log.read()
             if (whole := logged.rfind(b"\n") + 1) < len(logged):
                 log.truncate(whole)
-            log.writelines(
-                f"{line}\n".encode() for line in self._lines(run.id, logged.count(b"\n"))
-            )
+            log.writelines(f"{line}\n".encode() for line in self._lines(id, logged.count(b"\n")))
 
     # The lease
 

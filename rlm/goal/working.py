@@ -17,7 +17,8 @@ _UNDER_WAY: tuple[TaskState, ...] = ("working", "reviewing", "reworking")
 async def work(site: Site) -> None:
     run = site.run
     due = (task for task in run.in_state("pending", *_UNDER_WAY) if task.wave <= run.wave)
-    queue, errors = decisions.in_id_order(due), list[Exception]()
+    queue = decisions.in_id_order(due)
+    errors: list[Exception] = []
 
     async def take_tasks() -> None:
         try:
@@ -28,7 +29,7 @@ async def work(site: Site) -> None:
             lanes.cancel_scope.cancel()
 
     async with anyio.create_task_group() as lanes:
-        for _ in queue[: run.config.max_parallel]:
+        for _ in range(min(len(queue), run.config.max_parallel)):
             lanes.start_soon(take_tasks)
     if errors:
         raise errors[0]
@@ -49,7 +50,9 @@ async def take_in(site: Site, task: Task) -> bool:
 
 class _Job:
     def __init__(self, site: Site, task: Task) -> None:
-        self._site, self._run, self._task = site, site.run, task
+        self._site = site
+        self._run = site.run
+        self._task = task
         self._checked_out = False
 
     async def carry_out(self) -> None:
@@ -61,7 +64,10 @@ class _Job:
         while task.state in _UNDER_WAY:
             site.check_budget()
             try:
-                await (self._review() if task.state == "reviewing" else self._work())
+                if task.state == "reviewing":
+                    await self._review()
+                else:
+                    await self._work()
             except AgentFailed as failure:
                 self._set_back([*task.findings, str(failure)], crash=str(failure))
 
@@ -118,7 +124,8 @@ class _Job:
 
     def _set_back(self, findings: Sequence[str], crash: str = "") -> None:
         site, task = self._site, self._task
-        task.setbacks, task.findings = task.setbacks + 1, list(dict.fromkeys(findings))
+        task.setbacks += 1
+        task.findings = list(dict.fromkeys(findings))
         if task.setbacks > self._run.config.max_rework:
             site.move(task, "blocked", findings=task.findings)
         elif crash:

@@ -34,14 +34,16 @@ _LINES = {
 
 def event(one: Mapping[str, Any]) -> str:
     """Empty for one that is not worth a line."""
-    data = {
-        name: ", ".join(dict.fromkeys(item.partition("\n")[0] for item in value)) or "none"
-        if isinstance(value, list)
-        else value
-        for name, value in one["data"].items()
-    }
+    data = {name: _briefly(value) for name, value in one["data"].items()}
     line = _LINES.get(one["type"], "").format(**data)
     return text.one_line(f"{one['task']} {line}" if one["task"] and line else line, 200)
+
+
+def _briefly(value: object) -> object:
+    """Of a list, each item's first line."""
+    if not isinstance(value, list):
+        return value
+    return ", ".join(dict.fromkeys(item.partition("\n")[0] for item in value)) or "none"
 
 
 def status(found: Status, advice: str, width: int | None) -> str:

@@ -9,10 +9,10 @@ def described(status: Status) -> str:
         f"{status.tasks_done} of {status.tasks} tasks"
     )
     rows = {
-        "Phase": status.phase + f", at batch {status.batch}" * bool(status.batch),
-        "Done": progress * bool(status.batches),
-        "Reason": status.code and f"{status.reason} ({status.code})",
-        "Plan": status.plan_id[:12] or "none yet" * (status.phase == "planning"),
+        "Phase": f"{status.phase}, at batch {status.batch}" if status.batch else status.phase,
+        "Done": progress if status.batches else "",
+        "Reason": f"{status.reason} ({status.code})" if status.code else "",
+        "Plan": status.plan_id[:12] or ("none yet" if status.phase == "planning" else ""),
         "Fork": status.fork,
     }
     return "\n".join(f"{name:8}{value}" for name, value in rows.items() if value)

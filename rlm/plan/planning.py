@@ -53,7 +53,8 @@ def write(work: Workstream, data: bytes, *, over: str = "") -> PlanInfo:
 
 def edit(work: Workstream, old: str, new: str) -> PlanInfo:
     work.require("edit the plan", "planning")
-    before = load(path := work.shelf.find(work.plan_id))
+    path = work.shelf.find(work.plan_id)
+    before = load(path)
     try:
         after = text.replace_once(before.decode(errors="surrogateescape"), old, new, path)
     except ValueError as error:

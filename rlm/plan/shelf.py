@@ -115,7 +115,8 @@ class Shelf:
                 # The session's own file may have been spoilt by hand, and may be mended.
                 if title != plan.title and (title or not bound):
                     raise PlanError("name_taken", f"{path} holds another plan; change the title")
-            _store(path := path or self.folder / plan.filename, plan.data)
+            path = path or self.folder / plan.filename
+            _store(path, plan.data)
         return path
 
     def tick(self, plan_id: str, before: str, after: str) -> Plan:

@@ -79,7 +79,9 @@ class Store:
     def latest_fork(self, state: State) -> str:
         forks = self._select(
             "origin = ? AND plan_id = ? AND created > ? ORDER BY created DESC",
-            *(state.session, state.snapshot.plan_id, state.created),
+            state.session,
+            state.snapshot.plan_id,
+            state.created,
         )
         return next((one.session for one in forks if self._session.root.has(one.session)), "")
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import anyio
 
+from rlm.api.options import Options
+from rlm.api.systems.goal.control import Goals
 from rlm.api.systems.goal.runs import open_store
 from rlm.config import Table
 from rlm.goal.config import GoalConfig
@@ -18,6 +20,7 @@ from rlm.goal.git.repository import Git
 from rlm.goal.ports import Ports
 from rlm.goal.state import Check, Checkpoint, Meter
 from rlm.session.root import StateRoot
+from rlm.settings import load_settings
 from rlm_esr import Graph, Policy
 from rlm_subagents.usage import Usage
 
@@ -30,6 +33,16 @@ def git(*arguments, at="."):
     done = subprocess.run(["git", "-C", at, *who, *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def call(method, *arguments, trust=False, caller="", **given):
+    root = StateRoot.locate(None, Path.cwd())
+    settings = load_settings(root.path, given, trust=trust)
+    goals = Goals(root, lambda: Options(Path.cwd(), settings, (), trust), caller)
+    try:
+        return anyio.run(getattr(goals, method), *arguments)
+    finally:
+        goals.close()
 
 
 def write(folder, files):

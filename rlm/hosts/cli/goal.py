@@ -15,6 +15,7 @@ from rlm_namespace.errors import RLMError, UsageError
 if TYPE_CHECKING:
     from rlm.api.systems.goal.control import Goals
     from rlm.goal.phrase import Phrase
+    from rlm.session.root import StateRoot
 
 _SETTINGS = ("base_url", "context_window", "python", "memory_limit", "allow_read", "pass_env")
 OPTIONS = {f"--{name.replace('_', '-')}": name for name in _SETTINGS}
@@ -61,26 +62,42 @@ def goal(words: Annotated[list[str] | None, typer.Argument(hidden=True)] = None)
 
     from rlm.api.options import Options
     from rlm.api.systems.goal.control import Goals
-    from rlm.goal.phrase import RUN_ID, parse_arguments
-    from rlm.goal.records import RUNS
-    from rlm.session.root import StateRoot
+    from rlm.goal.phrase import parse_arguments
     from rlm.settings import load_settings
 
     phrase = parse_arguments(words or [], OPTIONS, SWITCHES)
-    cwd, flags = Path.cwd(), phrase.flags
-    # Whoever has just resolved a conflict is standing in one of the run's worktrees.
-    above = [f.parent.parent for f in cwd.parents if f.parent.name == RUNS and RUN_ID.match(f.name)]
-    root = StateRoot(above[0]) if above and phrase.verb != "set" else state_root()
-    trust, json = flags.pop("trust", False), flags.pop("json", False)
-    given = {name: flags.pop(name, None) for name in _SETTINGS}
-    given["model"], given["allow_network"] = flags.get("model"), flags.pop("allow-network", None)
-    given["sandbox"] = flags.pop("sandbox", False if flags.pop("no-sandbox", None) else None)
+    cwd = Path.cwd()
+    root = state_root() if phrase.verb == "set" else _root_of_run(cwd) or state_root()
+    trust, json = phrase.flags.pop("trust", False), phrase.flags.pop("json", False)
+    given = _take_settings(phrase.flags)
 
     def options() -> Options:
         return Options(cwd, load_settings(root.path, given, trust=trust), (), trust)
 
     with contextlib.closing(Goals(root, options)) as goals:
         raise typer.Exit(anyio.run(_obey, goals, phrase, json))
+
+
+def _root_of_run(cwd: Path) -> "StateRoot | None":
+    """Whoever has just resolved a conflict is standing in one of the run's worktrees."""
+    from rlm.goal.phrase import RUN_ID
+    from rlm.goal.records import RUNS
+    from rlm.session.root import StateRoot
+
+    for folder in cwd.parents:
+        if folder.parent.name == RUNS and RUN_ID.match(folder.name):
+            return StateRoot(folder.parent.parent)
+    return None
+
+
+def _take_settings(flags: dict[str, Any]) -> dict[str, Any]:
+    """Removes the flags that a session would have been given. The model is the run's as well."""
+    given = {name: flags.pop(name, None) for name in _SETTINGS}
+    given["model"] = flags.get("model")
+    given["allow_network"] = flags.pop("allow-network", None)
+    unconfined = flags.pop("no-sandbox", False)
+    given["sandbox"] = flags.pop("sandbox", False if unconfined else None)
+    return given
 
 
 async def _obey(goals: "Goals", phrase: "Phrase", json: bool) -> Exit:

@@ -98,9 +98,10 @@ def run(
     else:
         print(inert(described(ended)))
     if ended.phase in ("review", "stopped"):
-        cure = " --review=auto" * (review == "auto" or not editor)
+        cure = " --review=auto" if review == "auto" or not editor else ""
         display.say(f"Carry on with: rlm plan run -s {ended.session}{cure}")
-    raise typer.Exit(Exit.HALTED if ended.phase == "review" else _EXITS.get(ended.code, 1))
+    code = Exit.HALTED if ended.phase == "review" else _EXITS.get(ended.code, Exit.FAILED)
+    raise typer.Exit(code)
 
 
 async def _drive(stage: "Stage", *, auto: bool) -> "Status":

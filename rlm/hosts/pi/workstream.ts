@@ -113,7 +113,8 @@ export function workstream(pi: ExtensionAPI, host: Host) {
   async function command(words: string, ctx: ExtensionCommandContext, run: () => Promise<void>) {
     if (driving) return run();
     const turn = settledTurn;
-    [driving, settledTurn, fork] = [ctx, undefined, undefined];
+    driving = ctx;
+    settledTurn = fork = undefined;
     try {
       await (turn ? host.call(ctx, "plan_settled", turn) : run());
       await catchUp(ctx);
@@ -150,7 +151,8 @@ export function workstream(pi: ExtensionAPI, host: Host) {
 
   pi.on("agent_settled", async ({ aborted }, ctx) => {
     if (!host.serving()) return;
-    const [failure, resolve] = [failureOf(ctx, aborted), onSettled];
+    const failure = failureOf(ctx, aborted);
+    const resolve = onSettled;
     onSettled = undefined;
     if (resolve) return resolve(failure);
     if (driving || !(await host.call(ctx, "plan_is_due"))) return;
