@@ -18,6 +18,8 @@ AWKWARD_CONFIG = """
     manyFiles = true
 [i18n]
     commitEncoding = ISO-8859-1
+[user]
+    email =
 [author]
     name = Author
 """

@@ -124,9 +124,8 @@ class Git:
         return await self._run.output("ls-files", "-zo", "--exclude-standard", *caches, at=path)
 
     async def _record_of_setup(self, path: Path) -> Path:
-        return Path(
-            await self._run.text("rev-parse", "--absolute-git-dir", at=path), _LEFT_BY_SETUP
-        )
+        own = await self._run.text("rev-parse", "--absolute-git-dir", at=path)
+        return Path(own, _LEFT_BY_SETUP)
 
     async def snapshot(self, path: Path, parent: str, message: str) -> str:
         """The worktree's files as one commit on `parent`, whatever was committed there since.
@@ -167,9 +166,8 @@ class Git:
     async def apply(self, path: Path, commit: str) -> list[str]:
         """Replay a commit's changes in a worktree. Returns the files in conflict."""
         await self._identify()
-        await self._run.output(
-            "reset", "--hard", at=path
-        )  # `setup` may have changed a tracked file.
+        # `setup` may have changed a tracked file.
+        await self._run.output("reset", "--hard", at=path)
         return await self._conflicts_of(path, "cherry-pick", "--no-commit", commit)
 
     async def join(self, path: Path, commit: str) -> str:
