@@ -15,7 +15,8 @@ from rlm.hosts.text import inert
 
 if TYPE_CHECKING:
     from rlm.api.asynchronous import AsyncSession
-    from rlm.api.systems.plan_driver import Driver, Stage
+    from rlm.api.systems.plan.driver import Driver
+    from rlm.api.systems.plan.stage import Stage
     from rlm.plan.records import Status
 
 _EXITS = {
@@ -54,7 +55,8 @@ def reset(
 
 
 def _driver(session: "AsyncSession") -> "Driver":
-    from rlm.api.systems.plan_driver import Driver, Stage
+    from rlm.api.systems.plan.driver import Driver
+    from rlm.api.systems.plan.stage import Stage
 
     return Driver(Stage(session))
 
@@ -74,7 +76,7 @@ def run(
     import anyio
 
     from rlm.api.asynchronous import AsyncSession
-    from rlm.api.systems.plan_driver import Stage
+    from rlm.api.systems.plan.stage import Stage
     from rlm.hosts.cli.progress import Progress
     from rlm.hosts.plan_views import described
     from rlm.hosts.terminal.review import edit
@@ -96,16 +98,17 @@ def run(
     else:
         print(inert(described(ended)))
     if ended.phase in ("review", "stopped"):
-        cure = " --review=auto" * (review == "auto" or not editor)
+        cure = " --review=auto" if review == "auto" or not editor else ""
         display.say(f"Carry on with: rlm plan run -s {ended.session}{cure}")
-    raise typer.Exit(Exit.HALTED if ended.phase == "review" else _EXITS.get(ended.code, 1))
+    code = Exit.HALTED if ended.phase == "review" else _EXITS.get(ended.code, Exit.FAILED)
+    raise typer.Exit(code)
 
 
 async def _drive(stage: "Stage", *, auto: bool) -> "Status":
     import asyncio
     import signal
 
-    from rlm.api.systems.plan_driver import Driver
+    from rlm.api.systems.plan.driver import Driver
 
     driver = Driver(stage, auto=auto)
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -5,19 +5,20 @@ from collections.abc import Iterator
 
 from rlm.api.asynchronous import AsyncSession
 from rlm.api.core import core_of
-from rlm.api.systems.plan_driver import Driver, Failure, Stage
+from rlm.api.systems.plan.driver import Driver
+from rlm.api.systems.plan.stage import Stage, TurnFailure
 from rlm.hosts.pi.mirror import Mirror
 from rlm.hosts.pi.models import Json
 from rlm.hosts.pi.peer import Peer
-from rlm.plan import workstream
+from rlm.plan import planning, running
+from rlm.plan.planning import Approval
 from rlm.plan.shelf import Snapshot
-from rlm.plan.workstream import Approval
 from rlm.session.root import StateRoot
 
 
 def fork(root: StateRoot, name: str, handoff: Json) -> None:
     """pi has forked its conversation, and started this process for the fork."""
-    workstream.fork(root, Approval(handoff["origin"], Snapshot(*handoff["snapshot"])), name)
+    planning.fork(root, Approval(handoff["origin"], Snapshot(*handoff["snapshot"])), name)
 
 
 class PiStage(Stage):
@@ -56,16 +57,16 @@ class PiStage(Stage):
         await self._peer.call("planFork", entry=entry, handoff=approval._asdict())
         return False
 
-    async def turn(self, message: str) -> Failure | None:
+    async def turn(self, message: str) -> TurnFailure | None:
         failure = await self._peer.call("planTurn", message=message)
-        return Failure(*failure) if failure else None
+        return TurnFailure(*failure) if failure else None
 
     async def branch(self) -> None:
         live = self.live
         await self._peer.call(
             "planBranch",
             entry=self._mirror.entry_of(live.plan.work.state.first),
-            summary=live.plan.work.cited_summary,
+            summary=running.cited_summary(live.plan.work),
             mark={"session": self.session.name, "cell": live.store.cell},
         )
         live.evaluator.outside_changes += 1
@@ -77,7 +78,7 @@ class PiStage(Stage):
 
     async def settled(self, failure: list[str] | None) -> None:
         self.idle = True
-        await Driver(self).settled(Failure(*failure) if failure else None)
+        await Driver(self).settled(TurnFailure(*failure) if failure else None)
 
     async def brief(self) -> str:
         return self.live.plan.status()

@@ -1,13 +1,12 @@
 /** Does in pi's conversation what the workstream's driver asks. `workstream.py` is the other half. */
 
-import type {
-  ExtensionAPI,
-  ExtensionCommandContext,
-  ExtensionContext,
-  ReplacedSessionContext,
-} from "@earendil-works/pi-coding-agent";
+import type { ExtensionAPI, ExtensionCommandContext, ExtensionContext } from "@earendil-works/pi-coding-agent";
 import { isKeyRelease, matchesKey } from "@earendil-works/pi-tui";
 
+// pi does not export this one.
+type ReplacedSessionContext = Parameters<
+  NonNullable<NonNullable<Parameters<ExtensionCommandContext["fork"]>[1]>["withSession"]>
+>[0];
 type Fork = { entry: string | null; handoff: object };
 type Failure = [code: string, reason: string] | null;
 
@@ -113,7 +112,8 @@ export function workstream(pi: ExtensionAPI, host: Host) {
   async function command(words: string, ctx: ExtensionCommandContext, run: () => Promise<void>) {
     if (driving) return run();
     const turn = settledTurn;
-    [driving, settledTurn, fork] = [ctx, undefined, undefined];
+    driving = ctx;
+    settledTurn = fork = undefined;
     try {
       await (turn ? host.call(ctx, "plan_settled", turn) : run());
       await catchUp(ctx);
@@ -150,7 +150,8 @@ export function workstream(pi: ExtensionAPI, host: Host) {
 
   pi.on("agent_settled", async ({ aborted }, ctx) => {
     if (!host.serving()) return;
-    const [failure, resolve] = [failureOf(ctx, aborted), onSettled];
+    const failure = failureOf(ctx, aborted);
+    const resolve = onSettled;
     onSettled = undefined;
     if (resolve) return resolve(failure);
     if (driving || !(await host.call(ctx, "plan_is_due"))) return;

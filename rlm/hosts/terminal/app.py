@@ -22,7 +22,8 @@ from rich.text import Text
 
 from rlm.agent.answer import Answer
 from rlm.api.asynchronous import AsyncSession
-from rlm.api.systems.plan_driver import Driver, Failure
+from rlm.api.systems.plan.driver import Driver
+from rlm.api.systems.plan.stage import TurnFailure
 from rlm.api.tree import Tree
 from rlm.hosts import commands, text
 from rlm.hosts.commands import Desk
@@ -236,7 +237,7 @@ class Terminal:
         except RLMError as error:
             ending = error if _is_task(line) else None
             self._screen.remark(str(error), "red")
-        await Driver(self.stage).settled(Failure.of(ending), turn=ending is not None)
+        await Driver(self.stage).settled(TurnFailure.of(ending), turn=ending is not None)
 
     async def _run_cell(self, code: str) -> None:
         screen = self._screen

@@ -9,7 +9,7 @@ from prompt_toolkit.application import in_terminal
 
 from rlm.agent.answer import Answer
 from rlm.api.asynchronous import AsyncSession
-from rlm.api.systems.plan_driver import Failure, Stage
+from rlm.api.systems.plan.stage import Stage, TurnFailure
 from rlm.hosts.commands import Desk
 from rlm.hosts.terminal import review
 from rlm.hosts.terminal.screen import Screen
@@ -47,8 +47,8 @@ class TerminalStage(Stage):
     async def confirm(self, question: str) -> bool:
         return await self._desk.user.confirm(question)
 
-    async def turn(self, message: str) -> Failure | None:
-        return Failure.of(await self._ask(message))
+    async def turn(self, message: str) -> TurnFailure | None:
+        return TurnFailure.of(await self._ask(message))
 
 
 async def _edit(title: str, draft: str) -> str:
