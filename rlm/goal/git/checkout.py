@@ -7,7 +7,7 @@ from pathlib import Path
 from rlm.goal.git.repository import Git
 from rlm.goal.git.runner import PROGRAMS, GitError, Runner, setting
 from rlm.goal.state import Origin
-from rlm.session.reports import listing
+from rlm.wording import listing
 from rlm_namespace.errors import UsageError
 
 _OLDEST = (2, 31)  # Before it, settings in the environment were ignored.
