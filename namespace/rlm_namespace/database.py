@@ -2,6 +2,7 @@
 
 import sqlite3
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,9 +11,14 @@ from typing import Any
 from rlm_namespace.errors import StoreError
 from rlm_namespace.records import unpack
 
+_PATIENCE_SECONDS = 30
 _NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 _NO_ACCESS = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_CURES = {
+    **dict.fromkeys(_NO_ROOM, ". Make room on the disk, or check it."),
+    **dict.fromkeys(_NO_ACCESS, ". Check its permissions."),
+}
 
 
 class Database:
@@ -27,18 +33,13 @@ class Database:
         self._frozen = False
         """Whether the connection is blind to later changes."""
         with self._errors():
-            if read_only:
-                self._connection = self._connect_to_read()
-            else:
-                # WAL needs shared memory, which machines that share only a disk do not have.
-                journal = "DELETE" if shared_disk else "WAL"
-                self._connection = self._connect("mode=rwc", f"PRAGMA journal_mode={journal}")
+            self._connection = self._connect_to_read() if read_only else self._connect_to_write()
 
     def _connect(self, options: str, first: str = "PRAGMA schema_version") -> sqlite3.Connection:
         connection = sqlite3.connect(
             f"{self.path.absolute().as_uri()}?{options}",
             uri=True,
-            timeout=30,
+            timeout=_PATIENCE_SECONDS,
             isolation_level=None,
             check_same_thread=False,
         )
@@ -50,6 +51,19 @@ class Database:
             connection.close()
             raise
         return connection
+
+    def _connect_to_write(self) -> sqlite3.Connection:
+        # WAL needs shared memory, which machines that share only a disk do not have.
+        journal = "DELETE" if self.shared_disk else "WAL"
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            try:
+                return self._connect("mode=rwc", f"PRAGMA journal_mode={journal}")
+            except sqlite3.OperationalError as error:
+                # To change a new file's journal, SQLite does not wait for another writer.
+                if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+            time.sleep(0.01)
 
     def _connect_to_read(self) -> sqlite3.Connection:
         """Even a reader makes WAL's index file, which a full or read-only disk refuses."""
@@ -64,23 +78,27 @@ class Database:
 
     def migrate(self, owner: str, steps: Sequence[str]) -> None:
         """Bring `owner`'s tables up to date. Its format version is the number of steps taken."""
-        version = 0
-        if self.query("SELECT 1 FROM sqlite_master WHERE name = 'formats'"):
-            version = self.value("SELECT version FROM formats WHERE owner = ?", owner) or 0
-        if not isinstance(version, int):
-            raise self.damaged("its format version is not a number")
-        if version > len(steps):
-            raise StoreError(
-                f"{self.path} was written by a newer rlm ({owner} format {version}; this one "
-                f"reads up to {len(steps)}). Upgrade rlm-kernel to open it."
-            )
-        if version == len(steps):
+        if self._version(owner, len(steps)) == len(steps):
             return
         with self.transaction():
+            version = self._version(owner, len(steps))  # Another process may have got here first.
             self.query("CREATE TABLE IF NOT EXISTS formats (owner TEXT PRIMARY KEY, version INT)")
             for statement in ";".join(steps[version:]).split(";"):
                 self.query(statement)
             self.query("INSERT OR REPLACE INTO formats VALUES (?, ?)", owner, len(steps))
+
+    def _version(self, owner: str, newest: int) -> int:
+        if not self.query("SELECT 1 FROM sqlite_master WHERE name = 'formats'"):
+            return 0
+        version = self.value("SELECT version FROM formats WHERE owner = ?", owner) or 0
+        if not isinstance(version, int):
+            raise self.damaged("its format version is not a number")
+        if version > newest:
+            raise StoreError(
+                f"{self.path} was written by a newer rlm ({owner} format {version}; this one "
+                f"reads up to {newest}). Upgrade rlm-kernel to open it."
+            )
+        return version
 
     def query(self, statement: str, *parameters: Any) -> list[Any]:
         with self._lock, self._errors():
@@ -142,8 +160,7 @@ class Database:
         except sqlite3.DatabaseError as error:
             if _code(error) in _DAMAGE or str(error).startswith(("no such", "unsupported file")):
                 raise self.damaged(error) from error
-            cure = ". Make room on the disk, or check it." * (_code(error) in _NO_ROOM)
-            cure += ". Check its permissions." * (_code(error) in _NO_ACCESS)
+            cure = _CURES.get(_code(error), "")
             raise StoreError(f"cannot use {self.path}: {error}{cure}") from error
         except UnicodeDecodeError as error:  # SQLite's message quotes the damaged schema.
             raise self.damaged("its schema is not text") from error
