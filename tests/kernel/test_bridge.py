@@ -43,6 +43,27 @@ def test_data_crosses_whole_and_arguments_are_rebuilt_from_their_annotations(ope
     assert "cannot cross" in session.execute("echo(object())").error.message
 
 
+def test_what_cannot_cross_fails_only_its_own_call(open_session):
+    class Unprintable(Exception):
+        def __str__(self):
+            raise NotImplementedError
+
+    def fail(how):
+        raise KeyError(1 << 70) if how == "large" else Unprintable
+
+    session = open_session(functions={"take": lambda value: 1, "fail": fail})
+    run(session, "deep = []\nfor _ in range(1022): deep = [deep]")
+    for code, kind in [
+        ("take({sh('true'): 1})", "ValueError"),
+        ("take([deep])", "ValueError"),
+        ("take(deep)", "ValueError"),
+        ("fail('large')", "KeyError"),
+        ("fail('unprintable')", "Unprintable"),
+    ]:
+        assert session.execute(code, timeout=20).error.type == kind
+    assert run(session, "take(1)") == "1"
+
+
 def test_calls_from_threads_and_tasks_run_at_once(open_session):
     barrier = threading.Barrier(9, timeout=30)
     session = open_session(functions={"meet": lambda: barrier.wait()})

@@ -53,7 +53,7 @@ def test_the_kernel_drops_unsigned_wrongly_signed_and_replayed_messages(session,
     assert run(session, "1") == "1"
 
 
-def test_the_bridge_drops_unsigned_wrongly_signed_and_replayed_calls(open_session, dial):
+def test_the_bridge_drops_unsigned_wrongly_signed_malformed_and_replayed_calls(open_session, dial):
     calls = []
 
     async def note(word):
@@ -63,9 +63,12 @@ def test_the_bridge_drops_unsigned_wrongly_signed_and_replayed_calls(open_sessio
     bridge = dial(address)
 
     def call(signing_key, count, word):
-        return wire.seal(signing_key, b"calltest", (count, 1, 1, "note", [word], {}))
+        arguments = wire.encode(([word], {}))
+        return wire.seal(signing_key, b"calltest", wire.Call(count, 1, 1, "note", arguments))
 
     first = call(key, 1, "first")
+    for malformed in (7, (1, 1), (1, "../cell", 1, "note", wire.encode((["path"], {})))):
+        bridge.send_multipart(wire.seal(key, b"calltest", malformed))
     for frames in (first[1:], call(b"wrong", 1, "forged"), first, first, call(key, 2, "last")):
         bridge.send_multipart(frames)
     bridge.recv_multipart()

@@ -37,10 +37,12 @@ class Bridge:
         except IndexError:
             line = _Line(self._address)
         line.count += 1
-        request = line.count, origin.cell if origin else 0, _cell_line(), path, args, kwargs
         try:
+            cell = origin.cell if origin else 0
+            request = wire.Call(line.count, cell, _cell_line(), path, wire.encode((args, kwargs)))
             line.socket.send_multipart(wire.seal(self._key, b"call" + line.identity, request))
-            label, reply = b"reply%b%d" % (line.identity, line.count), None
+            label = b"reply%b%d" % (line.identity, line.count)
+            reply = None
             while reply is None:
                 reply = wire.unseal(self._key, label, line.socket.recv_multipart())
         except BaseException:

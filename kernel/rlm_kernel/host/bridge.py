@@ -54,39 +54,48 @@ class Bridge:
                 async with anyio.create_task_group() as calls:
                     while True:
                         sender, *frames = await self._socket.recv_multipart()
-                        request = wire.unseal(self.key, b"call" + sender, frames)
-                        # A sandboxed cell has the key, and its number goes into file names.
-                        numbered = request and all(type(one) is int for one in request[:3])
-                        if numbered and request[0] > self._counts.get(sender, 0):
-                            self._counts[sender] = request[0]
-                            calls.start_soon(self._answer, sender, *request)
+                        if call := self._admit(sender, frames):
+                            calls.start_soon(self._answer, sender, call)
         finally:
             self._socket.close(linger=0)
             self._closed.set()
 
-    async def _answer(
-        self, sender: bytes, count: int, cell: int, line: int, path: str, args: Any, kwargs: Any
-    ) -> None:
-        seal = partial(wire.seal, self.key, b"reply%b%d" % (sender, count))
-        caller.set(Caller(cell, line))
+    def _admit(self, sender: bytes, frames: list[bytes]) -> wire.Call | None:
+        try:
+            call = wire.Call(*wire.unseal(self.key, b"call" + sender, frames))
+        except (TypeError, ValueError):
+            return None
+        # A sandboxed cell has the key, and its number goes into file names.
+        well_formed = list(map(type, call)) == [int, int, int, str, bytes]
+        if not well_formed or call.number <= self._counts.get(sender, 0):
+            return None
+        self._counts[sender] = call.number
+        return call
+
+    async def _answer(self, sender: bytes, call: wire.Call) -> None:
+        seal = partial(wire.seal, self.key, b"reply%b%d" % (sender, call.number))
+        caller.set(Caller(call.cell, call.line))
         frames = None
         with anyio.CancelScope() as scope:
-            self._calls[scope] = cell
+            self._calls[scope] = call.cell
             try:
-                if cell not in self._stopped or path.startswith("_"):  # The kernel's own calls.
-                    frames = seal({"value": await self._call(cell, path, args, kwargs)})
+                kernels_own = call.path.startswith("_")
+                if kernels_own or call.cell not in self._stopped:
+                    frames = seal({"value": await self._call(call)})
             except (Exception, SystemExit) as error:
                 frames = seal({"error": wire.encode_error(error)})
             finally:
                 del self._calls[scope]
-        stopped = {"error": wire.encode_error(SystemExit(f"cell {cell} was stopped"))}
-        await self._socket.send_multipart([sender, *(frames or seal(stopped))])
+        if frames is None:
+            frames = seal({"error": wire.encode_error(SystemExit(f"cell {call.cell} was stopped"))})
+        await self._socket.send_multipart([sender, *frames])
 
-    async def _call(self, cell: int, path: str, args: Any, kwargs: Any) -> Any:
-        function = self._functions[path]
-        pauses = getattr(function, "stops_the_clock", False) and cell in self.clocks
-        with self.clocks[cell].paused() if pauses else contextlib.nullcontext():
-            return await invoke(path, function, args, kwargs, self._threads)
+    async def _call(self, call: wire.Call) -> Any:
+        function = self._functions[call.path]
+        args, kwargs = wire.decode(call.arguments)
+        pauses = getattr(function, "stops_the_clock", False) and call.cell in self.clocks
+        with self.clocks[call.cell].paused() if pauses else contextlib.nullcontext():
+            return await invoke(call.path, function, args, kwargs, self._threads)
 
 
 async def invoke(
