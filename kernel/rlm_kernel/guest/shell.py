@@ -22,7 +22,7 @@ from rlm_kernel.guest.headroom import Headroom
 from rlm_namespace.rebuild import AWAITABLE
 
 Bundle = dict[str, Any]
-IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _MARKUP_TYPES = ("text/markdown", "text/latex", "text/html")
 
 
@@ -59,12 +59,15 @@ class _Hook(ZMQShellDisplayHook):
         shell = self.shell
         assert isinstance(shell, Shell)
         quiet = ";" in shell.source and self.semicolon_at_end_of_expression(shell.source)
-        if result is not None and not quiet:
-            data, metadata = self.compute_format_data(result)
-            shell.result, images = split(data)
-            message = shell.message("execute_result", data=data, metadata=metadata)
-            if images or message:
-                shell.show("", images, message)
+        if result is None or quiet:
+            return
+        data, metadata = self.compute_format_data(result)
+        if not data:  # It displayed itself, or its `__repr__` failed.
+            return
+        shell.result, images = split(data)
+        message = shell.message("execute_result", data=data, metadata=metadata)
+        if images or message:
+            shell.show("", images, message)
 
 
 class _Publisher(ZMQDisplayPublisher):
@@ -90,8 +93,10 @@ def split(bundle: Bundle) -> tuple[str, list[tuple[str, bytes]]]:
     text = bundle.get("text/plain", "")
     if not text or text.startswith("<IPython.core.display."):
         text = next((bundle[kind] for kind in _MARKUP_TYPES if kind in bundle), text)
-    images = [(kind, bundle[kind]) for kind in IMAGE_TYPES if kind in bundle][:1]
-    return text, [(k, base64.b64decode(d) if isinstance(d, str) else d) for k, d in images]
+    for kind in _IMAGE_TYPES:
+        if image := bundle.get(kind):
+            return text, [(kind, base64.b64decode(image) if isinstance(image, str) else image)]
+    return text, []
 
 
 class Shell(ZMQInteractiveShell):

@@ -56,7 +56,8 @@ def notebook(
     with reading(looked_at(session)) as store:
         lab.check_installed()
         if attach:
-            path, did = lab.prepare_to_attach(store, Path.cwd()), f"Attaching to {store.name}"
+            path = lab.prepare_to_attach(store, Path.cwd())
+            did = f"Attaching to {store.name}"
         else:
             for_a_fork(store, given, trust=trust)
             path = lab.prepare(store, at, Path.cwd(), trust=trust)

@@ -20,6 +20,7 @@ from rlm.api.asynchronous import AsyncSession
 from rlm.hosts.jupyter import kernelspec
 from rlm.hosts.jupyter.outputs import Outputs
 from rlm.hosts.jupyter.seats import Ended, Owner, Visitor
+from rlm.session.cells import CellRecord
 from rlm_kernel.results import CellError
 from rlm_namespace.errors import RLMError
 
@@ -39,7 +40,7 @@ class SessionKernel(Kernel):
         super().__init__(**options)
         self._name = os.environ.get("RLM_SESSION") or "default"
         self.banner = f"rlm session {self._name!r}. Its variables survive a restart."
-        self._open: Owner | Visitor | None = None
+        self._seat: Owner | Visitor | None = None
         self._interrupted = False
 
     @property
@@ -58,21 +59,22 @@ class SessionKernel(Kernel):
 
     def _interrupt(self) -> None:
         self._interrupted = True
-        if self._open:
-            self._open.interrupt()
+        if self._seat:
+            self._seat.interrupt()
 
-    async def _session(self) -> Owner | Visitor:
+    async def _seated(self) -> Owner | Visitor:
         """Opened at first use, so that a refusal reaches a cell, and the next cell tries again."""
-        if self._open is None and self.attach:
-            self._open = Visitor.of(self._name)
-        elif self._open is None:
-            self._open = Owner(await AsyncSession.open(self._name, trust=self.trust))
-        return self._open
+        if self._seat is None:
+            if self.attach:
+                self._seat = Visitor.of(self._name)
+            else:
+                self._seat = Owner(await AsyncSession.open(self._name, trust=self.trust))
+        return self._seat
 
     async def execute_request(self, stream: Any, ident: Any, parent: Any) -> None:
         self._interrupted = False
         with contextlib.suppress(RLMError):  # `do_execute` meets it again, and reports it.
-            self.execution_count = (await self._session()).store.cells.highest
+            self.execution_count = (await self._seated()).store.cells.highest
         await super().execute_request(stream, ident, parent)
 
     async def do_execute(self, code: str, silent: bool, *args: Any, **options: Any) -> Reply:
@@ -93,10 +95,10 @@ class SessionKernel(Kernel):
         return reply | content | {"status": "error"}
 
     async def _run(self, code: str, outputs: Outputs) -> CellError | None:
-        session = await self._session()
+        seat = await self._seated()
         if self._interrupted:
             return CellError("KeyboardInterrupt", "", "KeyboardInterrupt")
-        result = await session.run(code, outputs)
+        result = await seat.run(code, outputs)
         self.execution_count = result.cell
         for notice in result.notices:
             outputs.write("stderr", f"[{notice}]\n")
@@ -125,39 +127,47 @@ class SessionKernel(Kernel):
     async def _assist(self, action: str, **arguments: Any) -> Reply:
         """Jupyter has nowhere to show why this failed. The next cell will."""
         with contextlib.suppress(RLMError):
-            return await (await self._session()).assist(action, **arguments) or {}
+            return await (await self._seated()).assist(action, **arguments) or {}
         return {}
 
     async def do_is_complete(self, code: str) -> Reply:
         status, indent = TransformerManager().check_complete(code)
-        return {"status": status} | ({"indent": " " * indent} if status == "incomplete" else {})
+        if status == "incomplete":
+            return {"status": status, "indent": " " * indent}
+        return {"status": status}
 
     async def do_history(  # type: ignore[override]
         self, hist_access_type: str, output: bool = False, **request: Any
     ) -> Reply:
         cells = []
         with contextlib.suppress(RLMError):
-            cells = await (await self._session()).log()
-        if hist_access_type == "range":
-            start, stop = request.get("start") or 0, request.get("stop") or math.inf
-            cells = [cell for cell in cells if start <= cell.cell < stop]
-        elif hist_access_type == "search":
-            cells = [c for c in cells if fnmatchcase(c.code, request.get("pattern") or "*")]
-        if request.get("unique"):
-            cells = sorted({cell.code: cell for cell in cells}.values(), key=lambda c: c.cell)
-        if (count := request.get("n")) is not None:
-            cells = cells[max(len(cells) - count, 0) :]
+            cells = await (await self._seated()).log()
+        cells = _chosen(cells, hist_access_type, request)
         lines = [(_HISTORY_SESSION, c.cell, (c.code, c.text) if output else c.code) for c in cells]
         return {"status": "ok", "history": lines}
 
     async def do_shutdown(self, restart: bool) -> Reply:
-        if self._open:  # This is the control thread, and the session belongs to the main one.
-            closing = asyncio.run_coroutine_threadsafe(self._open.close(), self._loop)
+        if self._seat:  # This is the control thread, and the session belongs to the main one.
+            closing = asyncio.run_coroutine_threadsafe(self._seat.close(), self._loop)
             try:
                 await asyncio.wrap_future(closing)
             except RLMError as error:
                 self.log.error("rlm: %s", error)
         return {"status": "ok", "restart": restart}
+
+
+def _chosen(cells: list[CellRecord], access: str, request: dict[str, Any]) -> list[CellRecord]:
+    """The cells that a history request asks for."""
+    if access == "range":
+        start, stop = request.get("start") or 0, request.get("stop") or math.inf
+        cells = [cell for cell in cells if start <= cell.cell < stop]
+    elif access == "search":
+        cells = [cell for cell in cells if fnmatchcase(cell.code, request.get("pattern") or "*")]
+    if request.get("unique"):
+        latest = {cell.code: cell for cell in cells}
+        cells = [cell for cell in cells if latest[cell.code] is cell]
+    count = request.get("n")
+    return cells if count is None else cells[max(len(cells) - count, 0) :]
 
 
 def _failure(result: Ended) -> CellError | None:
@@ -168,6 +178,9 @@ def _failure(result: Ended) -> CellError | None:
 
 
 class RlmKernelApp(IPKernelApp):
+    def load_config_file(self, *args: Any, **options: Any) -> None:
+        """An IPython profile could name another kernel, which would neither save nor confine."""
+
     def init_path(self) -> None:
         """The notebook's folder is for cells to import from, not for this process."""
 

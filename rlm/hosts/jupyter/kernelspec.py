@@ -37,7 +37,7 @@ def install(*, dry_run: bool = False, remove: bool = False) -> str:
 
     path = file_in(Path(jupyter_data_dir()))
     try:
-        present = path.read_text(errors="replace") if path.exists() else None
+        present = path.read_text(encoding="utf-8", errors="replace") if path.exists() else None
         if present is not None and _MODULE not in present:
             raise UsageError(f"{path} belongs to another kernel named {NAME}; move it away first")
         if remove:
@@ -58,7 +58,9 @@ def _keeping_additions(path: Path, present: str | None) -> str:
     """The user may have added an `env`, or chosen another name to display."""
     ours = json.loads(spec())
     try:
-        merged = ours | json.loads(present or "{}") | {"argv": ours["argv"]}
+        # Jupyter cannot read a file that an editor gave a BOM, so that one is written again.
+        theirs = json.loads((present or "{}").removeprefix("\ufeff"))
+        merged = ours | theirs | {"argv": ours["argv"]}
     except (ValueError, TypeError):
         raise UsageError(f"{path} is not a JSON object; mend or delete it") from None
     return json.dumps(merged, indent=2) + "\n"

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from urllib.parse import quote
 
 from rlm.hosts.jupyter import export, ipynb, kernelspec, story
 from rlm.hosts.views import FILES_STAY
@@ -32,17 +33,21 @@ def prepare(store: Reader, at: int | None, folder: Path, *, trust: bool) -> Path
     on_the_line = cell in (0, *(record.cell for record in story.line_of(store)))
     told = story.read(store, None if on_the_line else cell)
     name = f"{store.name[:40]}-at-{cell}-{os.urandom(3).hex()}"
-    later = (
-        i for i, e in enumerate(told.entries) if isinstance(e, story.Ran) and e.record.cell > cell
-    )
     note = f"The kernel holds the variables as they were here, in the fork `{name}`. {FILES_STAY}"
-    told.entries.insert(next(later, len(told.entries)), story.Said("Note", note))
+    told.entries.insert(_position_after(cell, told), story.Said("Note", note))
     store.fork(name, at)
     try:
         return export.write(ipynb.files(told, folder / f"{name}.ipynb"))[0]
     except RLMError:
         upkeep.remove(store.root, name)
         raise
+
+
+def _position_after(cell: int, told: story.Story) -> int:
+    for position, entry in enumerate(told.entries):
+        if isinstance(entry, story.Ran) and entry.record.cell > cell:
+            return position
+    return len(told.entries)
 
 
 def prepare_to_attach(store: Reader, folder: Path) -> Path:
@@ -63,13 +68,10 @@ def serve(
     trust: bool,
 ) -> int:
     """Run JupyterLab until it ends, and return its exit code. Its kernels get `variables`."""
-    command = [sys.executable, "-P", "-m", "jupyterlab", str(notebook), "--ip=127.0.0.1"]
-    command += [f"--ServerApp.root_dir={notebook.parent}"]
-    command += ["--MappingKernelManager.transport_encryption=auto"]
-    command += [f"--port={port}"] * (port is not None) + ["--no-browser"] * (not browser)
-    # Containers often have no other user, and rlm already runs cells as this one.
-    command += ["--allow-root"]
+    command = _command(notebook, port, browser=browser)
     with tempfile.TemporaryDirectory(prefix="rlm-jupyter-") as data:
+        # The user's layout would reopen earlier notebooks, whose cells would run on this fork.
+        command.append(f"--LabApp.workspaces_dir={Path(data, 'workspaces')}")
         # A kernelspec of its own needs no set-up, and no `env` in the user's can redirect it.
         spec = kernelspec.spec(f"--SessionKernel.trust={trust}", f"--SessionKernel.attach={attach}")
         export.write([(kernelspec.file_in(Path(data)), spec)])
@@ -81,3 +83,23 @@ def serve(
                 return server.wait()
             finally:
                 signal.signal(signal.SIGINT, previous)
+
+
+def _command(notebook: Path, port: int | None, *, browser: bool) -> list[str]:
+    command = [sys.executable, "-P", "-m", "jupyterlab", "--ip=127.0.0.1"]
+    command += [
+        # As a file argument, it would be missing from the address that is printed.
+        f"--LabApp.default_url=/lab/tree/{quote(notebook.name)}",
+        f"--ServerApp.root_dir={notebook.parent}",
+        # The user's config may name other folders for these, and they outrank the server's.
+        f"--FileContentsManager.root_dir={notebook.parent}",
+        "--FileContentsManager.preferred_dir=/",
+        "--MappingKernelManager.transport_encryption=auto",
+        # Containers often have no other user, and rlm already runs cells as this one.
+        "--allow-root",
+    ]
+    if port is not None:
+        command.append(f"--port={port}")
+    if not browser:
+        command.append("--no-browser")
+    return command

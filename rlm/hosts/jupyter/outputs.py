@@ -38,7 +38,8 @@ class Outputs:
     def flush(self) -> None:
         if self._timer:
             self._timer.cancel()
-        pending, self._pending, self._timer = self._pending, {}, None
+            self._timer = None
+        pending, self._pending = self._pending, {}
         for name, pieces in pending.items():
             self._publish("stream", {"name": name, "text": "".join(pieces)})
         if self._progress:

@@ -32,11 +32,10 @@ def _tree(story: Story) -> Iterator[str]:
     family = {one.name: one for one in story.family()}
     branches = views.tree([one.frame for one in family.values() if one.frame], story.name)
     yield f"<nav><table><tr>{''.join(f'<th>{name}</th>' for name in _COLUMNS)}</tr>"
-    for branch, one in [("", story), *((branch, family[f.id]) for branch, f in branches)]:
-        frame, name = (
-            one.frame,
-            escape(text.one_line(one.frame.name if one.frame else one.name, 40)),
-        )
+    rows = [("", story), *((branch, family[frame.id]) for branch, frame in branches)]
+    for branch, one in rows:
+        frame = one.frame
+        name = escape(text.one_line(frame.name if frame else one.name, 40))
         cells = (
             f'<span class="branch">{branch}</span><a href="#{escape(one.name)}">{name}</a>',
             _status(frame.status) if frame else "",

@@ -27,24 +27,31 @@ class _Cell(NamedTuple):
 
 
 def render(store: Reader, variable: str | None) -> str:
-    cells, notes = list(_cells(store)), [f"The cells of session {store.name}."]
+    cells = list(_cells(store))
+    notes = [f"The cells of session {store.name}."]
     if variable is not None:
-        names = reports.bindings_in(store.state().records).keys()
-        if variable not in names:
-            raise UsageError(f"session {store.name!r} has no variable {variable!r}; see `rlm vars`")
-        kept, wanted = slicing.needed_for(variable, [cell.step for cell in cells])
-        if not kept:
-            raise UsageError(f"no cell made {variable!r}: it was set from outside the session")
-        cells = [cells[position] for position in kept]
+        cells, given = _that_made(variable, cells, store)
         notes = [f"The cells of session {store.name} that made {as_text(variable)}."]
-        made = {name for cell in cells for name in cell.record.bound}
-        if given := sorted((wanted & names) - made):
+        if given:
             notes.append(f"Set from outside, and needed first: {', '.join(given)}.")
     if any(map(_needs_a_kernel, cells)):
         notes.append("It uses what a session provides, so run it with `rlm exec -f`.")
     futures = {ast.unparse(node) for cell in cells for node in _futures(cell.step.tree)}
     head = "\n".join([*(f"# {note}" for note in notes), *sorted(futures)])
     return "\n\n".join([head, *map(_section, cells)]) + "\n"
+
+
+def _that_made(variable: str, cells: list[_Cell], store: Reader) -> tuple[list[_Cell], list[str]]:
+    """The cells that made it, and the variables that they need but do not make."""
+    names = reports.bindings_in(store.state().records).keys()
+    if variable not in names:
+        raise UsageError(f"session {store.name!r} has no variable {variable!r}; see `rlm vars`")
+    kept, wanted = slicing.needed_for(variable, [cell.step for cell in cells])
+    if not kept:
+        raise UsageError(f"no cell made {variable!r}: it was set from outside the session")
+    cells = [cells[position] for position in kept]
+    made = {name for cell in cells for name in cell.record.bound}
+    return cells, sorted((wanted & names) - made)
 
 
 def _cells(store: Reader) -> Iterator[_Cell]:
@@ -69,10 +76,15 @@ def _cells(store: Reader) -> Iterator[_Cell]:
 
 
 def _needs_a_kernel(cell: _Cell) -> bool:
-    outside = (s for s in cell.step.tree.body if not isinstance(s, ast.AsyncFunctionDef))
-    return any(
-        isinstance(node, ast.Name) and node.id in _PRELOADED for node in ast.walk(cell.step.tree)
-    ) or any(isinstance(node, ast.Await) for s in outside for node in ast.walk(s))
+    tree = cell.step.tree
+    if any(isinstance(node, ast.Name) and node.id in _PRELOADED for node in ast.walk(tree)):
+        return True
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            compile(tree, "<cell>", "exec", dont_inherit=True)
+    except SyntaxError:  # Only a kernel takes `await`, `async for` or `async with` at the top.
+        return True
+    return False
 
 
 def _futures(tree: ast.Module) -> list[ast.ImportFrom]:
@@ -86,7 +98,8 @@ def _section(cell: _Cell) -> str:
     title = f"# %% Cell {record.cell}"
     if record.status == "error":
         return f"{title}, which raised an error part of the way through\n{_tolerant(source)}"
-    title += ", which was stopped part of the way through" * (record.status != "ok")
+    if record.status != "ok":
+        title += ", which was stopped part of the way through"
     return f"{title}\n{source.rstrip()}"
 
 

@@ -24,16 +24,19 @@ class Ended(NamedTuple):
 
 
 class Owner:
+    """Holds the session open, as its one writer."""
+
     def __init__(self, session: AsyncSession) -> None:
         self._session = session
+        self._evaluator = core_of(session).live.evaluator
         self.store = core_of(session).reader
         self.interrupt = session.interrupt
-        self.assist = core_of(session).live.evaluator.assist
+        self.assist = self._evaluator.assist
         self.log = session.log
         self.close = session.close
 
     async def run(self, code: str, outputs: Outputs) -> Ended:
-        evaluator = core_of(self._session).live.evaluator
+        evaluator = self._evaluator
         result = await evaluator.execute(code, math.inf, outputs.write, on_display=outputs.display)
         notices = list(result.notices)
         await settle_cell(self._session, notices.append)
@@ -45,6 +48,8 @@ class Owner:
 
 
 class Visitor:
+    """Sends cells to the process that holds the session."""
+
     def __init__(self, store: Reader) -> None:
         self.store = store
         self._visit: Visit | None = None
@@ -61,17 +66,19 @@ class Visitor:
 
     async def run(self, code: str, outputs: Outputs) -> Ended:
         def on_event(kind: str, *arguments: Any) -> None:
-            (outputs.write if kind == "output" else outputs.display)(*arguments)
+            show = outputs.write if kind == "output" else outputs.display
+            show(*arguments)
 
-        if (
-            ended := await (await self._connected()).request("execute", on_event, code=code)
-        ) is None:
+        visit = await self._connected()
+        ended = await visit.request("execute", on_event, code=code)
+        if ended is None:
             return Ended(self.store.cells.highest, "cancelled", None, [])
         cell, status, error, notices = ended
         return Ended(cell, status, error and CellError(**error), list(notices))
 
     async def assist(self, action: str, **arguments: Any) -> Any:
-        return await (await self._connected()).request(action, **arguments)
+        visit = await self._connected()
+        return await visit.request(action, **arguments)
 
     async def log(self) -> list[CellRecord]:
         return self.store.log()

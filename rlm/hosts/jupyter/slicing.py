@@ -85,12 +85,11 @@ def _free(root: ast.AST) -> Iterator[str]:
             case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython"))), arguments):
                 yield from names_in_text(" ".join(map(_text_of, arguments)))
             case _ if isinstance(node, _FUNCTIONS):
-                inner, own = (
-                    node.body if isinstance(node.body, list) else [node.body],
-                    _locals(node),
-                )
+                inner = node.body if isinstance(node.body, list) else [node.body]
+                own = _locals(node)
             case _ if isinstance(node, _COMPREHENSIONS):
-                inner, own = children, [n for g in node.generators for n in _stored(g.target)]
+                inner = children
+                own = [name for loop in node.generators for name in _stored(loop.target)]
                 stack.append((node.generators[0].iter, local))
         stack += [(child, local.union(own) if child in inner else local) for child in children]
 

@@ -63,7 +63,8 @@ def line_of(store: Reader, last: int | None = None) -> list[CellRecord]:
     """The cells that led to the present, or to `last`. Those that a rewind undid are left out."""
     with store.database.transaction():
         records = {record.cell: record for record in store.log()}
-        line, number = [], store.field("cell") if last is None else last
+        line = []
+        number = store.field("cell") if last is None else last
         while (row := store.cells.get(number)).number:
             line.append(records[number])
             number = row.parent

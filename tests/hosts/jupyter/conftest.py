@@ -21,7 +21,14 @@ def jupyter_home(project, tmp_path_factory, monkeypatch):
         "check_for_updates_class": "jupyterlab.NeverCheckForUpdate",
     }
     config = Path(os.environ["JUPYTER_CONFIG_DIR"], "jupyter_server_config.json")
-    config.write_text(json.dumps({"LabApp": offline}))
+    # What a user's own settings may say, and rlm must not follow.
+    elsewhere = str(tmp_path_factory.mktemp("elsewhere"))
+    folders = {"root_dir": elsewhere, "preferred_dir": elsewhere}
+    config.write_text(json.dumps({"LabApp": offline, "FileContentsManager": folders}))
+    profile = Path(os.environ["IPYTHONDIR"], "profile_default")
+    profile.mkdir()
+    plain_kernel = {"IPKernelApp": {"kernel_class": "ipykernel.ipkernel.IPythonKernel"}}
+    (profile / "ipython_config.json").write_text(json.dumps(plain_kernel))
 
 
 class Notebook:

@@ -1,6 +1,7 @@
 """`rlm export`."""
 
 import base64
+import contextlib
 import re
 import runpy
 from html.parser import HTMLParser
@@ -12,6 +13,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 from rlm.hosts.jupyter import markup
+from rlm.hosts.jupyter.script import render
+from rlm.session.reader import Reader
+from rlm.session.root import StateRoot
 from tests.model_server import cell
 from tests.support import cli, run
 
@@ -158,7 +162,12 @@ def test_a_script_has_only_the_cells_that_made_the_variable(session):
 def test_a_script_says_what_it_needs_from_a_session(session):
     session.set("given", 2)
     run(session, "n = 3", "%time total = n * given", "said = sh(f'echo {total}').stdout")
+    run(session, "import asyncio\nasync with asyncio.Lock(): locked = 1")
+    run(session, "class Client:\n    async def get(self): await self.reply")
     session.flush()
+    with contextlib.closing(Reader.read(StateRoot(Path(".rlm")), "test")) as store:
+        assert "rlm exec -f" in render(store, "locked")
+        assert "rlm exec -f" not in render(store, "Client")
     head = export("said.py", "--for", "said").read_text().partition("\n\n")[0]
     assert "needed first: given." in head and "rlm exec -f" in head
     cli("exec", "given = 2")

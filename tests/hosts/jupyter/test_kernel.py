@@ -115,6 +115,8 @@ def test_displays_arrive_rich_in_order_and_once(notebook):
     _, (first, second) = notebook.run("display('a', display_id=True).update('b')")
     assert (second[0], second[1]["transient"]) == ("update_display_data", first[1]["transient"])
     assert notebook.run("print(1); 2", silent=True)[1] == []
+    _, outputs = notebook.run("class Own:\n    def _ipython_display_(self): display(1)\nOwn()")
+    assert [kind for kind, _ in outputs] == ["display_data"]
     with rlm.Session.open(read_only=True) as session:
         assert session.log()[0].text.count("<b>") == 2
 
@@ -166,6 +168,8 @@ def test_installing_is_idempotent_and_keeps_what_the_user_added():
     assert "up to date" in kernelspec.install()
     spec = json.loads(path.read_text()) | {"env": {"RLM_SESSION": "mine"}}
     path.write_text(json.dumps(spec | {"argv": ["/old/python", *spec["argv"][1:]]}))
+    kernelspec.install()
+    path.write_text(path.read_text(), encoding="utf-8-sig")
     kernelspec.install()
     kernelspec.install(dry_run=True, remove=True)
     assert json.loads(path.read_text()) == spec

@@ -37,6 +37,13 @@ def runtime_file(pattern):
     return wait_until(whole, 90)
 
 
+def fetch(server, path, body=None, method=None):
+    data = body and json.dumps(body).encode()
+    headers = {"Authorization": f"token {server['token']}"}
+    request = urllib.request.Request(server["url"] + path, data, headers, method=method)
+    return urllib.request.urlopen(request, timeout=60)
+
+
 def test_at_shows_the_variables_as_they_were_and_leaves_the_original(failed_run):
     def evidence():
         return [cli(command, "-s", "test", "--json").stdout for command in ("log", "vars")]
@@ -53,14 +60,15 @@ def test_at_shows_the_variables_as_they_were_and_leaves_the_original(failed_run)
         (path,) = Path().glob("*.ipynb")
         book = nbformat.read(path, as_version=4)
         body = {"path": path.name, "type": "notebook", "kernel": book.metadata.kernelspec}
-        request = urllib.request.Request(
-            f"{server['url']}api/sessions",
-            json.dumps(body).encode(),
-            {"Authorization": f"token {server['token']}"},
-        )
-        with urllib.request.urlopen(request, timeout=60) as response:
-            kernel = json.load(response)["kernel"]["id"]
-        client.load_connection_info(runtime_file(f"kernel-{kernel}.json"))
+        kernel = json.load(fetch(server, "api/sessions", body))["kernel"]["id"]
+        assert fetch(server, "").url.endswith(f"/lab/tree/{path.name}")
+        assert json.load(fetch(server, f"api/contents/{path.name}"))["type"] == "notebook"
+        layout = {"data": {}, "metadata": {"id": "default"}}
+        fetch(server, "lab/api/workspaces/default", layout, "PUT")
+        assert os.listdir(os.environ["JUPYTERLAB_WORKSPACES_DIR"]) == []
+        connection = runtime_file(f"kernel-{kernel}.json")
+        assert connection["curve_publickey"]
+        client.load_connection_info(connection)
         client.start_channels()
         client.wait_for_ready(60)
         code = "print(rows, rlm.budget().tokens); rows.append('changed')"
