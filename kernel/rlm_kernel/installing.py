@@ -26,7 +26,8 @@ def install(
         target.parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(dir=target.parent)
     except OSError as error:
-        hint = ". In the sandbox, that needs --allow-network." * (error.errno == errno.EROFS)
+        read_only = error.errno == errno.EROFS
+        hint = ". In the sandbox, that needs --allow-network." if read_only else ""
         raise RLMError(f"cannot install {what}: {error}{hint}") from None
     with scratch:
         draft, constraints = Path(scratch.name, "packages"), Path(scratch.name, "constraints.txt")

@@ -5,11 +5,12 @@ from that declaration.
 """
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from rlm_kernel.messages import Parameter
 from rlm_namespace.live import Namespace
 
 AnyFunction = Callable[..., Any]
@@ -57,6 +58,9 @@ class Mount:
             unbound = inspect.signature(method)
             bound = unbound.replace(parameters=list(unbound.parameters.values())[1:])
             yield self.path(name), bound, inspect.getdoc(method) or ""
+        yield from self.host_signatures()
+
+    def host_signatures(self) -> Iterator[tuple[str, inspect.Signature, str]]:
         for name, function in self.host.items():
             if not name.startswith("_"):
                 yield self.path(name), inspect.signature(function), inspect.getdoc(function) or ""
@@ -72,6 +76,37 @@ def waits(function: _F) -> _F:
     """Mark a host function that waits on a model or a child, so that the cell's clock stops."""
     function.stops_the_clock = True  # type: ignore[attr-defined]
     return function
+
+
+def parameters_of(signature: inspect.Signature) -> list[Parameter]:
+    """A signature as plain data, since the guest cannot import what it refers to."""
+    return [
+        (
+            p.name,
+            p.kind,
+            None if p.default is p.empty else repr(p.default),
+            None if p.annotation is p.empty else inspect.formatannotation(p.annotation),
+        )
+        for p in signature.parameters.values()
+    ]
+
+
+class _Verbatim(str):
+    __repr__ = str.__str__
+
+
+def signature_from(parameters: Iterable[Parameter]) -> inspect.Signature:
+    """One that reads, and binds arguments, as the one given to `parameters_of` does."""
+
+    def shown(text: str | None) -> object:
+        return inspect.Parameter.empty if text is None else _Verbatim(text)
+
+    return inspect.Signature(
+        [
+            inspect.Parameter(name, kind, default=shown(default), annotation=shown(annotation))
+            for name, kind, default, annotation in parameters
+        ]
+    )
 
 
 def brief(signature: inspect.Signature) -> str:

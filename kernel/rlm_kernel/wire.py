@@ -128,7 +128,6 @@ def _known_classes(lineage: Iterable[tuple[str, str]]) -> Iterator[type[BaseExce
     """Only Python's and ours, whose constructors are safe to call."""
     for module_name, class_name in lineage:
         cls = getattr(sys.modules.get(module_name), class_name, None)
-        if not (isinstance(cls, type) and issubclass(cls, BaseException)):
-            continue
-        if issubclass(cls, RLMError) or cls is getattr(builtins, class_name, None):
+        built_in = cls is getattr(builtins, class_name, None)
+        if isinstance(cls, type) and issubclass(cls, BaseException if built_in else RLMError):
             yield cls

@@ -1,4 +1,4 @@
-"""Entry point of the kernel process. Its arguments are the descriptors of two sockets."""
+"""Entry point of the kernel process. Its arguments are two sockets' descriptors and a folder."""
 
 import sys
 

@@ -16,6 +16,7 @@ from traitlets.config import Config
 
 from rlm_kernel import handoff
 from rlm_kernel.guest.kernel import Kernel
+from rlm_kernel.messages import Settings
 
 # ipykernel would spend a sixth of its start-up importing a debugger that nothing here can reach.
 sys.modules["debugpy"] = None  # type: ignore[assignment]
@@ -53,33 +54,45 @@ class App(IPKernelApp):
         self.iopub_socket = self.iopub_thread.background_socket
 
 
-def serve(descriptor: int) -> NoReturn:
-    connection = socket.socket(fileno=descriptor)
-    connection.set_inheritable(False)
-    settings = handoff.receive(connection)
-    sys.argv[:] = [""]
-    for name in settings["unset"]:
-        os.environ.pop(name, None)
-
-    loop = asyncio.new_event_loop()
-    asyncio.set_event_loop(loop)
+def _initialized(settings: Settings) -> App:
     config = Config(
         HistoryManager={"enabled": False, "hist_file": ":memory:"},
         InteractiveShell={"colors": "nocolor", "cache_size": 0, "display_page": True},
     )
     inherited = os.environ.get("IPYTHONDIR")
-    os.environ["IPYTHONDIR"] = settings["folder"]
+    os.environ["IPYTHONDIR"] = settings.folder
     app = App.instance(config=config, kernel_class=Kernel)
-    app.load_connection_info(settings["connection"])
+    app.load_connection_info(settings.connection)
     app.initialize([])
-    del os.environ["IPYTHONDIR"]
-    os.environ.update({"IPYTHONDIR": inherited} if inherited else {})
-    for _, reference in settings["guest_halves"]:  # Before a user's `rlm.py` can be found.
-        pkgutil.resolve_name(reference)
-    # Where Jupyter puts the working directory: after the standard library, which it must not hide.
+    if inherited is None:
+        del os.environ["IPYTHONDIR"]
+    else:
+        os.environ["IPYTHONDIR"] = inherited
+    return app
+
+
+def _import_from_the_working_directory() -> None:
+    """Where Jupyter puts it: after the standard library, which it must not hide."""
     installed = (i for i, entry in enumerate(sys.path) if entry.endswith("-packages"))
     sys.path.insert(next(installed, len(sys.path)), "")
-    connection.sendall(handoff.frame(app.kernel.prepare(settings, connection, loop)))
+
+
+def serve(descriptor: int) -> NoReturn:
+    connection = socket.socket(fileno=descriptor)
+    connection.set_inheritable(False)
+    settings = Settings(*handoff.receive(connection))
+    sys.argv[:] = [""]
+    for name in settings.unset:
+        os.environ.pop(name, None)
+
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    app = _initialized(settings)
+    for _, reference in settings.guest_halves:  # Before a user's `rlm.py` can be found.
+        pkgutil.resolve_name(reference)
+    _import_from_the_working_directory()
+    notices = app.kernel.prepare(settings, connection, loop)
+    connection.sendall(handoff.frame(notices))
     app.kernel.start()
     while True:
         # asyncio lets these two out of any task, and one task's exit must not end the kernel.

@@ -25,6 +25,7 @@ from rlm_kernel.guest.bridge import Bridge
 from rlm_kernel.guest.preload import preload
 from rlm_kernel.guest.shell import MainModule, Shell
 from rlm_kernel.guest.streams import Streams
+from rlm_kernel.messages import Report, Settings
 from rlm_namespace.blobs import Blobs
 from rlm_namespace.chunks import ChunkStore
 from rlm_namespace.draft import Workshop
@@ -41,7 +42,7 @@ class Cells:
     def __init__(
         self,
         shell: Shell,
-        settings: dict[str, Any],
+        settings: Settings,
         handoff: socket.socket,
         loop: asyncio.AbstractEventLoop,
     ) -> None:
@@ -49,9 +50,9 @@ class Cells:
         self._loop = loop
         self._pid = os.getpid()
         self._streams = Streams(handoff)
-        self.call = Bridge(settings["bridge"], settings["bridge_key"]).call
-        blobs = Blobs(ChunkStore(Path(settings["chunks"])), Path(settings["outbox"]))
-        guard = Guard(heartbeat=lambda: os.utime(settings["folder"]))
+        self.call = Bridge(settings.bridge, settings.bridge_key).call
+        blobs = Blobs(ChunkStore(Path(settings.chunks)), Path(settings.outbox))
+        guard = Guard(heartbeat=lambda: os.utime(settings.folder))
         self.namespace = Namespace(Workshop(shell.user_ns, blobs, guard), self._loading)
         self._preloaded = preload(settings, self)
         # One context for all cells, so that a context variable keeps its value between them.
@@ -66,17 +67,17 @@ class Cells:
         origins.track(loop)
         warnings.filterwarnings("ignore", "To exit: use")
 
-    def restore(self, records: Records) -> dict[str, Any]:
+    def restore(self, records: Records) -> list[str]:
         notices = self._context.run(self.namespace.restore, records)
         # `from __future__ import annotations` holds for every later cell.
         for binding, _ in self.namespace.bindings():
             if (binding.name, binding.type) == ("annotations", "future._Feature"):
                 self._shell.compile.flags |= __future__.annotations.compiler_flag
-        return {"notices": notices}
+        return notices
 
-    async def run(self, cell: int, code: str) -> dict[str, Any]:
-        shell = self._shell
-        previous, origin = self._streams.newest, self._streams.begin(cell)
+    async def run(self, cell: int, code: str) -> Report:
+        previous = self._streams.newest
+        origin = self._streams.begin(cell)
         if previous and previous not in self._origins:
             self._streams.retire(previous)
         self._origins.append(origin)
@@ -87,26 +88,27 @@ class Cells:
             await self._task
         self._task = None
         self._streams.mend()
+        return self._report(origin)
 
-        error, shell.error, shell.last_execution_result = shell.error, None, None
-        result, shell.result = shell.result, None
-        known = (
-            [name for name in shell.user_ns if type(name) is str]
-            if type(error) is NameError
-            else []
-        )
-        report = None if error is None else tracebacks.render(error, known + self._preloaded)
+    def _report(self, origin: origins.Origin) -> Report:
+        result, error = self._shell.take_outcome()
+        rendered = None if error is None else self._render(error)
         if isinstance(error, MemoryError):  # Its frames may hold all that the cell allocated.
             traceback.clear_frames(error.__traceback__)
-        children, self._children = self._children, _child_activity()
-        return {
-            "result": result and _valid(result[:_MAX_RESULT]),
-            "error": report and tuple(map(_valid, report)),
-            "stopped": origin.stopped,
-            "notices": list(self._tidy(error)),
-            "failures": self.namespace.failures,
-            "spawned": self._children is None or self._children != children,
-        }
+        before, self._children = self._children, _child_activity()
+        return Report(
+            result=result and _valid(result[:_MAX_RESULT]),
+            error=rendered,
+            stopped=origin.stopped,
+            notices=list(self._tidy(error)),
+            failures=self.namespace.failures,
+            spawned=self._children is None or self._children != before,
+        )
+
+    def _render(self, error: BaseException) -> tuple[str, ...]:
+        variables = self._shell.user_ns if type(error) is NameError else ()
+        known = [name for name in variables if type(name) is str] + self._preloaded
+        return tuple(map(_valid, tracebacks.render(error, known)))
 
     async def _execute(self, origin: origins.Origin, code: str) -> None:
         shell = self._shell

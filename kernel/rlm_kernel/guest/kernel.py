@@ -13,6 +13,7 @@ from traitlets import Type
 from rlm_kernel.guest.assist import Assistant
 from rlm_kernel.guest.cells import Cells
 from rlm_kernel.guest.shell import Compiler, MainModule, Shell
+from rlm_kernel.messages import Settings
 from rlm_namespace.errors import describe
 from rlm_namespace.records import pack, unpack
 
@@ -28,8 +29,9 @@ class Kernel(IPythonKernel):
         super().__init__(**options | {"user_module": main, "user_ns": vars(main)})
 
     def prepare(
-        self, settings: dict[str, Any], handoff: socket.socket, loop: asyncio.AbstractEventLoop
-    ) -> dict[str, Any]:
+        self, settings: Settings, handoff: socket.socket, loop: asyncio.AbstractEventLoop
+    ) -> list[str]:
+        """Take up the stored state, and return notices."""
         assert isinstance(self.shell, Shell)
         cells = self._cells = Cells(self.shell, settings, handoff, loop)
         for action in (cells.save, cells.bind, cells.settle, cells.close):
@@ -39,7 +41,7 @@ class Kernel(IPythonKernel):
         self.shell_handlers["inspect_request"] = self._handler(assistant.inspect)
         self.shell_handlers["execute_request"] = self._execute
         self.control_handlers["stop_request"] = self._handler(cells.stop)
-        return cells.restore(settings["records"])
+        return cells.restore(settings.records)
 
     async def _execute(self, stream: Any, identity: Any, request: Message) -> None:
         assert isinstance(self.shell, Shell)

@@ -11,10 +11,11 @@ import inspect
 import pkgutil
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
-from rlm_kernel.mounts import AnyFunction, Runtime, check_call, public_methods
+from rlm_kernel.messages import Settings
+from rlm_kernel.mounts import AnyFunction, Runtime, check_call, public_methods, signature_from
 from rlm_namespace.rebuild import AWAITABLE
 
 
@@ -28,7 +29,7 @@ def _suggest(owner: str, name: str, known: list[str]) -> NoReturn:
 class Handle(types.ModuleType):
     """`rlm` in a cell, also after `import rlm`. It offers the library's public names too."""
 
-    _exports: dict[str, str]
+    _exports: Mapping[str, str]
 
     def __getattr__(self, name: str) -> Any:
         if name not in self._exports:
@@ -48,26 +49,7 @@ class Toolset(types.ModuleType):
         _suggest(self.__name__, name, list(vars(self)))
 
 
-class _Text(str):
-    __repr__ = str.__str__
-
-
-def _signature(parameters: Any) -> inspect.Signature:
-    empty = inspect.Parameter.empty
-    return inspect.Signature(
-        [
-            inspect.Parameter(
-                name,
-                kind,
-                default=empty if default is None else _Text(default),
-                annotation=empty if annotation is None else _Text(annotation),
-            )
-            for name, kind, default, annotation in parameters
-        ]
-    )
-
-
-def _function(path: str, run: AnyFunction, signature: inspect.Signature, doc: str) -> Any:
+def _function(path: str, run: AnyFunction, signature: inspect.Signature, doc: str | None) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
         check_call(path, signature, args, kwargs)
         return run(*args, **kwargs)
@@ -90,36 +72,41 @@ def _awaitable(function: Any) -> Callable[..., Any]:
     return call
 
 
-def preload(settings: dict[str, Any], runtime: Runtime) -> list[str]:
-    """Install every mount, and return the preloaded names."""
-    handle = Handle("rlm", "The live handle of this session. Try `help(rlm.vars)`.")
-    vars(handle).update(__path__=list(settings["package"]), _exports=settings["exports"])
-    preloaded: dict[str, Any] = {"rlm": handle}
-
-    def install(path: str, *declaration: Any) -> None:
-        owner, _, name = path.rpartition(".")
-        function = _function(path, *declaration)
-        if not owner:
-            preloaded[name] = function
-            return
-        if owner not in preloaded:
-            preloaded[owner] = Toolset(owner)
-            vars(preloaded[owner])["__all__"] = []
-        vars(preloaded[owner])[name] = function
-        vars(preloaded[owner]).get("__all__", []).append(name)
-
-    for prefix, reference in settings["guest_halves"]:
+def _members(settings: Settings, runtime: Runtime) -> Iterator[tuple[str, Any]]:
+    """All that the mounts offer, each with its path."""
+    for prefix, reference in settings.guest_halves:
         half = pkgutil.resolve_name(reference)(runtime)
         for name, _ in public_methods(type(half)):
-            method = getattr(half, name)
-            install(prefix + name, method, inspect.signature(method), inspect.getdoc(method))
+            path, method = prefix + name, getattr(half, name)
+            doc = inspect.getdoc(method)
+            yield path, _function(path, method, inspect.signature(method), doc)
         for name, member in vars(type(half)).items():
             if isinstance(member, type) and not name.startswith("_"):
-                vars(preloaded[prefix.rstrip(".")])[name] = member
+                yield prefix + name, member
         if draw := getattr(half, "_repr_mimebundle_", None):
-            vars(preloaded[prefix.rstrip(".")])["_repr_mimebundle_"] = draw
-    for path, parameters, doc in settings["host_functions"]:
-        install(path, functools.partial(runtime.call, path), _signature(parameters), doc)
+            yield prefix + "_repr_mimebundle_", draw
+    for path, parameters, doc in settings.host_functions:
+        call = functools.partial(runtime.call, path)
+        yield path, _function(path, call, signature_from(parameters), doc)
+
+
+def preload(settings: Settings, runtime: Runtime) -> list[str]:
+    """Install every mount, and return the preloaded names."""
+    handle = Handle("rlm", "The live handle of this session. Try `help(rlm.vars)`.")
+    vars(handle).update(__path__=list(settings.package), _exports=settings.exports)
+    preloaded: dict[str, Any] = {"rlm": handle}
+    for path, member in _members(settings, runtime):
+        owner, _, name = path.rpartition(".")
+        if not owner:
+            preloaded[name] = member
+            continue
+        if owner not in preloaded:
+            preloaded[owner] = Toolset(owner)
+            preloaded[owner].__all__ = []
+        attributes = vars(preloaded[owner])
+        attributes[name] = member
+        if "__all__" in attributes and inspect.isfunction(member):
+            attributes["__all__"].append(name)
 
     vars(handle).update(preloaded)
     del vars(handle)["rlm"]

@@ -120,6 +120,12 @@ class Shell(ZMQInteractiveShell):
         vars(builtins)["get_ipython"] = self.user_ns.pop("get_ipython")
         self.builtin_trap.auto_builtins.clear()
 
+    def take_outcome(self) -> tuple[str | None, BaseException | None]:
+        """The last cell's result and error. Keeping them would keep deleted values alive."""
+        outcome = self.result, self.error
+        self.result = self.error = self.last_execution_result = None
+        return outcome
+
     def message(self, kind: str, **content: Any) -> str:
         """A Jupyter display message as JSON, or nothing if no notebook would show it."""
         return json.dumps([kind, content], default=json_default) if self.rich else ""

@@ -7,6 +7,7 @@ after itself. This process can do both.
 import _thread
 import contextlib
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -41,24 +42,39 @@ def supervise(
     _thread.start_new_thread(_kill_when_cut, (lifeline, kernel))
     if ceilings.max_processes:
         _thread.start_new_thread(_kill_surplus, (kernel, ceilings.max_processes))
-    while (ended := os.wait())[0] != kernel:
-        pass
+    exit_code = _wait_for(kernel)
+    _end_survivors(kernel)
+    _remove(folder)
+    _tell(lifeline, exit_code)
+    os._exit(0)
+
+
+def _wait_for(kernel: int) -> int:
+    """Orphans that end meanwhile are reaped."""
+    while True:
+        pid, status = os.wait()
+        if pid == kernel:
+            return os.waitstatus_to_exitcode(status)
+
+
+def _end_survivors(kernel: int) -> None:
     with contextlib.suppress(OSError):
         os.killpg(kernel, signal.SIGKILL)
     with contextlib.suppress(ChildProcessError):
         while True:
-            os.waitpid(-1, os.WNOHANG)
+            os.waitpid(-1, os.WNOHANG)  # Raises once there is no child left.
             _kill_descendants()
             os.wait()
-    _remove(folder)
-    _tell(lifeline, os.waitstatus_to_exitcode(ended[1]))
-    os._exit(0)
 
 
 def _run_kernel(handoff: int) -> NoReturn:
     try:
+        # What the imports make is there to stay, and searching it for garbage slows the start.
+        gc.disable()
         from rlm_kernel.guest.app import serve
 
+        gc.freeze()
+        gc.enable()
         serve(handoff)
     except BaseException:
         sys.__excepthook__(*sys.exc_info())

@@ -13,6 +13,7 @@ FILE_LIMIT = 64 << 20
 MAX_IMAGES = 20
 _NOTICES_LIMIT = 5_000
 _LATE_LIMIT = 2_000
+_ROOM_TO_ANNOUNCE = 60
 
 OnOutput = Callable[[str, str], object]
 """Called with `"stdout"`, `"stderr"` or `"progress"`, and text."""
@@ -35,7 +36,8 @@ class Clip:
     def add(self, text: str) -> None:
         self.size += len(text)
         if (room := self._limit // 2 - len(self._head)) > 0:
-            self._head, text = self._head + text[:room], text[room:]
+            self._head += text[:room]
+            text = text[room:]
         if text := text[-self._limit :]:
             self._tail.append(text)
             self._tail_size += len(text)
@@ -44,10 +46,11 @@ class Clip:
 
     def render(self, where: str = "", limit: int | None = None) -> str:
         """At most `limit` characters, the announcement of a cut included."""
-        limit, text = limit or self._limit, self._head + "".join(self._tail)
+        limit = limit or self._limit
+        text = self._head + "".join(self._tail)
         if self.size <= limit:
             return text
-        half = (limit - len(where) - 60) // 2
+        half = (limit - len(where) - _ROOM_TO_ANNOUNCE) // 2
         cut = f"\n[… {self.size - 2 * half:,} characters cut{where} …]\n"
         return text[:half] + cut + text[-half:]
 
@@ -97,8 +100,8 @@ class Capture:
             self._add(ending if self._ends_line else "\n" + ending)
         self.finished = True
         notes = [f"[{notice}]" for notice in self.notices]
-        if self.images:
-            notes.insert(0, f"[{len(self.images)} image{'s' * (len(self.images) > 1)}]")
+        if count := len(self.images):
+            notes.insert(0, "[1 image]" if count == 1 else f"[{count} images]")
         footer = Clip(_NOTICES_LIMIT, "\n".join(notes)).render()
         room = MODEL_LIMIT - len(footer) - bool(footer)
         if self._all.size > room:
@@ -129,7 +132,8 @@ class Capture:
 
     def _spill(self, text: str) -> None:
         if self._written is None:
-            self._written, text = 0, self._all.render() + text
+            self._written = 0
+            text = self._all.render() + text
         if self._written >= FILE_LIMIT or not self.cell:
             return
         data = text.encode(errors="replace")[: FILE_LIMIT - self._written]
@@ -141,4 +145,5 @@ class Capture:
             with self._path.open("ab") as file:
                 file.write(data)
         except OSError as error:
-            self._written, self._where = FILE_LIMIT, f"; the rest is lost: {error.strerror}"
+            self._written = FILE_LIMIT
+            self._where = f"; the rest is lost: {error.strerror}"

@@ -29,7 +29,8 @@ class Clock:
     @contextmanager
     def paused(self) -> Iterator[None]:
         if not self._pauses:
-            self._left, self._scope.deadline = self._scope.deadline - anyio.current_time(), math.inf
+            self._left = self._scope.deadline - anyio.current_time()
+            self._scope.deadline = math.inf
         self._pauses += 1
         try:
             yield

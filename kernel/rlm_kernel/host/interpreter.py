@@ -11,6 +11,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from rlm_kernel import installing
 from rlm_kernel.host.process import OWN_PYTHON, kernel_environment
@@ -35,6 +36,20 @@ print(json.dumps([
 ]))
 """
 _PROBE_SECONDS = 60
+
+
+class _Facts(NamedTuple):
+    """What `_PROBE` prints."""
+
+    numbers: list[int]
+    executable: str
+    prefixes: list[str]
+    path: list[str]
+    tag: str
+
+    @property
+    def version(self) -> str:
+        return ".".join(map(str, self.numbers))
 
 
 @dataclass(frozen=True)
@@ -63,20 +78,21 @@ def locate(python: str, cwd: Path) -> str:
 @functools.cache
 def interpreter(executable: str = sys.executable) -> Interpreter:
     """Blocks. The first time that a version of Python is used, it installs."""
-    version, executable, prefixes, path, tag = _probe(executable)
+    facts = _probe(executable)
     ours = {name: _folder_of(name) for name in _OURS}
-    imports = [*path, *(os.path.join(folder, name) for name, folder in ours.items())]
+    imports = [*facts.path, *(os.path.join(folder, name) for name, folder in ours.items())]
     command: tuple[str, ...] = OWN_PYTHON
-    if prefixes[0] != sys.prefix:
-        fallback = str(_dependencies(executable, tag))
+    if facts.prefixes[0] != sys.prefix:
+        fallback = str(_dependencies(facts.executable, facts.tag))
         plan = {"fallback": fallback, "ours": ours | dict.fromkeys(_JUPYTER, fallback)}
         boot = Path(__file__).parents[1] / "guest" / "boot.py"
-        command, imports = (executable, "-P", str(boot), json.dumps(plan)), [*imports, fallback]
+        command = facts.executable, "-P", str(boot), json.dumps(plan)
+        imports.append(fallback)
     folders = tuple(map(Path, filter(None, imports)))
-    return Interpreter(command, tuple(map(Path, prefixes)), folders, version)
+    return Interpreter(command, tuple(map(Path, facts.prefixes)), folders, facts.version)
 
 
-def _probe(executable: str) -> tuple[str, str, list[str], list[str], str]:
+def _probe(executable: str) -> _Facts:
     try:
         done = subprocess.run(
             [executable, "-c", _PROBE],
@@ -86,15 +102,15 @@ def _probe(executable: str) -> tuple[str, str, list[str], list[str], str]:
             env=kernel_environment(()),
             timeout=_PROBE_SECONDS,
         )
-        version, *facts = json.loads(done.stdout.splitlines()[-1])
+        facts = _Facts(*json.loads(done.stdout.splitlines()[-1]))
     except (OSError, subprocess.TimeoutExpired) as error:
         raise UsageError(f"cannot run {executable}: {error}") from None
     except (ValueError, IndexError, TypeError):
         said = done.stderr.decode(errors="replace").strip()[-300:]
         raise UsageError(f"{executable} is not a working Python 3. {said}".strip()) from None
-    if version < [3, 11]:
-        raise UsageError("{} is Python {}.{}; rlm needs 3.11 or later".format(executable, *version))
-    return "{}.{}".format(*version), facts[0], facts[1], facts[2], facts[3]
+    if facts.numbers < [3, 11]:
+        raise UsageError(f"{executable} is Python {facts.version}; rlm needs 3.11 or later")
+    return facts
 
 
 def _folder_of(package: str) -> str:

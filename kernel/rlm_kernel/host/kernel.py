@@ -1,10 +1,7 @@
 """One kernel process, from its start to its death."""
 
-import asyncio
 import contextlib
-import inspect
 import json
-import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,12 +24,15 @@ from rlm_kernel.host.process import (
     kernel_environment,
     launch_plain,
 )
-from rlm_kernel.mounts import Mount, caller
+from rlm_kernel.host.watchdog import move_on_after_silence
+from rlm_kernel.messages import Report, Settings
+from rlm_kernel.mounts import Mount, caller, parameters_of
 from rlm_kernel.results import CellError, Image, Status
 from rlm_namespace.errors import StoreError
-from rlm_namespace.records import Delta, Records, unpack
+from rlm_namespace.records import Delta, Records
 
 GRACE_SECONDS = 2.0
+_HEAD_START_SECONDS = 0.02
 _START_SECONDS = 120.0
 _SILENCE_SECONDS = 60.0
 
@@ -124,30 +124,36 @@ class Kernel:
             raise ConnectionError from None
         self._bridge.start(tasks)
         self._resources.push_async_callback(self._bridge.close)
-        info = connection_info(process.folder)
-        settings = {
-            **_describe(blueprint.mounts),
-            "connection": info,
-            "bridge": self._bridge.address,
-            "bridge_key": self._bridge.key,
-            "folder": str(process.folder),
-            "chunks": str(blueprint.chunks),
-            "outbox": str(blueprint.outbox),
-            "package": list(blueprint.package),
-            "exports": dict(blueprint.exports),
-            "unset": self._unset,
-            "records": dict(records),
-        }
-        self._channel = Channel(info, context)
+        settings = self._settings(records)
+        self._channel = Channel(settings.connection, context)
         self._resources.callback(self._channel.close)
-        loop, answer = asyncio.get_running_loop(), b""
-        await loop.sock_sendall(process.handoff, handoff.frame(settings))
-        while len(answer) < 8 + int.from_bytes(answer[:8]):
-            if not (data := await loop.sock_recv(process.handoff, 1 << 16)):
-                raise ConnectionError
-            answer += data
-        self._notices += unpack(answer[8:])["notices"]
+        self._notices += await handoff.exchange(process.handoff, settings)
         self._channel.connect()
+
+    def _settings(self, records: Records) -> Settings:
+        blueprint, folder = self._blueprint, self._process.folder
+        return Settings(
+            connection=connection_info(folder),
+            bridge=self._bridge.address,
+            bridge_key=self._bridge.key,
+            folder=str(folder),
+            chunks=str(blueprint.chunks),
+            outbox=str(blueprint.outbox),
+            package=list(blueprint.package),
+            exports=dict(blueprint.exports),
+            unset=self._unset,
+            records=dict(records),
+            guest_halves=[
+                (mount.path(""), f"{mount.guest.__module__}:{mount.guest.__qualname__}")
+                for mount in blueprint.mounts
+                if mount.guest
+            ],
+            host_functions=[
+                (path, parameters_of(signature), doc)
+                for mount in blueprint.mounts
+                for path, signature, doc in mount.host_signatures()
+            ],
+        )
 
     @property
     def alive(self) -> bool:
@@ -174,18 +180,19 @@ class Kernel:
     async def _run(self, code: str, capture: Capture, clock: Clock) -> Outcome:
         self._output.begin(capture)
         request = await self._channel.send_cell(capture.cell, code, rich=bool(capture.on_display))
-        reply = None
+        report = None
         with clock.running():
-            reply = await self._channel.reply(request)
+            report = await self._report(request)
         stopped: Status = "cancelled" if clock.interrupted else "timeout"
-        if reply is None and (reply := await self._stop(capture.cell, request)) is None:
+        report = report or await self._stop(capture.cell, request)
+        if report is None:
             return Outcome(stopped, death=f"it did not stop within {GRACE_SECONDS:g} s")
 
-        self._spawned |= reply["spawned"]
-        capture.notices += reply["notices"]
-        error = CellError(*reply["error"]) if reply["error"] else None
-        outcome = Outcome("error" if error else "ok", reply["result"], error, reply["failures"])
-        if reply["stopped"]:
+        self._spawned |= report.spawned
+        capture.notices += report.notices
+        error = CellError(*report.error) if report.error else None
+        outcome = Outcome("error" if error else "ok", report.result, error, report.failures)
+        if report.stopped:
             outcome.status = stopped
             with anyio.move_on_after(GRACE_SECONDS) as waiting:
                 outcome.restart = not await self._channel.request("settle")
@@ -194,18 +201,21 @@ class Kernel:
             self._process.kill_newcomers()
         return outcome
 
-    async def _stop(self, cell: int, request: str) -> Any:
+    async def _report(self, request: str) -> Report:
+        return Report(*await self._channel.reply(request))
+
+    async def _stop(self, cell: int, request: str) -> Report | None:
         with anyio.move_on_after(GRACE_SECONDS):
             # The interrupt goes first, or the cell would run on when its subprocess died.
             await self._channel.request("stop", on="control", cell=cell)
-            with anyio.move_on_after(0.02):
-                if not (reply := await self._channel.reply(request))["stopped"]:
-                    return reply  # It had just finished.
-                self._bridge.cancel(cell)
-                return reply
+            with anyio.move_on_after(_HEAD_START_SECONDS):
+                report = await self._report(request)
+                if report.stopped:  # Otherwise it had just finished.
+                    self._bridge.cancel(cell)
+                return report
             self._bridge.cancel(cell)
             self._process.kill_newcomers()
-            return await self._channel.reply(request)
+            return await self._report(request)
         return None
 
     async def save(self, cell: int, *, sweep: bool = False, retry: bool = False) -> Delta:
@@ -225,27 +235,10 @@ class Kernel:
 
     async def _request(self, action: str, **arguments: Any) -> Any:
         """No deadline, since a save may be large. The kernel must only show signs of life."""
-
-        async def ask() -> Any:
-            return await self._channel.request(action, **arguments)
-
-        started, loop = time.time(), asyncio.get_running_loop()
-        timer: asyncio.TimerHandle
-
-        def check() -> None:
-            nonlocal timer
-            with contextlib.suppress(FileNotFoundError):
-                last_sign = max(started, self._process.folder.stat().st_mtime)
-                if time.time() - last_sign > _SILENCE_SECONDS:
-                    scope.cancel()
-                timer = loop.call_later(1, check)
-
-        with anyio.CancelScope() as scope:
-            timer = loop.call_later(1, check)
-            try:
-                return await self._process.unless_dead(ask)
-            finally:
-                timer.cancel()
+        with move_on_after_silence(self._process.folder, _SILENCE_SECONDS):
+            return await self._process.unless_dead(
+                partial(self._channel.request, action, **arguments)
+            )
         raise KernelDied(f"it was stuck for {_SILENCE_SECONDS:g} s")
 
     async def close(self, *, gently: bool = False) -> None:
@@ -275,32 +268,3 @@ class Kernel:
         if self._blueprint.quarantine.intersection(names):
             raise StoreError("loading it crashed the kernel")
         self._loading = names
-
-
-def _describe(mounts: Sequence[Mount]) -> dict[str, Any]:
-    def text(value: Any, render: Any) -> str | None:
-        return None if value is inspect.Parameter.empty else render(value)
-
-    halves = [
-        (mount.path(""), f"{mount.guest.__module__}:{mount.guest.__qualname__}")
-        for mount in mounts
-        if mount.guest
-    ]
-    functions = [
-        (
-            path,
-            [
-                (
-                    p.name,
-                    p.kind,
-                    text(p.default, repr),
-                    text(p.annotation, inspect.formatannotation),
-                )
-                for p in signature.parameters.values()
-            ],
-            doc,
-        )
-        for mount in mounts
-        for path, signature, doc in Mount(mount.name, mount.host).signatures()
-    ]
-    return {"guest_halves": halves, "host_functions": functions}

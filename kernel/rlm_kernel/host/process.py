@@ -73,9 +73,13 @@ Launcher = Callable[[Birth], subprocess.Popen[bytes] | None]
 
 def launch_plain(birth: Birth, command: str | None = None) -> subprocess.Popen[bytes]:
     """With a `command`, the supervisor runs that in a shell, in place of a kernel."""
-    module, *rest = ["rlm_kernel.guest.command", command] if command else ["rlm_kernel.guest"]
+    places = str(birth.lifeline), str(birth.handoff), str(birth.folder)
+    if command:
+        arguments = ["rlm_kernel.guest.command", *places, command]
+    else:
+        arguments = ["rlm_kernel.guest", *places]
     return subprocess.Popen(
-        [*birth.python, module, str(birth.lifeline), str(birth.handoff), str(birth.folder), *rest],
+        [*birth.python, *arguments],
         stdin=subprocess.DEVNULL,
         stdout=birth.output,
         stderr=birth.output,
@@ -146,7 +150,8 @@ class Process:
 
     @property
     def exit_code(self) -> int:
-        return int(next(iter(self._report.split()[2:]), -signal.SIGKILL))
+        told = self._report.split()
+        return int(told[2]) if len(told) > 2 else -signal.SIGKILL
 
     def how_it_ended(self) -> str:
         if (code := self.exit_code) >= 0:
@@ -176,11 +181,12 @@ class Process:
             supervisor, kernel = map(int, self._report.split()[:2])
             if self._child and self._child.pid != supervisor:
                 # A sandbox has pids of its own. Its two oldest are the supervisor and the kernel.
-                inside = psutil.Process(self._child.pid).children(True)
+                inside = psutil.Process(self._child.pid).children(recursive=True)
                 family = set(sorted(inside, key=lambda one: (one.create_time(), one.pid))[2:])
             else:
-                family = {p for p in psutil.Process(supervisor).children(True) if p.pid != kernel}
-            spared = {child for one in spare & family for child in one.children(True)}
+                below = psutil.Process(supervisor).children(recursive=True)
+                family = {process for process in below if process.pid != kernel}
+            spared = {child for one in spare & family for child in one.children(recursive=True)}
             yield from family - spare - spared
 
     async def close(self) -> None:

@@ -49,12 +49,13 @@ class Sandbox:
         """`folder` holds the kernel's sockets."""
         # Root would otherwise keep the right to undo these mounts.
         command = [bubblewrap(), "--unshare-all", "--cap-drop", "ALL", "--as-pid-1"]
-        command += ["--share-net"] * self.network
+        if self.network:
+            command.append("--share-net")
         command += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
         hidden = [path for path in (one.resolve() for one in self.hidden) if path.is_dir()]
         # A later mount covers an earlier one, so the outer folders go first.
         for path, kind in sorted(self._mounts(folder, hidden).items(), key=lambda m: m[0].parts):
-            command += [kind, str(path)] + [str(path)] * (kind != "--tmpfs")
+            command += [kind, str(path)] if kind == "--tmpfs" else [kind, str(path), str(path)]
         for path in (*hidden, Path("/")):
             command += ["--remount-ro", str(path)]
         return [*command, "--chdir", str(cwd), "--"]
@@ -97,7 +98,8 @@ def _git_files(workspace: Path) -> Iterator[Path]:
         yield git
         own = workspace / os.fsdecode(git.read_bytes()).removeprefix("gitdir:").strip()
         # A cell may have written this file, so the repository must vouch for it.
-        back, own = own / "gitdir", own.resolve()
+        own = own.resolve()
+        back = own / "gitdir"
         linked = own.parent.name == "worktrees" and back.is_file()
         if linked and (own / os.fsdecode(back.read_bytes()).strip()).resolve() == git:
             yield own.parents[1]

@@ -42,7 +42,8 @@ class Tools:
             return f"[image {file}, {size:,} bytes]"
         if offset < 0 or (limit is not None and limit < 1):
             raise ValueError("`offset` is a line number from 1, and `limit` is at least 1")
-        lines, start = _lines(file), max(offset, 1) - 1
+        lines = _lines(file)
+        start = max(offset, 1) - 1
         if start and start >= len(lines):
             raise ValueError(f"{file} has only {len(lines)} lines")
         end = len(lines) if limit is None else start + limit

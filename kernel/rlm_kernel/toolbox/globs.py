@@ -48,12 +48,14 @@ def compile_glob(glob: str) -> re.Pattern[str]:
 
 
 def _one_of(body: str) -> str:
-    negated = body[0] in "!^"
+    negation = ""
+    if body[0] in "!^":
+        negation, body = "^", body[1:]
     members = (
         _CLASSES.get(member) or (member if member == "-" else re.escape(member[-1]))
-        for member in re.findall(r"\[:\w+:\]|\\?.", body[negated:], re.DOTALL)
+        for member in re.findall(r"\[:\w+:\]|\\?.", body, re.DOTALL)
     )
-    return f"(?!/)[{'^' * negated}{''.join(members)}]"
+    return f"(?!/)[{negation}{''.join(members)}]"
 
 
 def expand_braces(glob: str) -> list[str]:

@@ -10,8 +10,10 @@ from rlm_namespace.summary import preview, type_name
 
 
 def variable(binding: Binding, state: str, failure: str = "") -> Variable:
-    name, _, kind, size, shown, _, cell, lost, _ = binding
-    return Variable(name, kind, size, shown, cell, state, failure or lost)
+    lost = failure or binding.lost
+    return Variable(
+        binding.name, binding.type, binding.size, binding.preview, binding.cell, state, lost
+    )
 
 
 class SessionTools:
@@ -25,13 +27,14 @@ class SessionTools:
 
     def vars(self) -> list[Variable]:
         """Every variable's .name, .type, .size, .preview and .state, without loading any."""
-        namespace, found = self._namespace, {}
+        namespace = self._namespace
+        found = {}
         live = namespace.shop.globals
         for binding, loaded in namespace.bindings():
             gone = type(live.get(binding.name)) is Lost if loaded else binding.whole
             failure = namespace.failures.get(binding.name, "")
-            state = "lost" if gone or failure else "loaded" if loaded else "deferred"
-            found[binding.name] = variable(binding, state, failure)
+            state = "loaded" if loaded else "deferred"
+            found[binding.name] = variable(binding, "lost" if gone or failure else state, failure)
         for name in namespace.unsaved():
             found.pop(name, None)
             if name in live:  # Bound by this very cell, so it has no size yet.

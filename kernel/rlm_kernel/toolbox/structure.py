@@ -27,7 +27,7 @@ class _Finder(cst.CSTVisitor):
     METADATA_DEPENDENCIES = (PositionProvider,)
 
     def __init__(self, module: cst.Module) -> None:
-        self.found: list[tuple[Definition, _Node]] = []
+        self.found: list[Definition] = []
         self._module = module
         self._scope: list[_Node] = []
 
@@ -36,36 +36,39 @@ class _Finder(cst.CSTVisitor):
             in_class = bool(self._scope) and isinstance(self._scope[-1], cst.ClassDef)
             kind = "method" if in_class else "function"
             self._scope.append(node)
-            header: Any = node.with_changes(
-                decorators=(),
-                leading_lines=(),
-                lines_after_decorators=(),
-                body=cst.SimpleStatementSuite([cst.Pass()]),
-            )
-            code = " ".join(self._module.code_for_node(header.visit(_OneLine())).split())
-            signature = re.sub(r"(?<=\() | (?=\))", "", code).removesuffix(": pass")
             first = self.get_metadata(PositionProvider, (*node.decorators, node)[0])
             definition = Definition(
                 ".".join(scope.name.value for scope in self._scope),
                 "class" if isinstance(node, cst.ClassDef) else kind,
                 first.start.line,
                 self.get_metadata(PositionProvider, node).end.line,
-                signature,
+                self._signature(node),
             )
-            self.found.append((definition, node))
+            self.found.append(definition)
         return not isinstance(node, cst.SimpleStatementLine)
 
     def on_leave(self, original_node: cst.CSTNode) -> None:
         if isinstance(original_node, _Node):
             self._scope.pop()
 
+    def _signature(self, node: _Node) -> str:
+        header: Any = node.with_changes(
+            decorators=(),
+            leading_lines=(),
+            lines_after_decorators=(),
+            body=cst.SimpleStatementSuite([cst.Pass()]),
+        )
+        code = " ".join(self._module.code_for_node(header.visit(_OneLine())).split())
+        return re.sub(r"(?<=\() | (?=\))", "", code).removesuffix(": pass")
 
-def _parse(source: str, filename: str) -> list[tuple[Definition, _Node]]:
+
+def _parse(source: str, filename: str) -> list[Definition]:
     try:
-        wrapper = MetadataWrapper(cst.parse_module(source.removeprefix(text.BOM)), True)
+        module = cst.parse_module(source.removeprefix(text.BOM))
     except cst.ParserSyntaxError as error:
         raise SyntaxError(f"{filename}, line {error.editor_line}: {error.message}") from None
-    wrapper.visit(finder := _Finder(wrapper.module))
+    finder = _Finder(module)
+    MetadataWrapper(module, unsafe_skip_copy=True).visit(finder)
     return finder.found
 
 
@@ -76,22 +79,27 @@ def _read(path: Path) -> tuple[str, str]:
 
 
 def outline(path: Path) -> list[Definition]:
-    return [definition for definition, _ in _parse(_read(path)[0], str(path))]
+    return _parse(_read(path)[0], str(path))
+
+
+def _find(name: str, source: str, path: Path) -> Definition:
+    known = _parse(source, str(path))
+    matches = [definition for definition in known if definition.name == name]
+    if not matches:
+        close = difflib.get_close_matches(name, [definition.name for definition in known], 1)
+        hint = f"; try {close[0]}" if close else ""
+        raise ValueError(f"{path} does not define {name}{hint}")
+    if len(matches) > 1:
+        places = ", ".join(str(definition.line) for definition in matches)
+        raise ValueError(f"{path} defines {name} more than once (lines {places}); use tools.edit")
+    return matches[0]
 
 
 def replace(path: Path, name: str, source: str) -> str:
     """libcst finds the lines and renders the new ones. All the others are copied as they are."""
     before, encoding = _read(path)
-    known = [definition for definition, _ in _parse(before, str(path))]
-    matches = [definition for definition in known if definition.name == name]
-    if not matches:
-        close = difflib.get_close_matches(name, [definition.name for definition in known], 1)
-        raise ValueError(f"{path} does not define {name}" + "".join(f"; try {c}" for c in close))
-    if len(matches) > 1:
-        places = ", ".join(str(definition.line) for definition in matches)
-        raise ValueError(f"{path} defines {name} more than once (lines {places}); use tools.edit")
-
-    lines, (old,) = io.StringIO(before, newline="").readlines(), matches  # Python ends one at CR.
+    old = _find(name, before, path)
+    lines = io.StringIO(before, newline="").readlines()  # Python ends a line at a lone CR too.
     first, last = lines[old.line - 1], lines[old.end_line - 1]
     margin = first[: len(first) - len(first.lstrip(" \t"))]
     new = _indented(source, margin, cst.parse_module(before.removeprefix(text.BOM)).default_indent)
@@ -109,7 +117,7 @@ def _indented(source: str, margin: str, unit: str) -> str:
     source = re.sub(r"\A\s*\n", "", source.replace("\r\n", "\n")).rstrip() + "\n"
     nested = bool(re.match(r"(?:[ \t]*(?:#.*)?\n)*[ \t]+[^#\s]", source))
     try:
-        module = cst.parse_module(_BLOCK * nested + source)
+        module = cst.parse_module(_BLOCK + source if nested else source)
     except cst.ParserSyntaxError as error:
         raise SyntaxError(f"the new source is not valid Python: {error.message}") from None
     if nested and len(module.body) > 1:
@@ -120,7 +128,8 @@ def _indented(source: str, margin: str, unit: str) -> str:
     if not any(isinstance(statement, _Node) for statement in block.body):
         raise ValueError("the new source must be a whole `def` or `class`")
     body: list[Any] = [*module.header, *block.body, *block.footer]
-    body += module.footer if nested else ()
+    if nested:
+        body += module.footer
     wrapped = cst.If(cst.Integer("1"), cst.IndentedBlock(body, indent=margin or " "))
     return module.code_for_node(wrapped if margin else cst.Module(body)).removeprefix(_BLOCK)
 

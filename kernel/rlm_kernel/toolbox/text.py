@@ -10,7 +10,7 @@ from pathlib import Path
 BOM = "\ufeff"
 
 
-def check_regular(path: Path) -> None:
+def _check_regular(path: Path) -> None:
     """Reading a pipe would hang, and replacing a device would destroy it."""
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; tools.ls lists it")
@@ -19,7 +19,7 @@ def check_regular(path: Path) -> None:
 
 
 def read(path: Path, size: int = -1) -> bytes:
-    check_regular(path)
+    _check_regular(path)
     with path.open("rb") as file:
         return file.read(size)
 
@@ -37,7 +37,7 @@ def readable(text: str) -> str:
 
 def store(path: Path, data: str | bytes) -> None:
     """Replace the file in one step, keeping its mode and owner. A symlink keeps pointing at it."""
-    check_regular(path)
+    _check_regular(path)
     target = path.resolve()
     # A rename would get past the file's own permissions.
     if target.exists() and not os.access(target, os.W_OK):
@@ -74,8 +74,8 @@ def with_endings_of(original: str, text: str) -> str:
     if crlf in (0, total):
         return text
     old, new = lines(original), lines(text)
-    bare = ([line.replace("\r\n", "\n") for line in side] for side in (old, new))
-    for i, j, size in difflib.SequenceMatcher(None, next(bare), next(bare)).get_matching_blocks():
+    bare_old, bare_new = (lines(side.replace("\r\n", "\n")) for side in (original, text))
+    for i, j, size in difflib.SequenceMatcher(None, bare_old, bare_new).get_matching_blocks():
         new[j : j + size] = old[i : i + size]
     return "".join(new)
 
@@ -86,12 +86,14 @@ def replace_once(text: str, old: str, new: str, path: Path) -> str:
     pattern = r"\r?\n".join(map(re.escape, re.split(r"\r?\n", old)))
     # The lookahead counts overlapping matches. The lookbehind keeps a CRLF in one piece.
     spans = [m.span(1) for m in re.finditer(rf"(?!(?<=\r)\n)(?=({pattern}))", text)]
-    if len(spans) != 1:
+    if not spans:
+        raise ValueError(
+            f"`old` does not occur in {path}; it must match exactly, whitespace included"
+        )
+    if len(spans) > 1:
         places = ", ".join(str(text.count("\n", 0, start) + 1) for start, _ in spans[:10])
         raise ValueError(
             f"`old` matches {len(spans)} times in {path} (lines {places}); include more context"
-            if spans
-            else f"`old` does not occur in {path}; it must match exactly, whitespace included"
         )
     ((start, end),) = spans
     around = text[start:end]

@@ -32,10 +32,12 @@ def _inherited(folder: Path) -> list[_Rule] | None:
     repository = next((p for p in (folder, *folder.parents) if (p / ".git").exists()), None)
     if repository is None:
         return []
-    rules, here = _read_rules(repository, ".git/info/exclude"), repository
+    rules = _read_rules(repository, ".git/info/exclude")
+    here = repository
     for name in folder.relative_to(repository).parts:
         rules += _read_rules(here)
-        if _ignored(str(here := here / name), True, rules):
+        here /= name
+        if _ignored(str(here), True, rules):
             return None
     return rules
 

@@ -1,0 +1,40 @@
+"""What a kernel is told as it starts, and what it says of each cell. Both travel as msgpack."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from rlm_namespace.records import Records
+
+Parameter = tuple[str, Any, str | None, str | None]
+"""Its name and kind, and its default and annotation as text."""
+
+
+class Settings(NamedTuple):
+    connection: Any
+    """What Jupyter would put in a connection file."""
+    bridge: str
+    bridge_key: bytes
+    folder: str
+    chunks: str
+    outbox: str
+    package: Sequence[str]
+    exports: Mapping[str, str]
+    unset: Sequence[str]
+    """Environment variables that were set only for the interpreter's start."""
+    records: Records
+    guest_halves: Sequence[tuple[str, str]]
+    """The prefix of each one's functions, and its class as `module:name`."""
+    host_functions: Sequence[tuple[str, Sequence[Parameter], str]]
+    """The path, parameters and docstring of each."""
+
+
+class Report(NamedTuple):
+    result: str | None
+    error: tuple[str, ...] | None
+    """Its type, message and traceback."""
+    stopped: bool
+    notices: Sequence[str]
+    failures: Mapping[str, str]
+    """Names that could not be loaded, and why."""
+    spawned: bool
+    """Whether a process may have been started since the last cell."""
