@@ -121,5 +121,6 @@ class _ChunkReader(io.RawIOBase):
     def readinto(self, target: Any) -> int:
         self._rest = self._rest or memoryview(next(self._chunks, b""))
         count = min(len(target), len(self._rest))
-        target[:count], self._rest = self._rest[:count], self._rest[count:]
+        target[:count] = self._rest[:count]
+        self._rest = self._rest[count:]
         return count

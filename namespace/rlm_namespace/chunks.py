@@ -126,6 +126,7 @@ class ChunkStore:
         for path in self.folder.glob("??/*"):
             name = path.parent.name + path.name
             if name not in wanted and _NAME.fullmatch(name):
-                count, size = count + 1, size + path.stat().st_size
+                count += 1
+                size += path.stat().st_size
                 path.unlink()
         return count, size

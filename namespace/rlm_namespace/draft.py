@@ -91,12 +91,12 @@ class Draft:
     def bindings(self) -> list[Binding]:
         """Summaries of the names so far. Their slot numbers are settled by `finish`."""
         digest = xxh3_64(self._stream.hash.digest() + pack((self._buffers, self._arrays))).digest()
+        lost_parts = "; ".join(list(dict.fromkeys(self._lost.values()))[:3])
         found = []
         for names, value in self.slots:
             whole = id(value) in self._lost
-            lost = "; ".join(list(dict.fromkeys(self._lost.values()))[:3])
             about = type_name(type(value)), self.size, preview(value), digest, self._cell
-            lost = self._lost[id(value)] if whole else lost
+            lost = self._lost[id(value)] if whole else lost_parts
             found += [Binding(name, 0, *about, lost, whole) for name in names]
         return found
 

@@ -134,7 +134,9 @@ class Grouping:
 
     def _draft(self, slots: Sequence[Slot]) -> Draft:
         """Pickle the slots. One that cannot be pickled at all is replaced by a placeholder."""
-        slots, deep, attempts = list(slots), False, 0
+        slots = list(slots)
+        deep = False
+        races = 0
         while True:
             draft = Draft(self._shop, self._cell, deep=deep)
             self._drafts.append(draft)
@@ -144,13 +146,13 @@ class Grouping:
             except StoreError:
                 raise
             except Exception as error:
-                index, attempts = len(draft.slots) - 1, attempts + 1
+                index = len(draft.slots) - 1
                 draft.close()
                 if isinstance(error, RecursionError) and not deep:
                     deep = True
                 elif type(error) is not RuntimeError or "during iteration" not in str(error):
                     slots[index] = self._placeholder(slots[index], error)
-                elif attempts == _ATTEMPTS:
+                elif (races := races + 1) == _ATTEMPTS:
                     names = ", ".join(slots[index].names)
                     raise StoreError(f"a running thread keeps changing {names}") from None
             else:

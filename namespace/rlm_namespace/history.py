@@ -72,9 +72,8 @@ class History:
         if commit is None:
             rows = self._database.query(select + f"rowid IN ({_LIVE})")
         else:
-            rows = self._database.query(
-                select + "born <= ? AND ifnull(died > ?, 1)", commit, commit
-            )
+            alive_then = "born <= ? AND ifnull(died > ?, 1)"
+            rows = self._database.query(select + alive_then, commit, commit)
         state = State({}, {})
         for _, key, names, seal, body in rows:
             if not intact(key, body, seal):

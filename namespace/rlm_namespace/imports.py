@@ -40,7 +40,8 @@ class Imports:
                 self._submodules.add(name)
             elif "." not in name and not is_library(name):
                 file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-                self._files |= {name: file} if isinstance(file, str) else {}
+                if isinstance(file, str):
+                    self._files[name] = file
         return sorted(self._submodules), dict(sorted(self._files.items()))
 
     def restore(self, state: Any) -> None:
@@ -75,8 +76,10 @@ def after_import(name: str, callback: Callable[[ModuleType], object]) -> None:
 
     class Finder:
         def find_spec(self, wanted: str, path: Any = None, target: object = None) -> Any:
-            spec: Any = wanted == name and importlib.machinery.PathFinder.find_spec(name, path)
-            if not spec:
+            if wanted != name:
+                return None
+            spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
+            if spec is None:
                 return None
             execute = spec.loader.exec_module
 

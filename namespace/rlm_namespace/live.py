@@ -169,7 +169,8 @@ class Namespace:
                     self._release(name)
             if self._touched or rebound:
                 self._save_values(cell, rebound)
-            self._unconfirmed, self._unsent = self._unsent | self._process.changes(), {}
+            self._unconfirmed = self._unsent | self._process.changes()
+            self._unsent = {}
             return self._unconfirmed
 
     def _save_values(self, cell: int, rebound: set[str]) -> None:
@@ -221,7 +222,8 @@ class Namespace:
         removed = set(old)
         for group, shared, holds in saved:
             bindings = tuple(_dated(new, before.get(new.name)) for new in group.bindings)
-            entry = self._enter(group := group._replace(bindings=bindings))
+            group = group._replace(bindings=bindings)
+            entry = self._enter(group)
             entry.loaded, entry.shared, entry.holds = True, shared, holds
             self._holders.update(dict.fromkeys(shared, entry))
             removed.discard(group.key)
@@ -271,10 +273,11 @@ class Namespace:
                 values = error.values
         except (Exception, SystemExit) as error:
             reasons = dict.fromkeys(group.names, describe(error))
-        for name, cell in ((binding.name, binding.cell) for binding in group.bindings):
+        for binding in group.bindings:
+            name = binding.name
             if name in reasons:
                 self.failures[name] = reasons[name]
-                what = f"{name} from cell {cell} cannot be loaded: {reasons[name]}"
+                what = f"{name} from cell {binding.cell} cannot be loaded: {reasons[name]}"
                 self._place(name, rebuild.Lost(what))
             elif name in values:
                 self.failures.pop(name, None)

@@ -109,8 +109,10 @@ def _salvage(
     doomed: dict[int, rebuild.Lost] = {}
     known = -1
     while known < len(doomed):
-        known, salvager = len(doomed), start()
-        salvager.python, salvager.doomed = group.python or PYTHON, doomed
+        known = len(doomed)
+        salvager = start()
+        salvager.python = group.python or PYTHON
+        salvager.doomed = doomed
         values = _read(group, salvager, namespace)
     reasons = {name: why for name, value in values.items() if (why := salvager.failure_in(value))}
     if reasons:

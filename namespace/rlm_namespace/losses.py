@@ -36,8 +36,10 @@ class Losses:
         """What a cell wrote to a file that it left open must not die in a buffer."""
         for file in list(self._files.values()):
             with contextlib.suppress(Exception):
-                # Closing a temporary file would delete it.
-                file.flush() if type(file).__module__ == "tempfile" else file.close()
+                if type(file).__module__ == "tempfile":
+                    file.flush()  # Closing would delete it.
+                else:
+                    file.close()
 
 
 def explore(value: object, namespace: dict[str, Any]) -> tuple[set[str], set[int]]:

@@ -61,9 +61,9 @@ def _by_protocol(cls: type) -> Reducer:
         return stdlib.parser_part
     if issubclass(cls, enum.Enum):
         # An imported enum already has its members. One made in a cell is rebuilt with them.
-        imported = definitions.importable(cls)
-        return (not imported and instances.reducer_for(cls)) or instances.own_reduction
-    if owners or "__getnewargs_ex__" in dir(cls) or _names_its_arguments(cls):
+        if definitions.importable(cls):
+            return instances.own_reduction
+    elif owners or "__getnewargs_ex__" in dir(cls) or _names_its_arguments(cls):
         return instances.own_reduction
     return instances.reducer_for(cls) or instances.own_reduction
 

@@ -18,10 +18,11 @@ from typing import Any
 from rlm_namespace import rebuild
 from rlm_namespace.reducers.protocol import Context, Reducer, with_state
 
-HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
+_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
 _ATOMS = frozenset({str, int, float, bool, bytes, complex, types.NoneType})
 _ATOM_IDS = frozenset(map(id, _ATOMS))
 _NEW = copyreg.__newobj__  # type: ignore[attr-defined]
+_slot_names = copyreg._slotnames  # type: ignore[attr-defined]
 QUICK = ("bare_instance", "bare_slots", "bare_tuple", "syntax_node")
 """The reducers that cannot fail."""
 
@@ -54,7 +55,7 @@ def hook_owners(cls: type) -> list[type]:
         base
         for base in cls.__mro__
         if type(base).__hash__ is None or base not in _ORDINARY
-        if any(hook in vars(base) for hook in HOOKS)
+        if any(hook in vars(base) for hook in _HOOKS)
     ]
 
 
@@ -64,7 +65,7 @@ def reducer_for(cls: type) -> Reducer | None:
     container = next((base for base in _MUTABLE if issubclass(cls, base)), None)
     if native not in _IMMUTABLE and native not in _MUTABLE:
         return None
-    slots = copyreg._slotnames(cls)  # type: ignore[attr-defined]
+    slots = _slot_names(cls)
     # A C type may keep state of its own without defining `__new__`.
     pointers = len(slots) + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0)
     if native is object and cls.__basicsize__ > object.__basicsize__ + 8 * pointers:
@@ -187,7 +188,7 @@ def _settled(value: Any, depth: int) -> bool:
         return True
     if cls.__module__ != "__main__" or issubclass(cls, type | set | deque):
         return False
-    fields = _slot_values(value, ["__dict__", *copyreg._slotnames(cls)])  # type: ignore[attr-defined]
+    fields = _slot_values(value, ["__dict__", *_slot_names(cls)])
     return all(_settled(field, depth - 1) for field in fields.values())
 
 
@@ -205,7 +206,7 @@ def exception(value: BaseException, context: Context) -> Any:
     cls = type(value)
     builtin: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
     _, args, *state = builtin.__reduce__(value)
-    attributes = dict(*state) | _slot_values(value, copyreg._slotnames(cls))  # type: ignore[attr-defined]
+    attributes = dict(*state) | _slot_values(value, _slot_names(cls))
     for name in ("args", "__cause__", "__context__", "__suppress_context__"):
         attributes[name] = getattr(value, name)
     if isinstance(value, AttributeError | NameError):
@@ -229,5 +230,6 @@ def own_reduction(value: Any, context: Context) -> Any:
     if len(reduction) in (3, 4, 5) and type(reduction[2]) is dict:
         forwards = hasattr(cls, "__getattr__") and not hasattr(cls, "__setstate__")
         if forwards:  # Looking for `__setstate__` on the empty object would never end.
-            return (*reduction, None, None)[:5] + (rebuild.set_dict,)  # noqa: RUF005
+            padded = (*reduction, None, None)[:5]
+            return *padded, rebuild.set_dict
     return reduction

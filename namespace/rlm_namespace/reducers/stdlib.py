@@ -170,7 +170,7 @@ def _dill_recorder() -> Any:
     return Recorder
 
 
-def through_dill(value: Any, context: Context) -> Any:
+def _through_dill(value: Any, context: Context) -> Any:
     """Borrow dill's reduction, and leave its parts to our pickler.
 
     A pickle of dill's own would copy what a weak reference points at, and reopen any file in it.
@@ -193,11 +193,11 @@ REDUCERS: dict[str, Reducer] = {
     },
     "builtins.mappingproxy": _mapping_proxy,
     "builtins.memoryview": _memory_view,
-    "builtins.super": through_dill,
-    "_thread.lock": through_dill,
+    "builtins.super": _through_dill,
+    "_thread.lock": _through_dill,
     "_thread.RLock": _reentrant_lock,
     "_thread._local": _thread_local,
-    "weakref.ReferenceType": through_dill,
+    "weakref.ReferenceType": _through_dill,
     "weakref.ProxyType": _weak_proxy,
     "weakref.CallableProxyType": _weak_proxy,
     "weakref.WeakKeyDictionary": _weak_mapping,
