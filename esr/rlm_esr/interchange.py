@@ -3,7 +3,6 @@
 import graphlib
 import json
 import os
-import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from rlm_esr.records import (
     mirror_of,
 )
 from rlm_esr.store import Store
+from rlm_namespace.files import rewrite
 
 State = dict[str, Any]
 PARTS = ("entities", "relations", "artifacts", "memory_refs")
@@ -61,21 +61,9 @@ def write(path: str | os.PathLike[str], state: State) -> None:
         if file.exists() and not file.is_file():  # A pipe or a device must not be replaced.
             file.write_text(text, encoding="utf-8")
         else:
-            _replace(file.resolve(), text)
+            rewrite(file, text.encode())
     except OSError as error:
         raise ESRError("invalid_value", f"cannot write {path}: {error.strerror}") from None
-
-
-def _replace(file: Path, text: str) -> None:
-    """A full disk or a kill leaves an earlier export as it was."""
-    draft = file.with_name(f".{file.name}.{os.getpid()}")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        if file.exists():
-            shutil.copymode(file, draft)
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def checked(data: Any) -> State:

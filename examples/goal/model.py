@@ -44,7 +44,7 @@ def play(prompt: str) -> tuple[str, dict]:
         role == "reviewer"
     ):  # It approves even the faulty attempt, and a failing command overrules it.
         finding = {"severity": "minor", "path": "textkit/ease.py", "text": "Name the formula."}
-        return "", {"verdict": "approve", "findings": [finding] * (task["id"] == "t3")}
+        return "", {"verdict": "approve", "findings": [finding] if task["id"] == "t3" else []}
     return {
         "planner": ("", plan()),
         "merger": (KEEP_BOTH_SIDES, {"resolved": True}),

@@ -28,6 +28,10 @@ class Turn(Generic[_T]):
         self.value = value
         self.answered.set()
 
+    def fail(self, error: Exception) -> None:
+        self.error = error
+        self.answered.set()
+
 
 class Turns:
     def __init__(self, name: str, tasks: TaskGroup) -> None:
@@ -73,13 +77,19 @@ class Turns:
 
     async def _run(self, work: Callable[[Turn[_T]], Awaitable[None]], turn: Turn[_T]) -> None:
         _serving.set(self)
-        async with self.lock:
-            try:
+        try:
+            async with self.lock:
                 if not turn.abandoned:
                     self.check_open()
                     await work(turn)
-            except Exception as error:
-                if turn.answered.is_set():
-                    raise
-                turn.error = error
-                turn.answered.set()
+        except Exception as error:
+            if turn.answered.is_set():
+                raise
+            turn.fail(error)
+        except anyio.get_cancelled_exc_class():
+            # Another of the session's tasks failed. The caller is in none of them, and would hang.
+            if not turn.answered.is_set():
+                turn.fail(
+                    SessionClosedError(f"session {self._name!r} broke down; close() says why")
+                )
+            raise

@@ -18,8 +18,9 @@ from anyio.abc import TaskGroup
 
 from rlm.session.evaluator import Evaluator
 from rlm.session.reader import Reader
+from rlm_kernel import handoff
 from rlm_namespace.errors import RLMError, UsageError, describe
-from rlm_namespace.records import pack, unpack
+from rlm_namespace.records import unpack
 
 _KNOCK = "knock"
 _LOOK_SECONDS = 0.5
@@ -29,8 +30,7 @@ _MAX_BACKLOG = 16 << 20
 
 def _send(writer: asyncio.StreamWriter, *message: Any) -> None:
     if not writer.is_closing():
-        body = pack(message)
-        writer.write(len(body).to_bytes(8) + body)
+        writer.write(handoff.frame(message))
 
 
 async def _receive(reader: asyncio.StreamReader) -> Any:

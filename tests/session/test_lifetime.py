@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import rlm
+from rlm.api.core import core_of
 from tests.session.store import big
 from tests.support import is_gone, run, wait_until
 
@@ -88,3 +89,18 @@ def test_an_error_inside_async_with_saves_and_frees_the_session(open_session):
     with pytest.raises(LookupError):
         asyncio.run(main())
     assert open_session().get("x") == 1
+
+
+def test_a_fault_in_one_of_the_sessions_tasks_fails_the_caller_and_loses_nothing(open_session):
+    async def fault():
+        raise ZeroDivisionError
+
+    session = open_session()
+    run(session, "kept = 1")
+    tasks = core_of(session).live.tasks
+    with pytest.raises(rlm.SessionClosedError, match="broke down"):
+        session.execute("print(1)\nwhile True: pass", on_output=lambda *_: tasks.start_soon(fault))
+    with pytest.raises(ExceptionGroup) as closing:
+        session.close()
+    assert closing.group_contains(ZeroDivisionError)
+    assert open_session().get("kept") == 1

@@ -1,11 +1,10 @@
 """Changing a text file without changing anything else about it."""
 
-import contextlib
 import difflib
-import os
 import re
-import stat
 from pathlib import Path
+
+from rlm_namespace.files import rewrite
 
 BOM = "\ufeff"
 
@@ -36,28 +35,9 @@ def readable(text: str) -> str:
 
 
 def store(path: Path, data: str | bytes) -> None:
-    """Replace the file in one step, keeping its mode and owner. A symlink keeps pointing at it."""
     _check_regular(path)
-    target = path.resolve()
-    # A rename would get past the file's own permissions.
-    if target.exists() and not os.access(target, os.W_OK):
-        raise PermissionError(f"{path} is read-only")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".rlm-{os.urandom(6).hex()}")
-    try:
-        with draft.open("xb") as file:
-            if target.exists():
-                status = target.stat()
-                with contextlib.suppress(OSError):  # Only root may give a file away.
-                    os.chown(draft, -1, status.st_gid)
-                    os.chown(draft, status.st_uid, -1)
-                draft.chmod(stat.S_IMODE(status.st_mode))
-            file.write(data.encode(errors="surrogateescape") if isinstance(data, str) else data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    path.resolve().parent.mkdir(parents=True, exist_ok=True)
+    rewrite(path, data.encode(errors="surrogateescape") if isinstance(data, str) else data)
 
 
 def lines(text: str) -> list[str]:

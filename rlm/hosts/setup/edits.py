@@ -1,14 +1,12 @@
 """Changes to another program's files, which are worked out in full before any is made."""
 
-import contextlib
 import difflib
 import os
-import shutil
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from rlm_namespace.errors import RLMError, UsageError
+from rlm_namespace.files import rewrite
 
 
 @dataclass(frozen=True)
@@ -50,27 +48,10 @@ class Edit:
             if self.new is None:
                 self.path.unlink()
             else:
-                target = self.path.resolve()  # Dotfiles are often links.
-                _replace(target, self.new.encode(), 0o600 if self.private else 0o666)
+                self.path.resolve().parent.mkdir(parents=True, exist_ok=True)
+                rewrite(self.path, self.new.encode(), mode_if_new=0o600 if self.private else 0o666)
         except OSError as error:
             raise RLMError(f"cannot write {self.path}: {error.strerror}") from None
-
-
-def _replace(path: Path, content: bytes, new_mode: int) -> None:
-    """A full disk or a kill must not leave half a config."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with open(draft, "xb", opener=partial(os.open, mode=new_mode)) as file:
-            with contextlib.suppress(FileNotFoundError):
-                path.open("r+b").close()  # A rename would get round a read-only file.
-                shutil.copymode(path, draft)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def read(path: Path) -> str | None:
