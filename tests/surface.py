@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+from importlib import import_module
 from pathlib import Path
 
 import typer.main
@@ -19,6 +20,11 @@ from rlm.memory.settings import MemorySettings
 from rlm.settings import Settings
 
 PINNED = Path(__file__).with_name("data") / "surface.txt"
+_NAMED_BY_PICKLES = (
+    *("rlm_namespace.rebuild", "rlm_kernel.toolbox.records", "rlm_esr.records"),
+    *("rlm_subagents.usage", "rlm_subagents.errors"),
+    *("rlm.memory.records", "rlm.plan.records", "rlm.goal.records"),
+)
 
 
 def _callable(name, signature):
@@ -62,6 +68,18 @@ def _settings(prefix, kind):
             yield from _settings(f"{prefix}{field.name}.", field.type)
 
 
+def _stored(module):
+    for name, value in vars(import_module(module)).items():
+        if name.startswith("_") or getattr(value, "__module__", None) != module:
+            continue
+        path = f"stored {module}.{name}"
+        if inspect.isfunction(value) and module.endswith("rebuild"):
+            yield from _callable(path, inspect.signature(value))
+        elif inspect.isclass(value):
+            yield path
+            yield from (f"{path}.{field}" for field in inspect.get_annotations(value))
+
+
 def surface():
     found = {*_library(rlm), *_library(rlm_esr), *(f"/{name}" for name in commands.COMMANDS)}
     found.update(_command_line("$ rlm", typer.main.get_command(application())))
@@ -71,6 +89,8 @@ def surface():
         found.update(_settings(prefix, kind))
     for path, signature, _ in (one for mount in BUILT_IN for one in mount.signatures()):
         found.update(_callable(f">>> {path}", signature))
+    for module in _NAMED_BY_PICKLES:
+        found.update(_stored(module))
     return sorted(found)
 
 

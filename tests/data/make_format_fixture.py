@@ -1,21 +1,23 @@
-"""Stores a small session under `format-1/`, which every later release must open.
+"""Stores a small project's state in a new folder, which every later release must then open.
 
-Run it from the repository's top: `python -m tests.data.make_format_fixture`.
-Once a format is released its fixture is frozen, and a new format gets a new folder.
+Run it from the repository's top: `python -m tests.data.make_format_fixture format-2`.
 """
 
+import contextlib
 import json
 import os
 import shutil
+import sqlite3
 import sys
 import tempfile
 from pathlib import Path
 
 import rlm
+from tests.goal.harness import commit, git
+from tests.goal.test_hosts import team
 from tests.model_server import ModelServer, cell
-from tests.support import PROVIDER_VARIABLE, run
+from tests.support import PROVIDER_VARIABLE, run, wait_until
 
-TARGET = Path(__file__).resolve().with_name("format-1")
 CELLS = [
     "plain = {'text': 'é', 'numbers': [1, 2.5, 10**30], 'raw': b'\\x00'}; alias = plain['numbers']",
     "long = ''.join(f'{i // 5000:04}' for i in range(500_000))",
@@ -52,7 +54,19 @@ def record_the_systems(project):
         run(more, "plan.start()", "info = plan.write('# Tea\\n## Brew\\n- [ ] Boil.')")
 
 
-def main():
+def record_a_goal(project):
+    git("init", "-q", "-b", "main", "--template=", at=project)
+    commit(Path(project), {"README": "Tea\n"})
+    server = ModelServer(team("tools.write('hello.txt', 'pong')"))
+    with server, rlm.Session.open("aim", cwd=project, **server.options()) as aim:
+        run(aim, "started = goal.set('hello.txt holds pong'); ended = goal.wait()")
+    database = sqlite3.connect(f"{project}/.rlm/state.db", isolation_level=None)
+    with contextlib.closing(database):  # The engine may still be closing its own.
+        wait_until(lambda: not database.execute("SELECT * FROM goal_lease").fetchall())
+        database.execute("VACUUM")  # The lease named this machine.
+
+
+def main(target):
     for name in filter(PROVIDER_VARIABLE.match, list(os.environ)):
         del os.environ[name]
     # The system prompt quotes the working directory, so that must say nothing about its owner.
@@ -60,18 +74,19 @@ def main():
         os.environ |= {"RLM_CONFIG_DIR": f"{folder}/config", "no_proxy": "127.0.0.1"}
         record(folder)
         record_the_systems(folder)
+        os.environ |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+        record_a_goal(folder)
         for path in Path(folder).rglob("frame.json"):  # It names the machine that ran the child.
             path.write_text(json.dumps(json.loads(path.read_text()) | {"owner": ["", 0, 0]}))
-        shutil.rmtree(TARGET, ignore_errors=True)
         passing = shutil.ignore_patterns(
-            ".gitignore", "lock", "outbox", "parcels", "om", "plan-leases"
+            ".gitignore", "*lock", "outbox", "parcels", "om", "plan-leases", "worktrees"
         )
-        shutil.copytree(Path(folder, ".rlm"), TARGET, ignore=passing)
-    private = {sys.prefix, sys.base_prefix, f"{Path.home()}/", str(TARGET.parents[2])}
-    for file in filter(Path.is_file, TARGET.rglob("*")):
+        shutil.copytree(Path(folder, ".rlm"), target, ignore=passing)
+    private = {sys.prefix, sys.base_prefix, f"{Path.home()}/", str(target.parents[2])}
+    for file in filter(Path.is_file, target.rglob("*")):
         for path in private:
             assert os.fsencode(path) not in file.read_bytes(), f"{file} mentions {path}"
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(__file__).resolve().with_name(sys.argv[1]))

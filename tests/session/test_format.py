@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import rlm
+from rlm.api.core import core_of
 from rlm.session.reader import Reader
 from rlm.session.root import StateRoot
 from rlm_namespace.records import PYTHON, groups_in
@@ -87,3 +88,24 @@ def test_its_observations_graph_and_plan_come_back(same_python, open_session):
     assert run(more, held) == "('I drink oolong.', 'user', True, 'Task', 'A note', 'Tea')"
     stored = "esr.get_entity('t') == task, memory.recall('t') == [note], plan.status().phase"
     assert run(more, stored) == "(True, True, 'planning')"
+
+
+def test_its_goal_comes_back(same_python, open_session):
+    aim = open_session("aim", trust=True)
+    assert run(aim, "started.state, ended.state, ended.tasks[0].id") == (
+        "('running', 'achieved', 'hello')"
+    )
+    stored = "goal.status(started.id).tasks == ended.tasks, goal.events()[-1]['type']"
+    assert run(aim, stored) == "(True, 'ended')"
+    assert "hello.txt holds pong" in run(aim, "goal.report()")
+
+
+def test_its_tables_end_up_as_those_of_a_new_session(old, open_session):
+    """They would differ if a released migration had been edited, instead of followed by another."""
+
+    def tables(session):
+        run(session, "memory.status(); esr.list_tasks(); plan.status()")
+        query = "SELECT name, sql FROM sqlite_master WHERE sql IS NOT NULL"
+        return {name: sql.split() for name, sql in core_of(session).store.database.query(query)}
+
+    assert tables(old) == tables(open_session("new"))
