@@ -74,7 +74,7 @@ class Clients:
         """With `plain`, the client may be one that does no more than plain text and prices."""
         if self._lender:
             return self._lender.client(choice)
-        key = choice, plain and _speaks_chat_completions(choice)
+        key = choice, plain and _needs_no_sdk(choice)
         if key not in self._clients:
             async with self._connecting:
                 if key not in self._clients:
@@ -87,9 +87,8 @@ class Clients:
         await self._connections.aclose()
 
 
-def _speaks_chat_completions(choice: Choice) -> bool:
-    compatible = choice.provider in ("openai", "ollama") and choice.base_url is not None
-    return compatible and not any(map(os.environ.get, _SDK_VARIABLES))
+def _needs_no_sdk(choice: Choice) -> bool:
+    return choice.is_compatible and not any(map(os.environ.get, _SDK_VARIABLES))
 
 
 def _connect(choice: Choice, text_only: bool) -> "plain.Client | sdk.Client":

@@ -52,7 +52,7 @@ def diagnose(
         body = inner
     said = " ".join(str(body or "").split())
     said = (said.replace(choice.key, "…") if len(choice.key) > 8 else said)[:300]
-    where = f"{choice} at {choice.base_url}" if choice.base_url else str(choice)
+    where = choice.where
     too_long |= status in (400, 413) and bool(_TOO_LONG.search(said))
     if status == 401:
         text = f"{where} refused the key ({said}). Check {choice.key_variable}."

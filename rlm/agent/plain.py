@@ -4,6 +4,7 @@ A server nearby can answer a query in 50 ms. At that pace pydantic-ai and the SD
 times this client's CPU for a request, would be what a batch waits for.
 """
 
+import contextlib
 import json
 import re
 import time
@@ -11,8 +12,10 @@ from collections.abc import Sequence
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
+import anyio
 import httpx2
 
+from rlm.agent.compatible import Connection
 from rlm.agent.events import OnEvent
 from rlm.agent.failures import GAVE_UP, Failure, diagnose
 from rlm.agent.prices import Price
@@ -21,7 +24,7 @@ from rlm.agent.replies import Reply, without_half_characters
 from rlm.session.transcript import Message
 from rlm_subagents.usage import Usage
 
-_TIMEOUT = httpx2.Timeout(600, connect=5)
+_LINGER = 0.2
 _UNSENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 # Open models that reason write their thoughts ahead of the answer.
 _THOUGHTS = re.compile(r"\A\s*<think>.*?(</think>\s*|\Z)", re.S)
@@ -33,13 +36,9 @@ class Client:
     def __init__(self, choice: Choice) -> None:
         self.price = Price(choice)
         self._choice = choice
-        self._url = httpx2.URL(f"{choice.base_url}".rstrip("/") + "/chat/completions")
-        self.connection = httpx2.AsyncClient(
-            headers={"Authorization": f"Bearer {choice.key or 'none'}"},
-            timeout=_TIMEOUT,
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=100),
-            follow_redirects=True,
-        )
+        self.connection = Connection(choice)
+        self.connection.headers["Authorization"] = f"Bearer {choice.key or 'none'}"
+        self._url = httpx2.URL(self.connection.root.rstrip("/") + "/chat/completions")
 
     async def request(
         self,
@@ -69,8 +68,7 @@ class Client:
                 if not response.is_success:
                     await response.aread()
                     raise self._refusal(response)
-                events = [event.data async for event in httpx2.EventSource(response)]
-            return self._reply([json.loads(data) for data in events if data not in ("", "[DONE]")])
+                return self._reply(await _chunks(response))
         except (httpx2.HTTPError, ValueError, TypeError, AttributeError) as error:
             said = str(error) or type(error).__name__
             raise diagnose(self._choice, said, unsent=isinstance(error, _UNSENT)) from error
@@ -117,6 +115,21 @@ class Client:
             too_long="context_length_exceeded" in response.text,
             retry_after=_seconds(response.headers.get("retry-after", "")),
         )
+
+
+async def _chunks(response: httpx2.Response) -> list[dict[str, Any]]:
+    chunks = []
+    events = aiter(httpx2.EventSource(response, max_event_size=None))
+    async for event in events:
+        if event.data.startswith("[DONE]"):
+            break
+        if event.data:
+            chunks.append(json.loads(event.data))
+    # The answer is whole, but only a connection that is read to its end can be used again.
+    with anyio.move_on_after(_LINGER), contextlib.suppress(httpx2.HTTPError):
+        async for _ in events:
+            pass
+    return chunks
 
 
 def _text(content: str | list[dict[str, Any]] | None) -> str:

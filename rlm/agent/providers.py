@@ -11,6 +11,8 @@ from rlm_subagents.errors import ModelError
 if TYPE_CHECKING:
     from pydantic_ai.models import Model
 
+    from rlm.agent.compatible import Connection
+
 
 class _Provider(NamedTuple):
     keys: tuple[str, ...]
@@ -35,6 +37,19 @@ class Choice(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.provider}/{self.name}"
+
+    @property
+    def where(self) -> str:
+        """For messages, so without the parts of a URL that may hold a secret."""
+        if not self.base_url:
+            return str(self)
+        url = urlsplit(self.base_url)
+        return f"{self} at {url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+
+    @property
+    def is_compatible(self) -> bool:
+        """Whether it is on a server that speaks OpenAI's chat completions."""
+        return self.provider in ("openai", "ollama") and self.base_url is not None
 
     @property
     def key_variable(self) -> str:
@@ -100,8 +115,10 @@ def _check_url(url: str) -> None:
         raise UsageError(f"the base URL {url!r} should look like http://127.0.0.1:8080/v1")
 
 
-def connect(choice: Choice) -> "Model[Any]":
+def connect(choice: Choice, over: "Connection | None" = None) -> "Model[Any]":
     options: dict[str, Any] = {"api_key": choice.key or "none", "base_url": choice.base_url}
+    if over:
+        options |= {"base_url": over.root, "http_client": over}
     # Without this, a stream that was cut off would pass for a whole reply.
     whole: Any = {"openai_chat_streaming_requires_finish_reason": True}
     match choice.provider:

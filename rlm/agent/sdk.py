@@ -12,6 +12,7 @@ from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
+from rlm.agent.compatible import Connection
 from rlm.agent.events import OnEvent
 from rlm.agent.failures import GAVE_UP, Failure, diagnose
 from rlm.agent.prices import Price
@@ -29,13 +30,17 @@ _LASTING = (errors.ModelRequestRejectedError, errors.ModelQuotaExceededError, er
 _STATUSES = {errors.ModelAuthenticationError: 401, errors.ModelNotFoundError: 404}
 # Memory's passes ask for a temperature, which models that reason do without.
 warnings.filterwarnings("ignore", r"Sampling parameters \['temperature'\]")
+# A reply with no count is charged its bound.
+warnings.filterwarnings("ignore", "Failed to extract usage")
 
 
 class Client:
     def __init__(self, choice: Choice) -> None:
         self.choice = choice
-        self.connection = connect(choice)
-        self.window = self.connection.context_window
+        ours = Connection(choice) if choice.is_compatible else None
+        self._model = connect(choice, ours)
+        self.connection = ours or self._model
+        self.window = self._model.context_window
         self.price = Price(choice)
 
     async def request(
@@ -57,7 +62,7 @@ class Client:
         history = _history(messages)
         try:
             async with model_request_stream(
-                self.connection,
+                self._model,
                 history,
                 model_settings=settings,
                 model_request_parameters=parameters,

@@ -97,9 +97,8 @@ def _kernel(settings: Settings, *, sandbox: bool) -> str:
 
 def _model(settings: Settings) -> str:
     choice = choose(settings.model, settings.base_url)
-    where = f" at {choice.base_url}" if choice.base_url else ""
     key = f", with {choice.key_variable}" if choice.key else ""
-    return f"{choice}{where}{key}; not called"
+    return f"{choice.where}{key}; not called"
 
 
 def _program(name: str, feature: str) -> str:

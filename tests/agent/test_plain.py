@@ -35,13 +35,17 @@ def ask(module, choice, max_tokens=0):
         return failure
 
 
-def both(server, reply, model="openai/scripted", **options):
+def both(server, reply, model="openai/scripted", path="/v1", **options):
     server.script = [reply, reply]
-    return [ask(module, choose(model, f"{server.url}/v1"), **options) for module in (plain, sdk)]
+    return [ask(module, choose(model, server.url + path), **options) for module in (plain, sdk)]
 
 
 def stream(*chunks):
     return Reply("".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks), broken="verbatim")
+
+
+def labelled(kind, body):
+    return Reply(body, broken="verbatim", headers={"content-type": kind})
 
 
 def says(finish="stop", **delta):
@@ -81,6 +85,77 @@ def test_both_clients_send_the_same_request(server, monkeypatch, model, max_toke
 )
 def test_both_clients_read_the_same_answer(server, reply, text, finish):
     assert [(got.text, got.finish) for got in both(server, reply)] == [(text, finish)] * 2
+
+
+EVENTS = f"data: {json.dumps(says(content='世界'), ensure_ascii=False)}\n\n"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        *(
+            labelled(kind, EVENTS)
+            for kind in ("", "text/plain", "application/json", "text/event-stream; charset=latin-1")
+        ),
+        labelled("application/json", '{"choices": [{"index": 0, "message": {"content": "世界"}}]}'),
+        Reply(f"{EVENTS}data: [DONE] \n\ndata: bye\n\n", broken="verbatim"),
+        Reply(f"{EVENTS}data: [DONE]\n\n", broken="verbatim", headers={"content-length": 9999}),
+    ],
+    ids=["unlabelled", "text", "json", "latin-1", "not streamed", "more after", "left open"],
+)
+def test_both_clients_read_a_whole_answer_however_it_is_wrapped(server, reply):
+    assert [got.text for got in both(server, reply)] == ["世界"] * 2
+
+
+def test_an_answer_may_come_in_one_large_event(server):
+    text = "x" * 2**21
+    assert [got.text == text for got in both(server, stream(says(content=text)))] == [True] * 2
+
+
+def test_a_reply_that_is_not_streamed_keeps_its_calls_and_its_count(server):
+    calls = [
+        {"id": name, "type": "function", "function": {"name": "execute", "arguments": "{}"}}
+        for name in "ab"
+    ]
+    whole = {
+        "choices": [{"index": 0, "message": {"tool_calls": calls}, "finish_reason": "tool_calls"}],
+        "usage": {"prompt_tokens": 9, "completion_tokens": 2, "total_tokens": 11},
+    }
+    ours, theirs = both(server, labelled("application/json", json.dumps(whole)))
+    assert theirs.calls == [("a", "execute", "{}"), ("b", "execute", "{}")]
+    assert ours.usage.total_tokens == theirs.usage.total_tokens == 11
+
+
+@pytest.mark.parametrize(
+    "reply, said",
+    [
+        (labelled("application/json", '{"error": "no such route"}'), "no such route"),
+        (labelled("application/json", '{"choices": [{"mess'), "gave a broken reply"),
+        (Reply(broken="html"), "a web page; check the base URL"),
+        (Reply(status=301, headers={"location": "/v2"}), "/v2; correct the base URL"),
+    ],
+)
+def test_both_clients_say_what_came_in_place_of_an_answer(server, reply, said):
+    assert [said in str(failure) for failure in both(server, reply)] == [True] * 2
+
+
+@pytest.mark.parametrize("path", ["/v1?version=2", "/v1/?version=2"])
+def test_a_base_url_keeps_its_query_string_last(server, path):
+    both(server, "ok", path=path)
+    assert [request.path for request in server.requests] == ["/v1/chat/completions?version=2"] * 2
+
+
+def test_both_clients_follow_a_redirect(server):
+    moved = Reply(status=307, headers={"location": "/v2/chat/completions"})
+    server.respond = lambda request: "here" if "v2" in request.path else moved
+    assert [reply.text for reply in both(server, server.respond)] == ["here"] * 2
+
+
+def test_a_message_leaves_out_the_secrets_in_a_base_url(server):
+    server.script = [Reply("no", status=400)]
+    url = server.url.replace("//", "//me:secret@") + "/v1?key=secret"
+    said = str(ask(plain, choose("openai/m", url)))
+    assert said == f"openai/m at {server.url}/v1 answered with status 400 (no)"
 
 
 def test_cached_tokens_are_counted_and_cost_less(server):

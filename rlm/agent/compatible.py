@@ -1,0 +1,61 @@
+"""The connection to a chat-completions server, which evens out the ways in which those differ."""
+
+import json
+from typing import Any
+
+import httpx2
+
+from rlm.agent.providers import Choice
+
+_STREAM = {"content-type": "text/event-stream; charset=utf-8"}
+
+
+class Connection(httpx2.AsyncClient):
+    """Whatever succeeds comes back as a stream of events."""
+
+    def __init__(self, choice: Choice) -> None:
+        super().__init__(
+            timeout=httpx2.Timeout(600, connect=5),
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=100),
+            follow_redirects=True,
+        )
+        # Paths go between the two.
+        self.root, _, self._query = f"{choice.base_url}".partition("?")
+
+    async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        if self._query:
+            request.url = request.url.copy_merge_params(self._query)
+        response = await super().send(request, **options)
+        kind = response.headers.get("content-type", "")
+        if response.request.method != request.method:  # A 301 or 302 loses the request.
+            await response.aclose()
+            moved = response.url.copy_with(query=None, userinfo=b"")
+            error = {"message": f"it redirects to {moved}; correct the base URL"}
+            return httpx2.Response(405, json={"error": error}, request=request)
+        if not response.is_success:
+            return response
+        if "html" in kind:
+            await response.aclose()
+            return _stream_of({"error": {"message": "a web page; check the base URL"}}, request)
+        if "json" in kind and (await response.aread()).lstrip().startswith(b"{"):
+            try:
+                return _stream_of(_as_chunk(response.json()), request)
+            except (ValueError, TypeError, AttributeError) as error:
+                raise httpx2.DecodingError(str(error), request=request) from error
+        response.headers.update(_STREAM)  # Servers that are written by hand often mislabel it.
+        return response
+
+
+def _as_chunk(whole: dict[str, Any]) -> dict[str, Any]:
+    """Some servers ignore the request to stream."""
+    for choice in whole.get("choices") or ():
+        choice["delta"] = choice.pop("message", None) or {}
+        choice["finish_reason"] = choice.get("finish_reason") or "stop"
+        for index, call in enumerate(choice["delta"].get("tool_calls") or ()):
+            call["index"] = index
+    return whole | {"object": "chat.completion.chunk"}
+
+
+def _stream_of(chunk: dict[str, Any], request: httpx2.Request) -> httpx2.Response:
+    events = f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n"
+    return httpx2.Response(200, headers=_STREAM, text=events, request=request)
