@@ -27,7 +27,7 @@ from rlm_subagents.usage import Usage
 _LINGER = 0.2
 _UNSENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 # Open models that reason write their thoughts ahead of the answer.
-_THOUGHTS = re.compile(r"\A\s*<think>.*?(</think>\s*|\Z)", re.S)
+_THOUGHTS = re.compile(r"\A\s*<think>.*?(</think>|\Z)", re.S)
 
 
 class Client:
@@ -74,7 +74,8 @@ class Client:
             raise diagnose(self._choice, said, unsent=isinstance(error, _UNSENT)) from error
 
     def _reply(self, chunks: Sequence[dict[str, Any]]) -> Reply:
-        pieces, finish, declined, used = [], "", False, dict[str, Any]()
+        pieces, finish, used = [], "", dict[str, Any]()
+        declined = reasoned = False
         for chunk in chunks:
             if error := chunk.get("error"):
                 code = error.get("code") if isinstance(error, dict) else None
@@ -85,6 +86,7 @@ class Client:
                 delta = choice.get("delta") or {}
                 pieces.append(_text(delta.get("content")))
                 declined |= bool(delta.get("refusal"))
+                reasoned |= bool(delta.get("reasoning_content") or delta.get("reasoning"))
                 finish = choice.get("finish_reason") or finish
         if not finish or finish in GAVE_UP:
             raise diagnose(self._choice, f"the stream ended early: {finish or 'no reason'}")
@@ -93,8 +95,9 @@ class Client:
             int(count or 0)
             for count in (used.get("prompt_tokens"), used.get("completion_tokens"), cached)
         )
+        text, tagged = _THOUGHTS.subn("", "".join(pieces))
         return Reply(
-            text=without_half_characters(_THOUGHTS.sub("", "".join(pieces))),
+            text=without_half_characters(text.lstrip("\r\n") if tagged or reasoned else text),
             calls=[],
             finish="content_filter" if declined else finish,
             usage=Usage(1, read, written, cached, self.price(read, written, cached) or 0.0),

@@ -84,8 +84,10 @@ class Client:
                     setattr(part, name, without_half_characters(text))
         used = response.usage
         counts = used.input_tokens, used.output_tokens, used.cache_read_tokens
+        text = response.text or ""
         return Reply(
-            text=response.text or "",
+            # Open models set their answer off from their thoughts with a blank line.
+            text=text.lstrip("\r\n") if response.thinking else text,
             calls=[
                 Call(c.tool_call_id, c.tool_name, _as_json(c.args)) for c in response.tool_calls
             ],

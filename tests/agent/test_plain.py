@@ -69,6 +69,9 @@ def test_both_clients_send_the_same_request(server, monkeypatch, model, max_toke
     [
         (Reply(" two\nlines "), " two\nlines ", "stop"),
         (Reply("yes", thinking="hm"), "yes", "stop"),
+        (Reply("\n\n  yes", thinking="hm"), "  yes", "stop"),
+        (Reply("<think>hm</think>\n\n  yes"), "  yes", "stop"),
+        (Reply("\nyes"), "\nyes", "stop"),
         (Reply("half", cut_off=True), "half", "length"),
         (Reply("a \ud83d"), "a \ufffd", "stop"),
         (Reply("\ud83d\ude00"), "😀", "stop"),

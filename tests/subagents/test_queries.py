@@ -109,6 +109,7 @@ def test_returns_is_validated_with_one_corrective_retry(session, server):
     "code, words",
     [
         ("llm_query_batched('one')", "a list of prompts"),
+        ("llm_query_batched({'a.txt': 'text'})", "not a dict"),
         ("llm_query_batched(['a', None])", "prompt at 1 must be text"),
         ("llm_query(' ')", "is empty"),
         ("llm_query('p', model='gpt')", "provider/model"),

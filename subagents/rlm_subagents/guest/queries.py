@@ -109,6 +109,8 @@ class Queries:
 def _texts(prompts: Iterable[str], most: int) -> list[str]:
     if isinstance(prompts, str):
         raise TypeError("give a list of prompts, not one")
+    if isinstance(prompts, Mapping):  # Such as `context`, of which only the paths would be sent.
+        raise TypeError("give a list of prompts, not a dict; make one from its .items()")
     found = list(itertools.islice(prompts, most + 1))
     if len(found) > most:
         raise UsageError(f"this batch takes at most {most:,} prompts; split it")
