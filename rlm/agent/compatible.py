@@ -11,7 +11,7 @@ _STREAM = {"content-type": "text/event-stream; charset=utf-8"}
 
 
 class Connection(httpx2.AsyncClient):
-    """Whatever succeeds comes back as a stream of events."""
+    """A request to stream that succeeds always gets a stream of events."""
 
     def __init__(self, choice: Choice) -> None:
         super().__init__(
@@ -19,7 +19,7 @@ class Connection(httpx2.AsyncClient):
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=100),
             follow_redirects=True,
         )
-        # Paths go between the two.
+        # A request's path belongs between the two.
         self.root, _, self._query = f"{choice.base_url}".partition("?")
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
@@ -32,7 +32,7 @@ class Connection(httpx2.AsyncClient):
             moved = response.url.copy_with(query=None, userinfo=b"")
             error = {"message": f"it redirects to {moved}; correct the base URL"}
             return httpx2.Response(405, json={"error": error}, request=request)
-        if not response.is_success:
+        if not (response.is_success and options.get("stream")):
             return response
         if "html" in kind:
             await response.aclose()
