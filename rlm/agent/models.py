@@ -163,7 +163,8 @@ def _delay(failure: Failure, attempt: int) -> float:
     if attempt >= _ATTEMPTS:
         raise ModelError(f"{failure}; gave up after {attempt} attempts") from failure.__cause__
     if failure.retry_after is None:
-        return 0.5 * 2.0 ** (attempt - 1) * random.SystemRandom().uniform(0.75, 1.25)
+        first = 1.5 if failure.status == 429 else 0.5  # Rate limits count by the minute.
+        return first * 2.0 ** (attempt - 1) * random.SystemRandom().uniform(0.75, 1.25)
     if failure.retry_after > _LONGEST_WAIT:
         raise ModelError(f"{failure}, and asks to wait {failure.retry_after:.0f} s; try again then")
     return failure.retry_after

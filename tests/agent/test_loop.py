@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import rlm
-from rlm.agent import providers
+from rlm.agent import models, providers
+from rlm.agent.failures import Failure
 from tests.model_server import Reply, cell
 from tests.support import run
 
@@ -171,6 +172,11 @@ def test_a_broken_reply_is_never_acted_on(agent, server, broken):
 def test_half_a_surrogate_pair_is_replaced(agent, server):
     server.script = [cell("1", text="a \ud83d"), "b \ud83d"]
     assert agent.ask("go").text == "b \ufffd"
+
+
+def test_retries_outlast_a_limit_that_counts_by_the_minute():
+    limited = Failure("slow down", passing=True, status=429)
+    assert 60 < sum(models._delay(limited, attempt) for attempt in range(1, 7)) < 120
 
 
 def test_retries_are_bounded(agent, server):
