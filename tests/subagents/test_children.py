@@ -259,6 +259,13 @@ def test_exec_waits_for_its_children_and_stack_draws_them(where):
     assert "cell 1, line 2" in " ".join(outer)
 
 
+def test_exec_names_a_child_that_failed_while_it_waited(server):
+    server.respond = lambda request: Reply("who?", status=401)
+    done = cli("exec", *server.flags(), "rlm.run('hello', name='doomed');")
+    assert "[waiting for 1 child]" in done.stderr
+    assert "[child doomed failed: " in done.stderr and "refused the key" in done.stderr
+
+
 def test_the_async_session_has_the_same_handles(where):
     async def delegate():
         async with rlm.AsyncSession.open("test") as session:

@@ -149,17 +149,18 @@ def exec_(
 def _wait_for_children(live: "Session") -> str:
     """Returns why the budget ran out, if it did."""
     from rlm.api.core import core_of
+    from rlm_subagents.frames import ACTIVE
 
-    tree = core_of(live).tree
-    if count := tree.registry.active:
+    core = core_of(live)
+    if count := core.tree.registry.active:
         display.say(f"[waiting for {counted(count, 'child', 'children')}]")
-        own = (frame for frame in tree.registry.descendants(live.name) if frame.parent == live.name)
-        waited = [frame.id for frame in own if frame.active]
+        # Through the port, since the registry belongs to the session's own thread.
+        waited = [frame["id"] for frame in core.port.call("children") if frame["status"] in ACTIVE]
         live.wait()
-        for child in map(tree.registry.frame, waited):
-            if child.status != "completed":
-                display.say(f"[child {child.name} {child.status}: {child.error}]")
-    return tree.budget.ran_out
+        for child in (core.port.call("frame", id) for id in waited):
+            if child["status"] != "completed":
+                display.say(f"[child {child['name']} {child['status']}: {child['error']}]")
+    return core.tree.budget.ran_out
 
 
 def _is_piped() -> bool:
