@@ -58,7 +58,7 @@ class Models:
         emit: OnEvent = ignore,
     ) -> Reply:
         """`size` estimates the request, and `longest` the reply, if it may pass the usual cap."""
-        plain = not tool and temperature is None and is_plain(messages)
+        plain = choice.is_compatible and not tool and temperature is None and is_plain(messages)
         client = await self._clients.get(choice, plain=plain)
         bound = 0
         if self._capped:
