@@ -93,17 +93,17 @@ class Core:
             await self.running.evaluator.caught_up()
         return await offload(read, self.reader)
 
-    async def copy(self, name: str, at: int | None, message: int | None = None) -> None:
+    async def copy(self, name: str, at: int | None) -> None:
         if self.running is None:
             if not self.trust:
                 self.reader.state(at, signed=True)
-            await offload(self.reader.fork, name, at, message)
+            await offload(self.reader.fork, name, at)
             return
         evaluator = self.live.evaluator
 
         async def copy() -> None:
             await evaluator.settle(sweep=True)
-            await offload(evaluator.store.fork, name, at, message)
+            await offload(evaluator.store.fork, name, at)
 
         await evaluator.exclusively(copy)
 

@@ -5,6 +5,7 @@ from operator import attrgetter
 from rlm.hosts import text
 from rlm.memory.records import MemoryStatus, Observations, Pass
 from rlm.memory.store import Store
+from rlm.wording import counted
 
 _LABEL = 14
 
@@ -25,7 +26,7 @@ def status(found: MemoryStatus, width: int | None) -> str:
         "Window": f"{found.window:,} tokens" if found.window else "unknown",
         "Compression": f"{ratio:.1f}× of {found.observed_tokens:,} tokens" if ratio else "",
         "Generation": str(found.generation),
-        "Buffered": "1 chunk" if len(found.buffered) == 1 else f"{len(found.buffered)} chunks",
+        "Buffered": counted(len(found.buffered), "chunk"),
         "Locks": ", ".join(found.locks) or "none",
         "Model": found.model,
         **{role: _outcome(one) for role, one in latest.items()},

@@ -108,11 +108,8 @@ class Reader:
         except FileNotFoundError:
             return row.output
 
-    def fork(self, name: str, at: int | None = None, message: int | None = None) -> None:
-        """Copy the records up to a cell into a new session. The values stay where they are.
-
-        Its conversation ends as of that cell, or else at `message`, which is no earlier.
-        """
+    def fork(self, name: str, at: int | None = None) -> None:
+        """Copy the records up to a cell into a new session. The values stay where they are."""
         root, target = self.root, self.root.folder(name)
         if at is not None:
             self._kept(at)
@@ -120,7 +117,7 @@ class Reader:
         with root.lock(name), root.explaining(), root.chunks.lock():
             self._refuse_existing(name)
             with drafting(root, name, source=self.database) as copy:
-                copy._become_fork(self.name, at, message)
+                copy._become_fork(self.name, at)
                 self._share_output(target / "output", copy.cells.highest)
 
     def _share_output(self, folder: Path, highest: int) -> None:
@@ -137,7 +134,7 @@ class Reader:
         if self.root.has(name):
             raise UsageError(f"there is already a session {name!r}; choose another name")
 
-    def _become_fork(self, origin: str, at: int | None, message: int | None) -> None:
+    def _become_fork(self, origin: str, at: int | None) -> None:
         database, now = self.database, time.time()
         database.query("PRAGMA foreign_keys = ON")  # What was made of a message goes with it.
         with database.transaction():
@@ -147,7 +144,7 @@ class Reader:
             if at is None:
                 return
             row = self._kept(at)
-            message = self.transcript.as_of(at, row.message) if message is None else message
+            message = self.transcript.as_of(at, row.message)
             self.history.truncate(row.commit)
             database.query("DELETE FROM cells WHERE number > ?", at)
             database.query("DELETE FROM calls WHERE cell > ?", at)

@@ -12,6 +12,7 @@ from rlm.api.systems.esr.project import Project, SessionRecord
 from rlm.api.systems.esr.service import Service
 from rlm.session.calls import Function
 from rlm.session.threads import offload
+from rlm.wording import counted
 from rlm_esr import ESRError, Graph, context, packs, providers
 from rlm_esr.backend import Backend
 from rlm_esr.graph import backend_of
@@ -137,8 +138,7 @@ class EsrSystem(System):
             except RLMError:
                 self._status = "esr.db is unreadable"
             else:
-                tasks = "task" if count == 1 else "tasks"
-                self._status = f"{count:,} open {tasks}" if count else ""
+                self._status = counted(count, "open task") if count else ""
         return self._status
 
     def _watching(self) -> Backend:
