@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from rlm.config import Layer, Table, config_dir, option
 
@@ -13,6 +13,7 @@ from rlm.config import Layer, Table, config_dir, option
 class Settings:
     model: str | None = None
     base_url: str | None = option(None, trust=True)
+    protocol: Literal["auto", "tools", "fenced"] = "auto"
     subagent_model: str | None = None
     pass_env: tuple[str, ...] = option((), trust=True)
     max_steps: int = option(200, gt=0)
@@ -26,6 +27,8 @@ class Settings:
     query_concurrency: int = option(16, gt=0)
     cluster: str | None = option(None, trust=True)
     python: str | None = option(None, trust=True)
+    project_python: bool | None = option(None, trust=True, harmless=False)
+    """With `None`, commands and hosts look for the project's environment, and scripts do not."""
     sandbox: bool | None = option(None, trust=True, harmless=True)
     """With `None`, a session stays as it was."""
     allow_network: bool = option(False, trust=True)

@@ -17,7 +17,12 @@ def cache_root() -> Path:
 
 
 def install(
-    wanted: Sequence[str], pins: Sequence[str], python: str, target: Path, what: str
+    wanted: Sequence[str],
+    pins: Sequence[str],
+    python: str,
+    target: Path,
+    what: str,
+    options: Sequence[str] = (),
 ) -> Path:
     """All or nothing. Returns where they are, which is beside `target` if that was taken."""
     from uv import find_uv_bin
@@ -34,7 +39,7 @@ def install(
         constraints.write_text("\n".join(pins) + "\n")
         command = [find_uv_bin(), "pip", "install", "--quiet", "--compile-bytecode"]
         command += ["--python", python, "--target", str(draft), "-c", str(constraints)]
-        done = subprocess.run([*command, "--", *wanted], capture_output=True, text=True)
+        done = subprocess.run([*command, *options, "--", *wanted], capture_output=True, text=True)
         if done.returncode:
             raise RLMError(f"cannot install {what}:\n{done.stderr.strip()}")
         try:

@@ -26,6 +26,8 @@ class Settings(NamedTuple):
     """The prefix of each one's functions, and its class as `module:name`."""
     host_functions: Sequence[tuple[str, Sequence[Parameter], str]]
     """The path, parameters and docstring of each."""
+    lessons: Mapping[str, str]
+    """What `help()` says of a mount as a whole."""
 
 
 class Report(NamedTuple):

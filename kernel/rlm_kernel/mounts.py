@@ -34,6 +34,9 @@ class Runtime(Protocol):
     def call(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a function of a host half."""
 
+    def notice(self, text: str) -> None:
+        """Tell the model something at the end of this cell, outside its output and its values."""
+
 
 @dataclass(frozen=True)
 class Mount:
@@ -46,8 +49,10 @@ class Mount:
     the classes that it holds, such as its errors, are offered beside them."""
     featured: Collection[str] | None = None
     """The functions that the prompt gives in full. It only names the others."""
+    summary: str | None = None
+    """For a system: the prompt's one line on it, in place of its functions."""
     lesson: str = ""
-    """What the prompt says of when to use it."""
+    """How to use it. `help()` begins with this, and a model is told it once it is in use."""
 
     def path(self, function_name: str) -> str:
         return f"{self.name}.{function_name}" if self.name else function_name

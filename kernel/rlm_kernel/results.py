@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 Status = Literal["ok", "error", "timeout", "cancelled", "crashed"]
+MODEL_LIMIT = 20_000
+"""How many characters of a cell's output a model is shown."""
 
 
 @dataclass(frozen=True)

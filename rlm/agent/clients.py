@@ -65,6 +65,8 @@ class Clients:
     def __init__(self, lender: Lender | None = None) -> None:
         self.refused_at: dict[Choice, int] = {}
         """The windows that providers' refusals have revealed."""
+        self.without_tools: set[Choice] = set()
+        """The models that have been found to need the fenced protocol."""
         self._lender = lender
         self._clients: dict[tuple[Choice, bool], Client] = {}
         self._connecting = anyio.Lock()

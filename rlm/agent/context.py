@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rlm.wording import listing
+from rlm.wording import counted, listing
+from rlm_kernel.decoding import NotTextError, decode
 from rlm_kernel.toolbox.walk import walk
 from rlm_namespace.errors import UsageError
 from rlm_namespace.summary import type_name
@@ -18,6 +19,21 @@ class Context(NamedTuple):
     value: Any
     skipped: Sequence[str] = ()
     """Files in a folder that are not text."""
+    guessed: Sequence[tuple[str, str]] = ()
+    """Files that are not UTF-8, each with the encoding that it was taken to have."""
+
+    @property
+    def remarks(self) -> list[str]:
+        """For the user and the model alike."""
+        remarks = []
+        if self.skipped:
+            remarks.append(f"Left out of the context: {counted(len(self.skipped), 'binary file')}.")
+        if self.guessed:
+            named = [f"{path} as {encoding}" for path, encoding in self.guessed[:_MAX_KEYS]]
+            if rest := self.guessed[_MAX_KEYS:]:
+                named.append(f"{len(rest):,} more as {listing({name for _, name in rest})}")
+            remarks.append(f"Not UTF-8, so read by a guess at the encoding: {listing(named)}.")
+        return remarks
 
     @property
     def note(self) -> str:
@@ -34,8 +50,8 @@ class Context(NamedTuple):
         else:
             count = f" of {len(value):,} items" if isinstance(value, list | tuple | dict) else ""
             shape = f"a {type_name(type(value))}{count}"
-        skipped = f" Left out, as not UTF-8 text: {listing(self.skipped)}." if self.skipped else ""
-        return f"The variable `context` is {shape}. Work on it in cells; do not print it.{skipped}"
+        note = f"The variable `context` is {shape}. Work on it in cells; do not print all of it."
+        return " ".join([note, *self.remarks])
 
     @property
     def plain(self) -> Any:
@@ -56,9 +72,23 @@ def gather(given: Any) -> Context:
     return Context(given)
 
 
-def read(paths: Sequence[Path], piped: bytes = b"") -> Context:
+def read(paths: Sequence[Path], piped: bytes = b"", encoding: str | None = None) -> Context:
     """A `str` for one file, and a dict of path to text for several or for a folder."""
-    texts, skipped, room = Files(), [], MAX_BYTES - len(piped)
+    texts, skipped, guessed, room = Files(), [], [], MAX_BYTES - len(piped)
+
+    def take(name: str, data: bytes, *, by_name: bool) -> None:
+        try:
+            texts[name], used, is_a_guess = decode(data, encoding)
+        except NotTextError as error:
+            if by_name:
+                cure = "name it in the task, for a cell to open"
+                raise UsageError(f"the context {name} {error}; {cure}") from None
+            skipped.append(name)
+        except LookupError:
+            raise UsageError(f"{encoding!r} is not the name of an encoding") from None
+        else:
+            guessed.extend([(name, used)] * is_a_guess)
+
     try:
         named = [path.expanduser() for path in dict.fromkeys(paths)]
         folders = [path for path in named if path.is_dir()]
@@ -69,21 +99,14 @@ def read(paths: Sequence[Path], piped: bytes = b"") -> Context:
             with file.open("rb") as stream:
                 data = stream.read(room + 1)
             _check_room(room := room - len(data))  # A pipe has no size until it is read.
-            if (text := _decode(data)) is not None:
-                texts[str(file)] = text
-            elif by_name:
-                raise _not_text(file)
-            else:
-                skipped.append(str(file))
+            take(str(file), data, by_name=by_name)
     except OSError as error:
         raise UsageError(f"cannot read the context {error.filename}: {error.strerror}") from None
     if piped:
-        if (text := _decode(piped)) is None:
-            raise _not_text("on stdin")
-        texts["<stdin>"] = text
+        take("<stdin>", piped, by_name=True)
     if not texts:
-        raise UsageError(f"the context {listing(paths)} holds no UTF-8 text files")
-    return Context(texts if folders or len(texts) > 1 else texts.popitem()[1], skipped)
+        raise UsageError(f"the context {listing(paths)} holds no text files")
+    return Context(texts if folders or len(texts) > 1 else texts.popitem()[1], skipped, guessed)
 
 
 def _check_room(left: int) -> None:
@@ -97,18 +120,4 @@ def _files_in(folder: Path) -> list[Path]:
         file
         for file in folder.rglob("*")
         if file.is_file() and not {".git", ".rlm"} & {*file.parts}
-    )
-
-
-def _decode(data: bytes) -> str | None:
-    try:
-        return None if b"\0" in data else data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return None
-
-
-def _not_text(source: object) -> UsageError:
-    return UsageError(
-        f"the context {source} is not UTF-8 text: it is binary, or in another encoding such as "
-        "UTF-16. Save it as UTF-8, or name it in the task for a cell to open."
     )

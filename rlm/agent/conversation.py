@@ -9,8 +9,8 @@ from rlm.session.writer import Writer
 
 _NOT_RUN = "This call was not run, because the session stopped first."
 _IN_FLIGHT = (
-    "Cell {} was running when the session was killed, and was not run again. Its changes to "
-    "variables are missing, but it may have changed files."
+    "Cell {0} was running when the session was killed, and was not run again. Its changes to "
+    "variables are missing, but it may have changed files. rlm.output({0}) has what it printed."
 )
 
 

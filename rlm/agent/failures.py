@@ -9,6 +9,11 @@ from rlm_subagents.errors import ModelError
 
 # As llama.cpp, LM Studio, vLLM and other local servers word it.
 _TOO_LONG = re.compile(r"context[ _](size|length|window)|(prompt|input) is too long", re.I)
+# As Ollama, llama.cpp, vLLM, OpenRouter and others word it.
+_TOOLS, _REFUSAL = r"\btool|function[ _]call", r"support|requires|not (enabled|allowed|permitted)"
+_NO_TOOLS = re.compile(
+    rf"({_TOOLS}).{{0,60}}({_REFUSAL})|({_REFUSAL}|unknown|unrecognized).{{0,40}}({_TOOLS})", re.I
+)
 _PASSING_STATUSES = (408, 409, 429)
 GAVE_UP = ("error", "abort", "insufficient_system_resource")
 """Finish reasons of a server that stopped part-way, in a stream that is otherwise whole."""
@@ -16,6 +21,10 @@ GAVE_UP = ("error", "abort", "insufficient_system_resource")
 
 class Overflow(ModelError):
     """The provider found the request too long for the model's window."""
+
+
+class ToolsRefused(ModelError):
+    """The server takes no request that offers a tool."""
 
 
 @dataclass(eq=False)
@@ -31,9 +40,14 @@ class Failure(ModelError):
     """Whether it is sure to have cost nothing."""
     retry_after: float | None = None
     too_long: bool = False
+    no_tools: bool = False
 
     def __str__(self) -> str:
         return self.text
+
+
+def refuses_tools(said: str) -> bool:
+    return bool(_NO_TOOLS.search(said))
 
 
 def diagnose(
@@ -75,4 +89,5 @@ def diagnose(
         free=unsent or (status >= 400 and not in_stream),
         retry_after=retry_after,
         too_long=too_long,
+        no_tools=refuses_tools(said) and status not in (401, *_PASSING_STATUSES),
     )

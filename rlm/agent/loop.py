@@ -1,18 +1,22 @@
 """The agent: ask the model, run its cells, and go on until it answers."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import anyio
 
+from rlm.agent import fenced
 from rlm.agent.answer import Status
 from rlm.agent.context_policy import ContextPolicy, Request
 from rlm.agent.conversation import Conversation, call_key
 from rlm.agent.events import OnEvent, cell_event
-from rlm.agent.failures import Overflow
+from rlm.agent.failures import Overflow, ToolsRefused
 from rlm.agent.models import Models
 from rlm.agent.news import News
+from rlm.agent.prompt import Prompt
+from rlm.agent.protocol import CUT_OFF, Fault, Protocol, fault_in, last_used
 from rlm.agent.providers import Choice
 from rlm.agent.replies import BadCall, Call, Reply
 from rlm.session import parcels
@@ -24,8 +28,6 @@ from rlm_subagents.link import Link
 from rlm_subagents.usage import Usage
 
 _MAX_CORRECTIONS = 3
-_EMPTY = "Your reply was empty. Call execute, or give your answer as text."
-_CUT_OFF = "Your reply was cut off at the length limit, and nothing in it was run. Write less."
 
 
 class Stop(NamedTuple):
@@ -45,12 +47,15 @@ class Agent:
         conversation: Conversation,
         policy: ContextPolicy,
         news: News,
-        system_prompt: Callable[[], str],
+        prompt: Prompt,
+        protocol: Protocol | None,
     ) -> None:
+        """With no `protocol`, it begins with tools, and changes if the model cannot use them."""
         self._evaluator = evaluator
         self._models = models
         self._link = link
-        self._system_prompt = system_prompt
+        self._prompt = prompt
+        self._chosen = protocol
         self._conversation = conversation
         self._policy = policy
         self._news = news
@@ -61,7 +66,7 @@ class Agent:
         self, task: str | None, notes: Sequence[str], model: Choice, max_steps: int, emit: OnEvent
     ) -> Stop:
         """With no task, carry on from wherever the conversation stopped."""
-        await self._begin(task, notes)
+        await self._begin(task, notes, model)
         steps = faults = 0
         while not (stop := await self._answer(emit)):
             if steps == max_steps:
@@ -72,11 +77,7 @@ class Agent:
                 return Stop("out_of_budget", str(error))
             if replied is None:
                 return Stop("cancelled", "it was interrupted")
-            reply, stamp = replied
-            message = await self._conversation.add(
-                "assistant", reply.text, **reply.stored(), **stamp
-            )
-            fault = await self._act(reply, message, emit)
+            fault = await self._take(*replied, model, emit)
             steps += 1
             faults = faults + 1 if fault else 0
             if faults > _MAX_CORRECTIONS:
@@ -93,14 +94,15 @@ class Agent:
         self.interrupted = True
         self._scope.cancel()
 
-    async def _begin(self, task: str | None, notes: Sequence[str]) -> None:
+    async def _begin(self, task: str | None, notes: Sequence[str], model: Choice) -> None:
         conversation = self._conversation
         await self._evaluator.caught_up()
         conversation.refresh()
         if task is None and len(conversation.messages) < 2:
             raise UsageError("there is no conversation to carry on; give a task")
         if not conversation.messages:
-            await conversation.add("system", self._system_prompt())
+            text, data = await self._prompt.first(self._protocol(model))
+            await conversation.add("system", text, **data)
         if task is None and not notes and self._last_answer():
             return
         await conversation.close_open_calls()
@@ -112,7 +114,14 @@ class Agent:
         if task or notes:
             await conversation.add("user", task or "", notes=notes)
         elif last.role == "assistant":
-            await conversation.add("user", "", notes=[_CUT_OFF])
+            await conversation.add("user", "", notes=[last.data.get("fault", CUT_OFF)])
+
+    def _protocol(self, model: Choice) -> Protocol:
+        if self._chosen:
+            return self._chosen
+        if last_used(self._conversation.messages, str(model)) == "fenced":
+            self._models.without_tools.add(model)
+        return "fenced" if model in self._models.without_tools else "tools"
 
     async def _answer(self, emit: OnEvent) -> Stop | None:
         """The answer that ends the turn, unless a parent has more to say."""
@@ -143,12 +152,32 @@ class Agent:
     ) -> tuple[Reply, dict[str, Any]]:
         await self._policy.make_room(model, emit, refused=refused)
         request = await self._briefed(self._policy.request())
-        reply = await self._models.request(
-            model, request.messages, tool=True, size=request.size, emit=emit
-        )
+        try:
+            reply = await self._send(request, model, emit)
+        except ToolsRefused as refusal:
+            if self._chosen:
+                raise ModelError(f"{refusal}. Pass --protocol fenced.") from None
+            self._models.without_tools.add(model)
+            emit({"type": "correction", "text": f"{refusal}. Changing to the fenced protocol."})
+            reply = await self._send(request, model, emit)
         if reply.finish == "content_filter":
             raise ModelError(f"{model} declined to answer; rephrase the task, or rewind")
         return reply, request.stamp
+
+    async def _send(self, request: Request, model: Choice, emit: OnEvent) -> Reply:
+        protocol, size = self._protocol(model), request.size
+        messages = [
+            self._prompt.under(protocol, one) if one.role == "system" else one
+            for one in request.messages
+        ]
+        if protocol == "tools":
+            return await self._models.request(model, messages, tool=True, size=size, emit=emit)
+        prose = fenced.ProseStream(emit)
+        reply = await self._models.request(model, fenced.as_turns(messages), size=size, emit=prose)
+        await self._evaluator.caught_up()
+        reply = fenced.with_calls(reply, self._evaluator.store.history.names())
+        prose.finish(reply.text)
+        return reply
 
     async def _briefed(self, request: Request) -> Request:
         """Say again what the model was told in messages that have just been pruned."""
@@ -159,28 +188,51 @@ class Agent:
             return self._policy.request()
         return request
 
+    async def _take(self, reply: Reply, stamp: dict[str, Any], model: Choice, emit: OnEvent) -> str:
+        """Store a reply and act on it. Returns the correction, if none of it could be used."""
+        protocol, messages = self._protocol(model), self._conversation.messages
+        may_switch = protocol == "tools" and not self._chosen
+        may_switch = may_switch and not await self._models.is_known_to_call(model)
+        if fault := fault_in(reply, protocol, messages, may_switch=may_switch):
+            await self._correct(reply, stamp | {"protocol": protocol}, fault, emit)
+            return fault.correction
+        data: dict[str, Any] = reply.stored() | stamp | {"protocol": protocol}
+        message = await self._conversation.add("assistant", reply.text, **data)
+        return await self._act(reply, message, emit)
+
+    async def _correct(
+        self, reply: Reply, stamp: dict[str, Any], fault: Fault, emit: OnEvent
+    ) -> None:
+        # Whatever code it held is stored as text, so that nothing can run it later.
+        text = fenced.as_text(reply.text, reply.calls)
+        data = replace(reply, calls=[]).stored() | stamp
+        data["fault"] = fault.correction
+        if fault.switches:
+            data |= {"protocol": "fenced", "superseded": True}
+        await self._conversation.add("assistant", text, **data)
+        emit({"type": "correction", "text": fault.correction})
+        await self._conversation.add(
+            "user", "", notes=[fault.correction], superseded=fault.switches
+        )
+
     async def _act(self, reply: Reply, message: Message, emit: OnEvent) -> str:
-        """Run a reply's calls in order. Returns the correction, if none of it could be used."""
+        """Run a reply's calls in order."""
         conversation, faults = self._conversation, []
-        if _is_answer(message):
-            return ""
-        if not reply.calls:
-            fault = _CUT_OFF if reply.finish == "length" else _EMPTY
-            emit({"type": "correction", "text": fault})
-            await conversation.add("user", "", notes=[fault])
-            return fault
         for index, call in enumerate(reply.calls):
             if self.interrupted or self._last_answer():
                 break
+            results = conversation.messages[-index:] if index else []
             try:
                 if reply.finish == "length":
-                    raise BadCall(_CUT_OFF)
+                    raise BadCall(CUT_OFF)
+                if message.data["protocol"] == "fenced":
+                    fenced.check_still_wanted(call, results)
                 await self._run(call, call_key(message, index), emit)
             except (BadCall, UsageError) as error:
                 faults.append(str(error))
                 emit({"type": "correction", "text": str(error)})
-                await conversation.answer(call, str(error))
-        return faults[-1] if len(faults) == len(reply.calls) else ""
+                await conversation.answer(call, str(error), status="refused")
+        return faults[-1] if faults and len(faults) == len(reply.calls) else ""
 
     async def _run(self, call: Call, key: str, emit: OnEvent) -> None:
         code, timeout = call.parse()
@@ -195,12 +247,13 @@ class Agent:
             images=[(image.mime_type, image.data) for image in result.images],
             notes=await self._news.after_a_cell(),
             answer=parcel if answered else None,
+            status=result.status,
         )
         emit(cell_event(result))
 
 
 def _is_answer(message: Message) -> bool:
-    if message.role != "assistant" or message.data["calls"]:
+    if message.role != "assistant" or message.data["calls"] or "fault" in message.data:
         return False
     return bool(message.text.strip()) and message.data["finish"] != "length"
 

@@ -10,7 +10,7 @@ import anyio
 
 from rlm.agent.clients import Client, Clients, is_plain
 from rlm.agent.events import OnEvent, ignore
-from rlm.agent.failures import Failure, Overflow
+from rlm.agent.failures import Failure, Overflow, ToolsRefused
 from rlm.agent.providers import Choice
 from rlm.agent.replies import Reply
 from rlm.session.transcript import Message
@@ -41,6 +41,7 @@ class Models:
     ) -> None:
         self._window = window
         self._clients = clients
+        self.without_tools = clients.without_tools
         self._link = link
         self._limits = limits
         self._capped = min(limits.tokens, limits.cost) < math.inf
@@ -84,6 +85,8 @@ class Models:
                     if size:
                         self._clients.refused_at[choice] = _window_in(failure, size)
                     raise Overflow(str(failure)) from failure.__cause__
+                if tool and failure.no_tools:
+                    raise ToolsRefused(str(failure)) from failure.__cause__
                 delay = _delay(failure, attempt)
                 about = {"reason": str(failure), "unreachable": failure.unreachable}
                 emit({"type": "retry", "delay": round(delay, 2), **about})
@@ -98,6 +101,10 @@ class Models:
         listed = (await self._clients.get(choice)).window
         known = self._window or listed, self._clients.refused_at.get(choice)
         return min(filter(None, known), default=None)
+
+    async def is_known_to_call(self, choice: Choice) -> bool:
+        """Every model that a provider sells calls tools when it means to."""
+        return (await self._clients.get(choice)).price(1, 1) is not None
 
     async def afford(self, choice: Choice, prompts: Sequence[str]) -> None:
         """The estimate errs low, so that a batch is refused only when it cannot fit."""

@@ -23,6 +23,7 @@ class News:
         self._evaluator = evaluator
         self._link = link
         self._mounts = mounts
+        """The user's own."""
         self._changes_told: int | None = None
         self._warned = False
 
@@ -50,7 +51,7 @@ class News:
         return functions + await self._briefing(notes_in(in_view))
 
     async def after_a_cell(self) -> list[str]:
-        notes: list[str] = await self._link("news")
+        notes: list[str] = self._evaluator.take_notices() + await self._link("news")
         if not self._warned:
             left = await self._link("budget")
             spent = Usage(**left["spent"])

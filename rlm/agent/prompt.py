@@ -1,53 +1,75 @@
-"""The system prompt. A session makes it once, and keeps it byte for byte."""
+"""The system prompt. A session makes it once, and keeps it byte for byte.
 
-from collections.abc import Iterable, Iterator
+Its first part teaches a protocol and our functions. The rest is about this project, and is kept
+when the protocol changes.
+"""
+
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from importlib.resources import files
-from pathlib import Path
 from string import Template
+from typing import Any
 
+from rlm.agent.protocol import Protocol
+from rlm.session.transcript import Message
 from rlm_kernel.mounts import Mount, brief
-from rlm_namespace.errors import UsageError
 
-_MAX_INSTRUCTIONS = 256 << 10
-_SANDBOXED = "Cells run in a sandbox, and can write only there and in /tmp.\n"
+SITUATION = "The working directory is"
+_TEMPLATES = {"tools": "prompt.md", "fenced": "fenced.md"}
 
 
-def function_lines(mounts: Iterable[Mount]) -> Iterator[str]:
+def function_lines(mounts: Iterable[Mount], unusable: Collection[str] = ()) -> Iterator[str]:
+    """A line for each featured function, and one that names the others."""
     for mount in mounts:
         others = []
         for path, signature, doc in mount.signatures():
+            if path in unusable:
+                continue
             if mount.featured is None or path.rpartition(".")[2] in mount.featured:
                 yield f"{path}{brief(signature)}  # {doc}".partition("\n")[0].removesuffix("  # ")
             else:
-                others.append(path.rpartition(".")[2])
+                others.append(path)
         if others:
-            yield f"{mount.name}.{{{', '.join(others)}}}"
-        if mount.lesson:
-            yield mount.lesson
+            yield ", ".join(others)
 
 
-def system_prompt(mounts: Iterable[Mount], cwd: Path, *, sandboxed: bool) -> str:
-    template = Template(files(__package__).joinpath("prompt.md").read_text(encoding="utf-8"))
-    prompt = template.substitute(functions="\n".join(function_lines(mounts)), cwd=cwd)
-    parts = [prompt, _SANDBOXED] if sandboxed else [prompt]
-    return "\n".join([*parts, *_instructions(cwd, sandboxed)]).strip()
+def overview(mounts: Iterable[Mount], unusable: Collection[str] = ()) -> Iterator[str]:
+    """A system gets one line until it is in use."""
+    for mount in mounts:
+        if mount.summary is None:
+            yield from function_lines([mount], unusable)
+        elif mount.summary and mount.name not in unusable:
+            yield f"{mount.name}: {mount.summary}"
 
 
-def _instructions(cwd: Path, sandboxed: bool) -> Iterator[str]:
-    """Each `AGENTS.md` from the repository's top down to the working directory."""
-    folders = [cwd, *cwd.parents]
-    top = next((i for i, folder in enumerate(folders) if (folder / ".git").exists()), 0)
-    for path in (folder / "AGENTS.md" for folder in reversed(folders[: top + 1])):
-        # A sandboxed cell could make it a link to what only the host may read.
-        if not path.is_file() or (sandboxed and path.resolve().parent != path.parent):
-            continue
-        if path.stat().st_size > _MAX_INSTRUCTIONS:
-            raise UsageError(f"{path} is over 256 KiB, which is too long for every request")
-        try:
-            text = path.read_text(encoding="utf-8-sig").strip()
-        except UnicodeDecodeError:
-            raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-        except OSError as error:
-            raise UsageError(f"cannot read {path}: {error.strerror}") from None
-        if text:
-            yield f"# The project's instructions, from {path}\n\n{text}\n"
+def lesson(mount: Mount) -> str:
+    """What the model is told once a system is in use."""
+    return "\n".join([mount.lesson, *function_lines([mount])])
+
+
+@dataclass(frozen=True)
+class Prompt:
+    built_in: Sequence[Mount]
+    unusable: Collection[str]
+    """Functions and systems that this session cannot use, and so is not told of."""
+    about_the_project: Callable[[], Awaitable[str]]
+
+    async def first(self, protocol: Protocol) -> tuple[str, dict[str, Any]]:
+        """The text and the data of a new conversation's system message."""
+        teaching = self._teaching(protocol)
+        data = {"protocol": protocol, "teaching": len(teaching)}
+        return teaching + await self.about_the_project(), data
+
+    def under(self, protocol: Protocol, stored: Message) -> Message:
+        if stored.data.get("protocol", "tools") == protocol:
+            return stored
+        rest = stored.text[stored.data.get("teaching") or stored.text.find(SITUATION) :]
+        return Message(stored.id, "system", self._teaching(protocol) + rest, {"protocol": protocol})
+
+    def _teaching(self, protocol: Protocol) -> str:
+        template = files(__package__).joinpath(_TEMPLATES[protocol]).read_text(encoding="utf-8")
+        names = ("tools", "sh.start", "llm_query_batched", "rlm.run", "rlm.answer", "rlm.require")
+        return Template(f"{template}\n").substitute(
+            functions="\n".join(overview(self.built_in, self.unusable)),
+            names=", ".join(name for name in names if name not in self.unusable),
+        )

@@ -1,5 +1,6 @@
 """All that touches pydantic-ai, which takes two seconds to import and so is imported late."""
 
+import dataclasses
 import json
 import warnings
 from collections.abc import Sequence
@@ -42,6 +43,8 @@ class Client:
         self.connection = ours or self._model
         self.window = self._model.context_window
         self.price = Price(choice)
+        # These formats have no images in a tool's result, and the SDK would make JSON of it all.
+        self._images_apart = choice.is_compatible or choice.provider in ("google", "openrouter")
 
     async def request(
         self,
@@ -53,13 +56,14 @@ class Client:
         emit: OnEvent,
     ) -> Reply:
         """One attempt. Raises `Failure`."""
-        settings = ModelSettings(max_retries=0, cache=tool)
+        conversation = tool or "protocol" in messages[0].data
+        settings = ModelSettings(max_retries=0, cache=conversation)
         if max_tokens:
             settings["max_tokens"] = max_tokens
         if temperature is not None:
             settings["temperature"] = temperature
         parameters = ModelRequestParameters(function_tools=[_EXECUTE] if tool else [])
-        history = _history(messages)
+        history = _history(messages, images_apart=self._images_apart)
         try:
             async with model_request_stream(
                 self._model,
@@ -73,7 +77,7 @@ class Client:
             as_sent = (response.provider_details or {}).get("finish_reason")
             if response.state != "complete" or {response.finish_reason, as_sent} & {*GAVE_UP}:
                 raise diagnose(self.choice, f"the stream ended early: {as_sent or 'no reason'}")
-            return self._reply(response, kept=tool)
+            return self._reply(response, kept=conversation)
         except (errors.AgentRunError, errors.UserError) as error:
             raise self._failure(error) from error
 
@@ -129,7 +133,7 @@ def _announce(event: Any, emit: OnEvent) -> None:
             emit({"type": "thinking", "text": thought})
 
 
-def _history(messages: Sequence[Message]) -> list[wire.ModelMessage]:
+def _history(messages: Sequence[Message], *, images_apart: bool) -> list[wire.ModelMessage]:
     history: list[wire.ModelMessage] = []
     before = None
     for message in messages:
@@ -143,13 +147,23 @@ def _history(messages: Sequence[Message]) -> list[wire.ModelMessage]:
         else:
             history.append(wire.ModelRequest([message.rendered]))
         before = message.role
-    return history
+    return list(map(_with_images_apart, history)) if images_apart else history
+
+
+def _with_images_apart(message: wire.ModelMessage) -> wire.ModelMessage:
+    results: list[Any] = [part for part in message.parts if isinstance(part, wire.ToolReturnPart)]
+    if not (images := [image for part in results for image in part.files]):
+        return message
+    texts = (dataclasses.replace(part, content=part.model_response_str()) for part in results)
+    return wire.ModelRequest([*texts, wire.UserPromptPart(["[That output's images]", *images])])
 
 
 def _render(message: Message) -> Any:
     data = message.data
-    if message.role == "assistant" and "native" not in data:
-        return [wire.ModelResponse([wire.TextPart(message.text)])]
+    if message.role == "assistant" and not data.get("native"):
+        said = [wire.TextPart(message.text)] if message.text else []
+        calls = (wire.ToolCallPart(name, code, id) for id, name, code in data.get("calls", ()))
+        return [wire.ModelResponse([*said, *calls])]
     if message.role == "assistant":
         return wire.ModelMessagesTypeAdapter.validate_json(data["native"])
     if message.role == "system":

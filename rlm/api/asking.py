@@ -39,7 +39,8 @@ async def ask(
             notes.append(gathered.note)
         if as_given and not live.store.transcript.head:
             notes += await live.esr.first_prompt(as_given)
-        live.evaluator.warm()
+        if not live.options.python_is_found:  # That one runs only once a cell is due.
+            live.evaluator.warm()
         for last_chance in (False, True):
             stop = await live.ask(task, notes, model, steps, emit)
             answer = await offload(_answer, live, stop, await _spent(live) - before)

@@ -1,6 +1,7 @@
 """Builds one live session from its parts, and takes it down again."""
 
 import contextlib
+import logging
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,14 +11,14 @@ import anyio
 from anyio.abc import TaskGroup
 
 from rlm._exports import EXPORTS
+from rlm.agent import project, prompt
 from rlm.agent.conversation import Conversation
 from rlm.agent.events import OnEvent
 from rlm.agent.loop import Agent, Stop
 from rlm.agent.models import Models
 from rlm.agent.news import News
-from rlm.agent.prompt import system_prompt
 from rlm.agent.providers import Choice
-from rlm.api import confinement
+from rlm.api import confinement, environment
 from rlm.api.delegation import Delegation
 from rlm.api.mounts import BUILT_IN
 from rlm.api.options import Options, Seat
@@ -33,8 +34,12 @@ from rlm.session.threads import offload
 from rlm.session.writer import Writer
 from rlm_kernel.host.kernel import Blueprint
 from rlm_kernel.mounts import Mount
+from rlm_namespace.errors import RLMError, StoreError
 from rlm_subagents.guest.port import OUTBOX
 from rlm_subagents.parcel import Packer
+
+_log = logging.getLogger(__name__)
+_DELEGATION = ("run", "wait", "list_subagents", "delete_subagent")
 
 
 class Live:
@@ -64,12 +69,15 @@ class Live:
             pass_env=options.settings.pass_env,
             environment={"RLM_DEPTH": str(seat.depth)} if seat.depth else {},
             launch=lambda birth: seat.launch(
-                confinement.confined(birth, options, store.root, store)
+                confinement.confined(birth, self.options, store.root, store)
             ),
-            python_version=confinement.python_version(options),
+            prepare=self._prepare_launch,
+            python_version=lambda: confinement.python_version(self.options),
         )
         self.evaluator: Evaluator = Evaluator(store, blueprint, tasks)
-        self.news = News(self.evaluator, seat.link, mounts, self.briefing)
+        self.news = News(self.evaluator, seat.link, options.mounts, self.briefing)
+        self.prompt = prompt.Prompt(BUILT_IN, self._unusable(), self._about_the_project)
+        protocol = options.settings.protocol
         self.agent = Agent(
             self.evaluator,
             self.models,
@@ -77,7 +85,8 @@ class Live:
             self.conversation,
             self.memory.policy,
             self.news,
-            self.system_prompt,
+            self.prompt,
+            None if protocol == "auto" else protocol,
         )
 
     def _host_halves(self) -> Iterator[Mount]:
@@ -92,9 +101,59 @@ class Live:
             owner, functions = system.name, system.functions().items()
             yield Mount(owner, {f"_{n}": tape.wrap(f"{owner}.{n}", f) for n, f in functions})
 
-    def system_prompt(self) -> str:
+    async def _prepare_launch(self) -> None:
+        before = self.options
+        options = await offload(confinement.prepared, before)
+        try:
+            await offload(environment.keep, options, self.store)
+        except StoreError as error:  # The cell may be the one that makes room on the disk.
+            _log.warning("the session's interpreter is not stored: %s", error)
+        fell_back = options.settings.python != before.settings.python
+        if options.python_note and (fell_back or not self.seat.depth):
+            self.evaluator.add_notice(options.python_note)
+        settings = replace(self.options.settings, python=options.settings.python)
+        self.options = replace(
+            self.options, settings=settings, python_is_found=False, python_note=""
+        )
+
+    def _unusable(self) -> set[str]:
+        settings, depth, names = self.options.settings, self.seat.depth, set[str]()
+        if depth:
+            names |= {"plan", "goal"}
+        elif self.options.lender:  # It ends a turn of our own loop, which that host does not run.
+            names.add("rlm.answer")
+        if depth >= settings.max_depth:
+            names |= {"rlm_query", "rlm_query_batched", *(f"rlm.{one}" for one in _DELEGATION)}
+        if settings.sandbox and not settings.allow_network:
+            names.add("rlm.require")
+        return names
+
+    async def _about_the_project(self) -> str:
         options = self.options
-        return system_prompt(self.mounts, options.cwd, sandboxed=bool(options.settings.sandbox))
+        sandboxed = bool(options.settings.sandbox)
+
+        def read() -> list[str]:
+            python = f"Python {confinement.python_version(options)}"
+            instructions = project.instructions(options.cwd, sandboxed=sandboxed)
+            return [*instructions, *project.surroundings(options.cwd, python)]
+
+        own = "\n".join(prompt.function_lines(options.mounts))
+        parts = [f"These are preloaded too:\n{own}\n"] if own else []
+        parts += await offload(read)
+        if sandboxed:
+            offline = "" if options.settings.allow_network else ", with no network"
+            parts.append(f"Cells run in a sandbox{offline}, and can write only here and in /tmp.")
+        return "\n".join([*parts, *await self._about_the_sub_model(), *await self.esr.facts()])
+
+    async def _about_the_sub_model(self) -> list[str]:
+        try:
+            choice = self.options.choose(for_child=True)
+            window = await self.models.window(choice)
+        except RLMError as error:  # The first query will say so.
+            _log.info("the prompt names no sub-model: %s", error)
+            return []
+        size = f", whose window is {window:,} tokens" if window else ""
+        return [f"llm_query asks {choice}{size}."]
 
     async def briefing(self, told: Sequence[str]) -> list[str]:
         return [note for system in self.systems for note in await system.briefing(told)]

@@ -74,21 +74,8 @@ class AsyncSession:
         read_only: bool = False,
         **settings: Any,
     ) -> Opening:
-        folder = Path(cwd or ".").expanduser().resolve()
-        state = StateRoot.locate(root, folder)
-
-        def options() -> Options:
-            if not folder.is_dir():
-                raise UsageError(f"the working directory {folder} does not exist")
-            chosen = load_settings(state.path, settings | {"model": model}, trust=trust)
-            return Options(folder, chosen, user_mounts(functions or {}), trust)
-
-        async def make() -> AsyncSession:
-            if read_only:
-                return cls(Core(Reader.read(state, name), options, trust=trust))
-            return cls(await Core.start(state, name, options(), create=create))
-
-        return Opening(make)
+        mounts, given = functions or {}, settings | {"model": model}
+        return _opening(name, root, cwd, mounts, given, create, trust, read_only, in_host=False)
 
     @property
     def restore_report(self) -> reports.RestoreReport:
@@ -203,3 +190,39 @@ class AsyncSession:
 
     def _repr_html_(self) -> str | None:
         return None if self._core.closed else display.session_html(self._core.store)
+
+
+def open_in_host(
+    name: str, *, cwd: Path | None = None, create: bool = True, trust: bool = False, **given: Any
+) -> Opening:
+    """As `AsyncSession.open`, but a new session looks for the project's own Python."""
+    return _opening(name, None, cwd, {}, given, create, trust, read_only=False, in_host=True)
+
+
+def _opening(
+    name: str,
+    root: PathLike | None,
+    cwd: PathLike | None,
+    functions: Mapping[str, AnyFunction],
+    given: Mapping[str, Any],
+    create: bool,
+    trust: bool,
+    read_only: bool,
+    in_host: bool,
+) -> Opening:
+    folder = Path(cwd or ".").expanduser().resolve()
+    state = StateRoot.locate(root, folder)
+
+    def options() -> Options:
+        if not folder.is_dir():
+            raise UsageError(f"the working directory {folder} does not exist")
+        settings = load_settings(state.path, given, trust=trust)
+        mounts = user_mounts(functions)
+        return Options(folder, settings, mounts, trust, given=given, in_host=in_host)
+
+    async def make() -> AsyncSession:
+        if read_only:
+            return AsyncSession(Core(Reader.read(state, name), options, trust=trust))
+        return AsyncSession(await Core.start(state, name, options(), create=create))
+
+    return Opening(make)

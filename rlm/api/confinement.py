@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from rlm import repository
+from rlm.api import environment
 from rlm.api.options import Options
 from rlm.config import config_dir
 from rlm.session.reader import Reader
@@ -17,7 +19,8 @@ from rlm_kernel.ceilings import Ceilings
 from rlm_kernel.host import sandbox
 from rlm_kernel.host.interpreter import Interpreter, interpreter, locate
 from rlm_kernel.host.process import Birth
-from rlm_namespace.errors import UntrustedError, UsageError
+from rlm_kernel.host.venv import Venv, activated, uv_program
+from rlm_namespace.errors import RLMError, UntrustedError, UsageError
 from rlm_subagents.guest.port import OUTBOX
 
 _LEAST_MEMORY_MB = 200
@@ -26,7 +29,7 @@ _MOST_MEMORY_MB = 1 << 40
 
 
 def check(options: Options) -> None:
-    """Refuse now what could never start. It blocks, and leaves the slow part cached."""
+    """Refuse now what could never start. It blocks."""
     settings = options.settings
     _memory_mb(settings)
     if settings.sandbox:
@@ -38,8 +41,21 @@ def check(options: Options) -> None:
             )
         for path in (path for path in _allowed(options) if not path.exists()):
             raise UsageError(f"allow_read names {path}, which does not exist")
-    if settings.python or settings.sandbox:
-        _interpreter(options)
+    if settings.python:
+        locate(settings.python, options.workspace)
+
+
+def prepared(options: Options) -> Options:
+    """Do the slow part of a launch, which is then cached. It may run the interpreter."""
+    try:
+        if options.settings.python or options.settings.sandbox:
+            _interpreter(options)
+    except RLMError as error:
+        if not options.python_is_found:
+            raise
+        note = f"Cells run on rlm's own Python, and not on the project's: {error}"
+        return prepared(dataclasses.replace(environment.on_our_own(options), python_note=note))
+    return options
 
 
 def checked_for(options: Options, store: Reader) -> Options:
@@ -56,6 +72,14 @@ def checked_for(options: Options, store: Reader) -> Options:
         if stored:
             check(options)
     return options
+
+
+def for_a_root(options: Options, store: Reader) -> Options:
+    """An interpreter that the user named is tried now, so that its refusal comes at once."""
+    options = checked_for(options, store)
+    chosen = environment.chosen_for(options, store)
+    is_named = chosen.settings.python == options.settings.python
+    return prepared(chosen) if is_named else chosen
 
 
 def remembered(options: Options, store: Writer) -> Options:
@@ -88,16 +112,18 @@ def workspace(options: Options, root: StateRoot, cwd: Path) -> Path:
 
 def confined(birth: Birth, options: Options, root: StateRoot, store: Writer | None = None) -> Birth:
     """`store` is given for a kernel, and not for a plain command."""
-    settings, environment = options.settings, dict(birth.environment)
+    settings, variables = options.settings, dict(birth.environment)
     if megabytes := _memory_mb(settings):
-        environment |= Ceilings.carried_by(environment).with_memory(megabytes).environment()
+        variables |= Ceilings.carried_by(variables).with_memory(megabytes).environment()
+    executable = environment.executable_of(options)
+    if executable and (settings.python or Venv.of(executable)):
+        variables |= activated(executable, variables, birth.folder)
+        variables |= _imports_of_a_worktree(executable, options, root, birth.cwd)
     if not (settings.python or settings.sandbox):
-        return dataclasses.replace(birth, environment=environment)
+        return dataclasses.replace(birth, environment=variables)
 
     python = _interpreter(options)
     command = python.command
-    if settings.python:  # So that `pytest` in a shell is the project's too.
-        environment["PATH"] = os.pathsep.join([str(python.executable.parent), *os.get_exec_path()])
     if settings.sandbox:
         # `rlm.require` must not fill the cache that kernels outside the sandbox import from.
         packages = root.path.resolve() / "sandbox"
@@ -109,9 +135,23 @@ def confined(birth: Birth, options: Options, root: StateRoot, store: Writer | No
         state |= {place: False for place in shown if place != options.workspace}
         box = _sandbox(options, root, birth.cwd, python, state)
         command = (*box.command(birth.folder, birth.cwd), *command)
-        environment = box.environment(environment) | {"RLM_CACHE_DIR": str(packages)}
-        environment["ESR_PACKS_PATH"] = ":".join(map(str, shown))
-    return dataclasses.replace(birth, python=command, environment=environment)
+        active = {k: v for k, v in variables.items() if executable and k == "VIRTUAL_ENV"}
+        variables = box.environment(variables) | active | {"RLM_CACHE_DIR": str(packages)}
+        variables["ESR_PACKS_PATH"] = ":".join(map(str, shown))
+    return dataclasses.replace(birth, python=command, environment=variables)
+
+
+def _imports_of_a_worktree(
+    executable: str, options: Options, root: StateRoot, cwd: Path
+) -> dict[str, str]:
+    """An editable install would have a goal's checks test the user's checkout."""
+    venv, worktree = Venv.of(executable), workspace(options, root, cwd)
+    if not venv or worktree == options.workspace:
+        return {}
+    top = repository.folders_up_to_top(options.workspace)[-1]
+    folders = [str(worktree / one.relative_to(top)) for one in venv.editable_folders(top)]
+    inherited = filter(None, [os.environ.get("PYTHONPATH")])
+    return {"PYTHONPATH": os.pathsep.join([*folders, *inherited])} if folders else {}
 
 
 def _packs(workspace: Path) -> Iterator[Path]:
@@ -131,6 +171,7 @@ def _sandbox(
 ) -> sandbox.Sandbox:
     own = workspace(options, root, cwd)
     needed = [*python.imports, python.executable.parent, python.executable.resolve().parent]
+    needed.append(uv_program())
     needed += [folder / part for folder in python.prefixes for part in ("", "lib")]
     # An environment in the workspace would run what a cell planted there, at our next start.
     environments = {*python.prefixes, Path(sys.prefix)}
@@ -151,12 +192,21 @@ def _allowed(options: Options) -> list[Path]:
 
 
 def python_version(options: Options) -> str:
-    return _interpreter(options).version if options.settings.python else ""
+    """Such as `3.13`."""
+    if not options.settings.python:
+        return "{}.{}".format(*sys.version_info)
+    venv = Venv.of(locate(options.settings.python, options.workspace))
+    return "{}.{}".format(*venv.version) if venv else _interpreter(options).version
 
 
 def _interpreter(options: Options) -> Interpreter:
-    python = options.settings.python
-    return interpreter(locate(python, options.workspace)) if python else interpreter()
+    if not options.settings.python:
+        return interpreter()
+    executable = locate(options.settings.python, options.workspace)
+    project = repository.folders_up_to_top(options.workspace)[-1]
+    # A sandboxed cell may have written what lies in the project, so that runs only in the sandbox.
+    suspect = options.settings.sandbox and Path(executable).is_relative_to(project)
+    return interpreter(executable, may_run=not suspect)
 
 
 def _memory_mb(settings: Settings) -> int:

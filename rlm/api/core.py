@@ -132,10 +132,12 @@ class Core:
 
 def _prepare(root: StateRoot, name: str, options: Options, create: bool) -> tuple[Writer, Options]:
     confinement.check(options)
+    if options.settings.python and not root.has(name):  # A refusal should leave no session.
+        confinement.prepared(options)
     Project.of(root, options.cwd, options.settings)  # Later, a refusal would come out wrapped.
     with contextlib.ExitStack() as undo:
         store = Writer(root, name, create=create, trust=options.trust)
         undo.callback(store.close)
-        options = confinement.remembered(options, store)
+        options = confinement.remembered(confinement.for_a_root(options, store), store)
         undo.pop_all()
     return store, options

@@ -13,6 +13,7 @@ from rlm.session import parcels
 from rlm.session.threads import offload
 from rlm.session.transcript import Message
 from rlm.session.writer import Writer
+from rlm.wording import counted, spend
 from rlm_kernel.mounts import AnyFunction, caller, waits
 from rlm_namespace.errors import RLMError, StoreError
 from rlm_namespace.records import pack
@@ -20,6 +21,7 @@ from rlm_subagents import frames
 from rlm_subagents.errors import ModelError
 from rlm_subagents.fanout import Item, fan_out
 from rlm_subagents.ledger import Ledger
+from rlm_subagents.usage import Usage
 
 if TYPE_CHECKING:
     from rlm.api.assembly import Live
@@ -40,6 +42,8 @@ class Delegation:
         self._live = live
         self._store, self._seat, self._models = live.store, live.seat, live.models
         self._ledger = ledger_of(live.store)
+        self._cell_spent: Usage | None = None
+        self._children_charged: dict[str, Usage] = {}
 
     def functions(self, outbox: Path) -> dict[str, AnyFunction]:
         """For a caller whose pickled values wait in `outbox`."""
@@ -49,7 +53,7 @@ class Delegation:
             return await link(method, *args)
 
         return {method: partial(relay, method) for method in _RELAYED} | {
-            "wait": waits(partial(relay, "wait")),
+            "wait": waits(partial(self._wait)),
             "query": waits(partial(self._query)),
             "delegate": self._delegate,
             "give_back": self._give_back,
@@ -59,6 +63,21 @@ class Delegation:
             "text": self._text,
             "value": self._value,
         }
+
+    def _charge_the_cell(self, usage: Usage) -> None:
+        """The running cell says at its end what its calls cost."""
+        evaluator = self._live.evaluator
+
+        def report() -> None:
+            spent, self._cell_spent = self._cell_spent or Usage(), None
+            evaluator.add_notice(
+                f"Spent on {counted(spent.requests, 'model call')}: {spend(spent)}."
+            )
+
+        if evaluator.while_cell_runs and usage.requests:
+            if self._cell_spent is None:
+                evaluator.while_cell_runs.callback(report)
+            self._cell_spent = (self._cell_spent or Usage()) + usage
 
     # Queries
 
@@ -75,6 +94,7 @@ class Delegation:
             turns = enumerate(conversations[position])
             messages = [Message(0, "assistant" if n % 2 else "user", text, {}) for n, text in turns]
             reply = await self._models.request(choice, messages)
+            self._charge_the_cell(reply.usage)
             if reply.finish in ("length", "content_filter"):
                 why = "cut off at the length limit" if reply.finish == "length" else "declined"
                 raise ModelError(f"the answer was {why}")
@@ -159,6 +179,14 @@ class Delegation:
         }
         await seat.link("spawn", task, fields)
         return id
+
+    async def _wait(self, ids: Sequence[str], timeout: float | None) -> Any:
+        found = await self._seat.link("wait", ids, timeout)
+        for frame in found:
+            usage, before = Usage(**frame["usage"]), self._children_charged.get(frame["id"])
+            self._children_charged[frame["id"]] = usage
+            self._charge_the_cell(usage - (before or Usage()))
+        return found
 
     async def _answer(self, outbox: Path, text: str, records: Sequence[bytes]) -> None:
         store, parcel = self._store, parcels.Parcel(records, text)

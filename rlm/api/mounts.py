@@ -17,8 +17,8 @@ from rlm_subagents.guest.queries import Queries
 
 BUILT_IN = (
     *TOOLBOX,
-    Mount("", guest=Queries),
-    Mount("rlm", guest=Children),
+    Mount("", guest=Queries, featured=("llm_query", "llm_query_batched")),
+    Mount("rlm", guest=Children, featured=("run", "answer")),
     *EsrSystem.mounts,
     *MemorySystem.mounts,
     *PlanSystem.mounts,

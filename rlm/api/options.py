@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from rlm.agent.clients import Clients, Lender
 from rlm.agent.providers import Choice, choose
@@ -27,7 +28,15 @@ class Options:
     lender: Lender | None = None
     environments: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """Variables for children's kernels, by how the name of the child's session begins."""
-
+    given: Mapping[str, Any] = field(default_factory=dict)
+    """The settings that came as flags or arguments."""
+    in_host: bool = False
+    """Whether one of our commands opened it, and not a user's script."""
+    python_is_found: bool = False
+    """Whether `settings.python` is the project's, which nobody named and no cell has run on."""
+    own_python_is_chosen: bool = False
+    python_note: str = ""
+    """What the user is told of that choice."""
     started_in: Path | None = None
     """The root session's `cwd`, if this is a child."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 
-from rlm.goal import decisions, openspec, prompts
+from rlm.goal import decisions, openspec, preflight, prompts
 from rlm.goal.ports import AgentFailed
 from rlm.goal.replies import Plan, TaskSpec
 from rlm.goal.site import Ending, Site
@@ -17,6 +17,7 @@ _VACUOUS = (
 
 
 async def decompose(site: Site) -> None:
+    await preflight.refuse_checks_that_cannot_start(site)
     run, vacuous = site.run, False
 
     async def vet(plan: Plan) -> None:

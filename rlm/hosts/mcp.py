@@ -1,7 +1,6 @@
 """Serves `execute` to an MCP client on stdio."""
 
 import base64
-import dataclasses
 import itertools
 import json
 from importlib.resources import files
@@ -10,9 +9,9 @@ from typing import Any
 import anyio
 from mcp import types
 
-from rlm.agent.prompt import function_lines
+from rlm.agent.prompt import overview
 from rlm.agent.replies import DESCRIPTION, PARAMETERS, BadCall, Call
-from rlm.api.asynchronous import AsyncSession
+from rlm.api.asynchronous import AsyncSession, open_in_host
 from rlm.api.mounts import BUILT_IN
 from rlm.hosts import mcp_stdio, text, tool
 from rlm_namespace.errors import RLMError
@@ -24,7 +23,7 @@ class _Kernel:
     """Clients start their servers in every window and folder, so only a call opens the session."""
 
     def __init__(self, name: str, options: dict[str, Any]) -> None:
-        self._opening = AsyncSession.open(name, **options)
+        self._opening = open_in_host(name, **options)
         self._session: AsyncSession | None = None
         self._lock = anyio.Lock()
 
@@ -63,13 +62,9 @@ class _Kernel:
 
 
 def _instructions() -> str:
-    """Claude Code cuts them at 4,096 characters, so the larger mounts only name their functions."""
-    mounts = (
-        mount if mount.featured is None else dataclasses.replace(mount, featured=(), lesson="")
-        for mount in BUILT_IN
-    )
+    """Claude Code cuts them at 4,096 characters."""
     # `rlm.answer` ends a turn of our own agent, which is not the caller here.
-    lines = (line for line in function_lines(mounts) if not line.startswith("rlm.answer("))
+    lines = overview(BUILT_IN, unusable={"rlm.answer"})
     return files(__package__).joinpath("mcp.md").read_text(encoding="utf-8") + "\n".join(lines)
 
 

@@ -8,14 +8,13 @@ from rlm.hosts import text
 from rlm.session import reports
 from rlm.session.cells import Changes
 from rlm.session.reader import Reader
-from rlm.wording import listing
+from rlm.wording import listing, spend
 from rlm_kernel.results import CellResult
 from rlm_kernel.toolbox.records import Variable
 from rlm_kernel.toolbox.session import variable
 from rlm_subagents import frames
 from rlm_subagents.frames import Frame
 from rlm_subagents.ledger import spent_in
-from rlm_subagents.usage import Usage
 
 FILES_STAY = "Files, and all else outside the session, stay as they are."
 _MARKS = dict(zip(Changes._fields, "+~-", strict=True))
@@ -120,8 +119,3 @@ def _branches(
 def age(frame: Frame) -> str:
     until = time.time() if frame.active else frame.ended
     return text.duration(until - frame.created) if until else ""
-
-
-def spend(usage: Usage) -> str:
-    tokens = f"{usage.total_tokens:,} tokens"
-    return f"{tokens}, ${usage.cost:.4f}" if usage.cost else tokens

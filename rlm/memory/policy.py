@@ -28,6 +28,8 @@ from rlm_subagents.errors import BudgetError, ModelError
 
 _SHORTEST_REPLY = 256
 _LONGEST_PAUSE = 16
+_WORK_AHEAD_FROM = 0.5
+"""A share of the threshold. Most sessions end before it, and would pay for notes never used."""
 _REWIND = "Rewind, or use a model with a larger window"
 _COMPACT = "Automatic compaction is off; run /compact"
 _SHORTEN = "Put long text in a file or in --context, where cells can read it"
@@ -315,6 +317,8 @@ def _overflows(view: View) -> bool:
 
 
 def _next_chunk(view: View) -> list[messages.Unit]:
+    if view.pending < _WORK_AHEAD_FROM * view.limits.threshold:
+        return []
     sizes = list(map(messages.total, view.unbuffered))
     wanted = view.limits.buffer or math.inf
     return view.unbuffered[: limits.enough(sizes, wanted)] if sum(sizes) >= wanted else []

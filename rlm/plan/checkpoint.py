@@ -15,10 +15,16 @@ from rlm_subagents.ledger import Ledger, spent_in
 _FILE = "checkpoint.db"
 
 
-def take(session: Reader) -> None:
+def take(session: Reader) -> int:
+    """Returns the last message that the copy holds."""
     drop(session)
     session.database.copy_to(session.folder / _FILE)
+    copy = Reader(session.root, session.name, Database(session.folder / _FILE))
+    with contextlib.closing(copy):
+        copy.drop_running_cell()
+        head = copy.transcript.head
     sync(session.folder)
+    return head
 
 
 def drop(session: Reader) -> None:

@@ -21,7 +21,7 @@ class Plans:
         return Status(**self._call("start"))
 
     def write(self, markdown: str) -> PlanInfo:
-        """Validate a plan, store it, and bind it to the checkpoint."""
+        """Validate a plan and store it. If planning has not begun, it begins before this cell."""
         return PlanInfo(**self._call("write", _encoded(markdown)))
 
     def edit(self, old: str, new: str) -> PlanInfo:

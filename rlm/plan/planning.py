@@ -25,11 +25,10 @@ class Approval(NamedTuple):
 
 
 def start(work: Workstream) -> None:
-    """Call it only when the session is idle, and saved."""
+    """Call it only when every finished cell is saved."""
     work.require("begin planning", "idle", "planning", "complete")
     if work.phase != "planning":
-        checkpoint.take(work.session)
-        head = work.session.transcript.head
+        head = checkpoint.take(work.session)
         work.become(State.blank(work.session), phase="planning", start=head)
 
 

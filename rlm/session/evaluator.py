@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
@@ -54,13 +55,14 @@ class Evaluator:
         """The last cell that finished, until `flush` has vouched for it."""
         self._unsaved: StoreError | None = None
         self._notices: list[str] = []
-        self._report_is_due = self._restarted = False
+        self._capture: Capture | None = None
+        self._report_is_due, self._restarted = True, False
 
     @property
     def report(self) -> reports.RestoreReport:
         """What the present kernel began with, or else what the next one will."""
         self._report = self._report or reports.restore_report(
-            self.store.current, self.store.missing_cells(), self._blueprint.python_version
+            self.store.current, self.store.missing_cells(), self._blueprint.python_version()
         )
         return self._report
 
@@ -130,13 +132,13 @@ class Evaluator:
         capture.notices, self._notices = self._notices, []
         capture.on_display = on_display
         started = time.perf_counter()
-        self._on_output = on_output
+        self._on_output, self._capture = on_output, capture
         outcome = Outcome("cancelled", failures=self.failures)  # If so while it waited its turn.
         if not clock.interrupted:
             async with AsyncExitStack() as self.while_cell_runs:
                 outcome = await kernel.execute(code, capture, clock)
                 self.while_cell_runs = None
-        self._on_output = None
+        self._on_output = self._capture = None
         capture.notices += self._new_failures(outcome) + outcomes.explain(outcome, clock)
         result = outcomes.result_of(outcome, capture, time.perf_counter() - started)
         if not call:
@@ -150,6 +152,7 @@ class Evaluator:
                 await anyio.lowlevel.checkpoint()
             row.finish(result, capture.full_text())
             self.store.note(row)
+            capture.drop_file_if_short()
             if not outcome.death:
                 await self._save(sweep=outcome.restart)
             if outcome.death or outcome.restart:
@@ -184,7 +187,6 @@ class Evaluator:
             self._kernel = await Kernel.start(
                 self._blueprint, records, self._tasks, meanwhile=lambda: self.report
             )
-            self._report_is_due = True
         return self._kernel
 
     def _announce_revival(self) -> None:
@@ -195,14 +197,33 @@ class Evaluator:
             self._notices.append(notice)
         self._report_is_due = self._restarted = False
 
+    def take_notices(self) -> list[str]:
+        """What the next cell would be told, for a model that has yet to write that cell."""
+        self._announce_revival()
+        notices, self._notices = self._notices, []
+        return notices + (self._kernel.take_notices() if self._kernel else [])
+
+    def add_notice(self, notice: str) -> None:
+        """For the running cell, or else the next."""
+        (self._capture.notices if self._capture else self._notices).append(notice)
+
     async def _retire_kernel(self, *, unexpectedly: bool = False, gently: bool = True) -> None:
         kernel, self._kernel = self._kernel, None
         self._last, self._unsaved, self.failures = None, None, {}
-        self._restarted = unexpectedly
+        self._report_is_due, self._restarted = True, unexpectedly
         if unexpectedly:
             self._report = None
         if kernel:
+            stopped = list(kernel.jobs.values())
             await kernel.close(gently=gently)
+            self._tell_of_stopped_jobs(stopped)
+
+    def _tell_of_stopped_jobs(self, commands: Sequence[str]) -> None:
+        for command in commands:
+            if self._turns.closed:
+                warnings.warn(f"The job `{command}` was stopped with its session", stacklevel=1)
+            else:
+                self._notices.append(f"The job `{command}` was stopped with its kernel.")
 
     # Commits
 
@@ -295,8 +316,8 @@ class Evaluator:
         async def work() -> None:
             await self.settle(sweep=True)
             await offload(commit)
-            await self._retire_kernel()
             self._notices.clear()
+            await self._retire_kernel()
             self.outside_changes += 1
             self._report = None
 

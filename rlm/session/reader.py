@@ -15,9 +15,9 @@ from rlm.session.root import DATABASE, StateRoot
 from rlm.session.transcript import Transcript
 from rlm_namespace.chunks import sync
 from rlm_namespace.database import Database
-from rlm_namespace.errors import UsageError
+from rlm_namespace.errors import UntrustedError, UsageError
 from rlm_namespace.history import History, State
-from rlm_namespace.signing import Signer
+from rlm_namespace.signing import Signer, intact
 
 _MIGRATIONS = [
     """
@@ -39,6 +39,8 @@ _MIGRATIONS = [
     CREATE TABLE calls (key BLOB, cell INT, reply BLOB)
     """
 ]
+_SETTINGS_MIGRATIONS = ["CREATE TABLE settings (body BLOB NOT NULL, seal BLOB NOT NULL)"]
+SETTINGS_LABEL = "settings"
 _NUMBERS = ("created", "used", "hash_seed", "cell", "message", "oldest")
 
 
@@ -52,6 +54,8 @@ class Reader:
         self.database = database
         try:
             database.migrate("session", _MIGRATIONS)
+            if not database.read_only:
+                database.migrate("settings", _SETTINGS_MIGRATIONS)
             self.history = History(database)
         except BaseException:
             database.close()
@@ -78,6 +82,22 @@ class Reader:
         with self.database.transaction():
             commit = None if cell is None else self._kept(cell).commit
             return self.history.state(commit, signer=self.signer if signed else None)
+
+    def stored_settings(self, *, trust: bool) -> dict[str, Any]:
+        """They name programs to run, so they are signed."""
+        query = self.database.query
+        if not query("SELECT 1 FROM sqlite_master WHERE name = 'settings'"):
+            return {}  # No writer has opened it since it was stored in format 1.
+        for body, seal in query("SELECT body, seal FROM settings"):
+            if not (isinstance(body, bytes) and intact(SETTINGS_LABEL, body, seal)):
+                raise self.database.damaged("its settings do not match their seal")
+            if not (trust or self.signer.made(SETTINGS_LABEL, body, seal)):
+                raise UntrustedError(
+                    f"the settings of session {self.name!r} were not signed with your key. If you "
+                    "trust it, pass --trust (trust=True)."
+                )
+            return dict(self.database.unpacked(body))
+        return {}
 
     def only_data_loads(self, *, trust: bool) -> bool:
         """Unpickling can run code, so the host takes only plain data from a sandboxed session."""
@@ -154,6 +174,22 @@ class Reader:
                 "UPDATE session SET cell = ?, message = ?, told = NULL, oldest = min(oldest, ?)",
                 *(at, message, row.commit),
             )
+
+    def drop_running_cell(self) -> None:
+        """Make a copy that was taken during a cell end before it, and before the call for it."""
+        database, row = self.database, self.cells.get(self.field("cell"))
+        if row.saved is not None or row.status != "running":
+            return
+        message = row.message
+        if row.call:
+            call = int(row.call.partition(".")[0])
+            message = database.value("SELECT parent FROM messages WHERE id = ?", call)
+        database.query("PRAGMA foreign_keys = ON")
+        with database.transaction():
+            database.query("DELETE FROM cells WHERE number = ?", row.number)
+            database.query("DELETE FROM calls WHERE cell = ?", row.number)
+            database.query("DELETE FROM messages WHERE id > ?", message)
+            database.query("UPDATE session SET cell = ?, message = ?", row.parent, message)
 
     def close(self) -> None:
         self.database.close()

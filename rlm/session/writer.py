@@ -5,13 +5,13 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from rlm.session import reports
 from rlm.session.cells import Changes, Row
-from rlm.session.reader import Reader, connect, drafting
+from rlm.session.reader import SETTINGS_LABEL, Reader, connect, drafting
 from rlm.session.root import StateRoot
 from rlm_namespace.chunks import waiting_in
 from rlm_namespace.errors import StoreError, UntrustedError
@@ -53,6 +53,7 @@ class Writer(Reader):
             except UntrustedError:
                 if not trust:
                     raise
+                self.store_settings(self.stored_settings(trust=True))
                 self.history.adopt(self.signer)
                 self.current = self.state(signed=True)
             self.history.mend_index()
@@ -65,6 +66,13 @@ class Writer(Reader):
                 last.status = "crashed"
                 self.note(last)
             undo.pop_all()
+
+    def store_settings(self, settings: Mapping[str, Any]) -> None:
+        body = pack(settings)
+        with self.database.transaction():
+            self.database.query("DELETE FROM settings")
+            seal = self.signer.seal(SETTINGS_LABEL, body)
+            self.database.query("INSERT INTO settings VALUES (?, ?)", body, seal)
 
     def empty_outbox(self) -> None:
         """A kernel that was killed half-way through a save leaves chunks there."""

@@ -20,8 +20,10 @@ from contextvars import copy_context
 from pathlib import Path
 from typing import Any
 
-from rlm_kernel.guest import origins, tracebacks
+from rlm_kernel.guest import origins, pools, tracebacks
 from rlm_kernel.guest.bridge import Bridge
+from rlm_kernel.guest.loops import Nesting
+from rlm_kernel.guest.modules import ProjectModules
 from rlm_kernel.guest.preload import preload
 from rlm_kernel.guest.shell import MainModule, Shell
 from rlm_kernel.guest.streams import Streams
@@ -54,6 +56,7 @@ class Cells:
         blobs = Blobs(ChunkStore(Path(settings.chunks)), Path(settings.outbox))
         guard = Guard(heartbeat=lambda: os.utime(settings.folder))
         self.namespace = Namespace(Workshop(shell.user_ns, blobs, guard), self._loading)
+        self._notices: dict[str, None] = {}
         self._preloaded = preload(settings, self)
         # One context for all cells, so that a context variable keeps its value between them.
         self._context = copy_context()
@@ -64,8 +67,14 @@ class Cells:
 
         shell.show = lambda text, *rest: self.call("_show", _valid(text), *rest)
         MainModule.revive = self._revive
+        shell.modules = ProjectModules(shell.user_ns, self.notice)
         origins.track(loop)
+        pools.serve_spawned_processes()
+        self._nesting = Nesting(loop)
         warnings.filterwarnings("ignore", "To exit: use")
+
+    def notice(self, text: str) -> None:
+        self._notices[_valid(text)] = None
 
     def restore(self, records: Records) -> list[str]:
         notices = self._context.run(self.namespace.restore, records)
@@ -134,13 +143,11 @@ class Cells:
             os._exit(_exit_code(shell.error))
 
     def _tidy(self, error: BaseException | None) -> Iterator[str]:
+        notices, self._notices = self._notices, {}
+        yield from notices
         handle = sys.modules["rlm"]
         if self._shell.user_ns.pop("rlm", handle) is not handle:
             yield "`rlm` is the session's handle, so the value bound to it was dropped."
-        if type(error) is RuntimeError and re.search(
-            "running event loop$|already running", str(error)
-        ):
-            yield "Cells already run in an event loop. Write `await main()` at the top level."
         if isinstance(error, NameError) and self.namespace.is_deferred(error.name or ""):
             self._context.run(self._revive, error.name or "")
             yield f"`{error.name}` was saved but not yet loaded. It is now: run the cell again."
@@ -175,7 +182,7 @@ class Cells:
             origin.stopped = True
             origin.cancel_threads()  # The cell may be waiting for them.
         running = asyncio.current_task(self._loop)
-        if running is task:
+        if running is task or self._nesting.active:
             raise KeyboardInterrupt
         self._loop.call_soon_threadsafe(task.cancel)
         if running and origins.origin.get(None):

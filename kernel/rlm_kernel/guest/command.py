@@ -6,13 +6,15 @@ import sys
 from typing import NoReturn
 
 from rlm_kernel.guest.supervisor import supervise
+from rlm_kernel.shells import in_a_shell
 
 
 def _become_shell(handoff: int) -> NoReturn:
     os.close(handoff)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
-    os.execv("/bin/sh", ["sh", "-c", "--", sys.argv[4]])
+    command = in_a_shell(sys.argv[4])
+    os.execv(command[0], command)
 
 
 if __name__ == "__main__":

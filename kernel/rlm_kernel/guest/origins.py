@@ -13,7 +13,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 # Their threads run the user's code only as work that is tracked piece by piece, if at all.
-_MACHINERY = ("concurrent.futures.", "multiprocessing.pool", "multiprocessing.queues", "tqdm.")
+_MACHINERY = (
+    *("concurrent.futures.", "multiprocessing.pool", "multiprocessing.queues", "tqdm."),
+    "rlm_kernel.toolbox.jobs",
+)
 
 
 @dataclass(eq=False)

@@ -92,8 +92,8 @@ def _members(settings: Settings, runtime: Runtime) -> Iterator[tuple[str, Any]]:
 
 def preload(settings: Settings, runtime: Runtime) -> list[str]:
     """Install every mount, and return the preloaded names."""
-    handle = Handle("rlm", "The live handle of this session. Try `help(rlm.vars)`.")
-    vars(handle).update(__path__=list(settings.package), _exports=settings.exports)
+    handle = Handle("rlm", "The live handle of this session.")
+    vars(handle).update(__all__=[], __path__=list(settings.package), _exports=settings.exports)
     preloaded: dict[str, Any] = {"rlm": handle}
     for path, member in _members(settings, runtime):
         owner, _, name = path.rpartition(".")
@@ -101,7 +101,7 @@ def preload(settings: Settings, runtime: Runtime) -> list[str]:
             preloaded[name] = member
             continue
         if owner not in preloaded:
-            preloaded[owner] = Toolset(owner)
+            preloaded[owner] = Toolset(owner, settings.lessons.get(owner))
             preloaded[owner].__all__ = []
         attributes = vars(preloaded[owner])
         attributes[name] = member

@@ -1,7 +1,6 @@
 """IPython, made to keep nothing and to wait for nobody."""
 
 import ast
-import base64
 import builtins
 import json
 import subprocess
@@ -15,15 +14,17 @@ from ipykernel.displayhook import ZMQShellDisplayHook
 from ipykernel.zmqshell import ZMQDisplayPublisher, ZMQInteractiveShell
 from IPython.core.compilerop import CachingCompiler
 from IPython.core.interactiveshell import InteractiveShell
+from IPython.utils.text import SList
 from jupyter_client.jsonutil import json_default
 from traitlets import Type
 
+from rlm_kernel.guest.displays import Bundle, split
 from rlm_kernel.guest.headroom import Headroom
+from rlm_kernel.guest.modules import ProjectModules
+from rlm_kernel.guest.source import as_python
+from rlm_kernel.shells import in_a_shell
+from rlm_kernel.toolbox import display
 from rlm_namespace.rebuild import AWAITABLE
-
-Bundle = dict[str, Any]
-_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-_MARKUP_TYPES = ("text/markdown", "text/latex", "text/html")
 
 
 class MainModule(types.ModuleType):
@@ -61,7 +62,10 @@ class _Hook(ZMQShellDisplayHook):
         quiet = ";" in shell.source and self.semicolon_at_end_of_expression(shell.source)
         if result is None or quiet:
             return
-        data, metadata = self.compute_format_data(result)
+        if (rendering := display.rendering_of(result)) is None:
+            data, metadata = self.compute_format_data(result)
+        else:
+            data, metadata = {"text/plain": rendering}, {}
         if not data:  # It displayed itself, or its `__repr__` failed.
             return
         shell.result, images = split(data)
@@ -88,17 +92,6 @@ class _Publisher(ZMQDisplayPublisher):
             self.shell.show("", [], message)
 
 
-def split(bundle: Bundle) -> tuple[str, list[tuple[str, bytes]]]:
-    """What a model can take in: text, and at most one image."""
-    text = bundle.get("text/plain", "")
-    if not text or text.startswith("<IPython.core.display."):
-        text = next((bundle[kind] for kind in _MARKUP_TYPES if kind in bundle), text)
-    for kind in _IMAGE_TYPES:
-        if image := bundle.get(kind):
-            return text, [(kind, base64.b64decode(image) if isinstance(image, str) else image)]
-    return text, []
-
-
 class Shell(ZMQInteractiveShell):
     displayhook_class = Type(_Hook)
     display_pub_class = Type(_Publisher)
@@ -108,6 +101,7 @@ class Shell(ZMQInteractiveShell):
     error: BaseException | None = None
     rich = False
     """Whether a notebook is watching the cell."""
+    modules: ProjectModules
     show: Callable[[str, list[tuple[str, bytes]], str], object]
 
     def __init__(self, **options: Any) -> None:
@@ -124,11 +118,27 @@ class Shell(ZMQInteractiveShell):
         """The last cell's result and error. Keeping them would keep deleted values alive."""
         outcome = self.result, self.error
         self.result = self.error = self.last_execution_result = None
+        display.forget()
         return outcome
 
     def message(self, kind: str, **content: Any) -> str:
         """A Jupyter display message as JSON, or nothing if no notebook would show it."""
         return json.dumps([kind, content], default=json_default) if self.rich else ""
+
+    def transform_cell(self, raw_cell: str) -> str:
+        return as_python(raw_cell, super().transform_cell)
+
+    def transform_ast(self, node: ast.AST) -> Any:
+        self.modules.note_imports(node)
+        return super().transform_ast(node)
+
+    async def run_code(self, *args: Any, **kwargs: Any) -> Any:
+        """IPython calls it for each statement at the top of a cell."""
+        self.modules.refresh()
+        try:
+            return await super().run_code(*args, **kwargs)
+        finally:
+            self.modules.note_new_modules()
 
     def init_environment(self) -> None:
         """ipykernel's would force colour on every subprocess."""
@@ -139,7 +149,14 @@ class Shell(ZMQInteractiveShell):
     def system(self, cmd: str) -> None:
         """IPython gives `!cmd` a terminal, on which it could wait for a keyboard for ever."""
         command = self.var_expand(cmd, depth=1)
-        self.user_ns["_exit_code"] = subprocess.call(command, shell=True)
+        self.user_ns["_exit_code"] = subprocess.call(in_a_shell(command))
+
+    def getoutput(self, cmd: str, split: bool = True, depth: int = 0) -> Any:
+        """For `lines = !cmd`, which IPython would give to the user's login shell."""
+        command = in_a_shell(self.var_expand(cmd, depth=depth + 1))
+        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        self.user_ns["_exit_code"], text = done.returncode, done.stdout.decode(errors="replace")
+        return SList(text.splitlines()) if split else text
 
     def showtraceback(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
         self.headroom.release()

@@ -1,19 +1,21 @@
 """One cell's output, in bounded memory however much there is."""
 
+import contextlib
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rlm_kernel.results import Image
+from rlm_kernel.host.screen import Screen, as_seen
+from rlm_kernel.results import MODEL_LIMIT, Image
 
-MODEL_LIMIT = 20_000
 STREAM_LIMIT = 1_000_000
 FILE_LIMIT = 64 << 20
 MAX_IMAGES = 20
 _NOTICES_LIMIT = 5_000
 _LATE_LIMIT = 2_000
-_ROOM_TO_ANNOUNCE = 60
+_ROOM_TO_ANNOUNCE = 150
+_LONGEST_WHOLE_LINE = 1_000
 
 OnOutput = Callable[[str, str], object]
 """Called with `"stdout"`, `"stderr"` or `"progress"`, and text."""
@@ -30,11 +32,13 @@ class Clip:
         self._head = ""
         self._tail: deque[str] = deque()
         self._tail_size = 0
+        self._newlines = 0
         self.size = 0
         self.add(text)
 
     def add(self, text: str) -> None:
         self.size += len(text)
+        self._newlines += text.count("\n")
         if (room := self._limit // 2 - len(self._head)) > 0:
             self._head += text[:room]
             text = text[room:]
@@ -44,15 +48,28 @@ class Clip:
             while self._tail_size - len(self._tail[0]) >= self._limit:
                 self._tail_size -= len(self._tail.popleft())
 
-    def render(self, where: str = "", limit: int | None = None) -> str:
-        """At most `limit` characters, the announcement of a cut included."""
+    def render(self, where: str = "", limit: int | None = None, cell: int = 0) -> str:
+        """At most `limit` characters, the announcement of a cut included.
+
+        With `cell`, the text is that cell's whole output, and the missing lines are named.
+        """
         limit = limit or self._limit
         text = self._head + "".join(self._tail)
         if self.size <= limit:
             return text
         half = (limit - len(where) - _ROOM_TO_ANNOUNCE) // 2
-        cut = f"\n[… {self.size - 2 * half:,} characters cut{where} …]\n"
-        return text[:half] + cut + text[-half:]
+        head, tail, lines = text[:half], text[-half:], ""
+        if cell:
+            ends_line = head.rfind("\n", -_LONGEST_WHOLE_LINE) + 1
+            begins_line = tail.find("\n", 0, min(_LONGEST_WHOLE_LINE, half - 1)) + 1
+            head, tail = head[: ends_line or None], tail[begins_line:]
+            first = head.count("\n") + 1
+            last = self._newlines - tail.count("\n") + (not begins_line)
+            lines = f", in lines {first}-{last}" if last > first else f", in line {first}"
+            if ends_line and begins_line:
+                where += f", and rlm.output({cell}, {first}, {last - first + 1}) those lines"
+        cut = f"[… {self.size - len(head) - len(tail):,} characters cut{lines}{where} …]"
+        return "\n".join([head.removesuffix("\n"), cut, tail])
 
 
 class Capture:
@@ -63,11 +80,14 @@ class Capture:
         self.notices: list[str] = []
         self.finished = False
         self.on_display: OnDisplay | None = None
-        self._all = Clip(MODEL_LIMIT)
+        self._screen = Screen()
+        self._seen = Clip(MODEL_LIMIT)
+        self._raw = Clip(MODEL_LIMIT)
         self._late = Clip(_LATE_LIMIT)
+        self._has_late_output = False
         self._ends_line = True
         self._path = file
-        self._written: int | None = None
+        self._written = 0
         self._on_output = on_output
         self._where = f"; rlm.output({cell}) has the full text" if cell else ""
 
@@ -75,10 +95,12 @@ class Capture:
         """`shown` text stands for a display that `on_display` already has."""
         if self.finished:
             self._spill(text)
-            self._late.add(text)
+            self._has_late_output = True
+            self._late.add(self._screen.write(stream, text))
             return
         self.streams[stream].add(text)
-        self._add(text)
+        self._spill(text)  # At once, since the host may be killed before the cell ends.
+        self._add(stream, text)
         if self._on_output and not shown:
             try:
                 self._on_output(stream, text)
@@ -97,16 +119,19 @@ class Capture:
     def finish(self, *endings: str | None) -> str:
         """Add the result or traceback, and return what the model is shown."""
         for ending in filter(None, endings):
-            self._add(ending if self._ends_line else "\n" + ending)
+            ending = ending if self._ends_line else "\n" + ending
+            if self._written or self._raw.size + len(ending) > MODEL_LIMIT:
+                self._spill(ending)
+            self._seen.add(self._screen.flush())
+            self._add("", ending)
+        self._seen.add(self._screen.flush())
         self.finished = True
         notes = [f"[{notice}]" for notice in self.notices]
         if count := len(self.images):
             notes.insert(0, "[1 image]" if count == 1 else f"[{count} images]")
-        footer = Clip(_NOTICES_LIMIT, "\n".join(notes)).render()
+        footer = Clip(_NOTICES_LIMIT, as_seen("\n".join(notes))).render()
         room = MODEL_LIMIT - len(footer) - bool(footer)
-        if self._all.size > room:
-            self._spill("")
-        body = self._all.render(self._where, room).rstrip("\n")
+        body = self._seen.render(self._where, room, self.cell).rstrip("\n")
         self.streams = {}
         return "\n".join(filter(None, (body, footer))) or "[no output]"
 
@@ -114,26 +139,32 @@ class Capture:
         return self.streams[stream].render(self._where)
 
     def full_text(self) -> str:
-        """All the output, if it was short enough to need no file."""
-        return self._all.render() if self._written is None else ""
+        """All the output, if it is short enough to need no file."""
+        return self._raw.render() if self._raw.size <= MODEL_LIMIT else ""
+
+    def drop_file_if_short(self) -> None:
+        """Once `full_text` is stored."""
+        if self._written and self.full_text() and not self._has_late_output:
+            self._written = 0
+            with contextlib.suppress(OSError):  # A full disk kept it from being made.
+                self._path.unlink()
 
     def take_late(self) -> str | None:
+        self._late.add(self._screen.flush())
         if not self._late.size:
             return None
         late, self._late = self._late, Clip(_LATE_LIMIT)
         origin = f"cell {self.cell}" if self.cell else "an earlier cell"
         return f"Late output from {origin}:\n{late.render(self._where).rstrip()}"
 
-    def _add(self, text: str) -> None:
-        if self._written is not None or self._all.size + len(text) > MODEL_LIMIT:
-            self._spill(text)
-        self._all.add(text)
+    def _add(self, stream: str, text: str) -> None:
+        self._raw.add(text)
+        self._seen.add(self._screen.write(stream, text))
         self._ends_line = text.endswith("\n") if text else self._ends_line
 
     def _spill(self, text: str) -> None:
-        if self._written is None:
-            self._written = 0
-            text = self._all.render() + text
+        if not self._written:
+            text = self._raw.render() + text
         if self._written >= FILE_LIMIT or not self.cell:
             return
         data = text.encode(errors="replace")[: FILE_LIMIT - self._written]

@@ -9,19 +9,22 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from rlm_kernel import installing
 from rlm_kernel.host.process import OWN_PYTHON, kernel_environment
+from rlm_kernel.host.venv import Venv
 from rlm_namespace.errors import UsageError
 
+LEAST_VERSION = 3, 11
 _OURS = ("rlm", "rlm_esr", "rlm_kernel", "rlm_namespace", "rlm_subagents")
 _DEPENDENCIES = (
     *("anyio", "blake3", "cloudpickle", "dill", "ipykernel", "ipython", "jupyter-client", "libcst"),
     *("markdown-it-py", "msgpack", "packaging", "platformdirs", "psutil", "pydantic", "pyfastcdc"),
-    *("pyzmq", "uv", "xxhash", "zstandard"),
+    *("chardet", "pyzmq", "uv", "xxhash", "zstandard"),
 )
 # The kernel is built on these versions, and many projects hold older ones for their notebooks.
 _JUPYTER = (
@@ -76,14 +79,16 @@ def locate(python: str, cwd: Path) -> str:
 
 
 @functools.cache
-def interpreter(executable: str = sys.executable) -> Interpreter:
+def interpreter(executable: str = sys.executable, *, may_run: bool = True) -> Interpreter:
     """Blocks. The first time that a version of Python is used, it installs."""
-    facts = _probe(executable)
+    facts = _probe(executable) if may_run else _described(executable)
+    if tuple(facts.numbers) < LEAST_VERSION:
+        raise UsageError(f"{executable} is Python {facts.version}; rlm needs 3.11 or later")
     ours = {name: _folder_of(name) for name in _OURS}
     imports = [*facts.path, *(os.path.join(folder, name) for name, folder in ours.items())]
     command: tuple[str, ...] = OWN_PYTHON
     if facts.prefixes[0] != sys.prefix:
-        fallback = str(_dependencies(facts.executable, facts.tag))
+        fallback = str(_dependencies(facts, may_run))
         plan = {"fallback": fallback, "ours": ours | dict.fromkeys(_JUPYTER, fallback)}
         boot = Path(__file__).parents[1] / "guest" / "boot.py"
         command = facts.executable, "-P", str(boot), json.dumps(plan)
@@ -102,15 +107,26 @@ def _probe(executable: str) -> _Facts:
             env=kernel_environment(()),
             timeout=_PROBE_SECONDS,
         )
-        facts = _Facts(*json.loads(done.stdout.splitlines()[-1]))
+        return _Facts(*json.loads(done.stdout.splitlines()[-1]))
     except (OSError, subprocess.TimeoutExpired) as error:
         raise UsageError(f"cannot run {executable}: {error}") from None
     except (ValueError, IndexError, TypeError):
         said = done.stderr.decode(errors="replace").strip()[-300:]
         raise UsageError(f"{executable} is not a working Python 3. {said}".strip()) from None
-    if facts.numbers < [3, 11]:
-        raise UsageError(f"{executable} is Python {facts.version}; rlm needs 3.11 or later")
-    return facts
+
+
+def _described(executable: str) -> _Facts:
+    """What the sandbox is shown then depends on nothing that the environment could make up."""
+    venv = Venv.of(executable)
+    prefixes = [venv.folder, *venv.installations()] if venv else []
+    real = Path(executable).resolve()
+    if not (venv and prefixes[1:] and any(real.is_relative_to(p.resolve()) for p in prefixes)):
+        raise UsageError(
+            f"{executable} lies in the project, where the sandbox can use only a virtual "
+            "environment of CPython"
+        )
+    tag = "cpython-{}{}-{}".format(*venv.version, sysconfig.get_platform())
+    return _Facts(list(venv.version), executable, list(map(str, prefixes)), [], tag)
 
 
 def _folder_of(package: str) -> str:
@@ -119,13 +135,16 @@ def _folder_of(package: str) -> str:
     return str(Path(spec.origin).parents[1])
 
 
-def _dependencies(executable: str, tag: str) -> Path:
+def _dependencies(facts: _Facts, may_run: bool) -> Path:
     pins = [f"{name}=={importlib.metadata.version(name)}" for name in _DEPENDENCIES]
     digest = hashlib.sha256(repr(pins).encode()).hexdigest()[:12]
-    target = installing.cache_root() / "kernels" / f"{tag}-{digest}" / "site-packages"
+    target = installing.cache_root() / "kernels" / f"{facts.tag}-{digest}" / "site-packages"
     if not target.exists():
-        what = f"the kernel's packages for {executable}"
+        what = f"the kernel's packages for {facts.executable}"
         if os.isatty(2):  # It can take a minute, which looks like a hang.
             print(f"[installing {what} into rlm's cache, once]", file=sys.stderr)
-        installing.install(pins, [], executable, target, what)
+        # Every project shares these, so no project's uv.toml may say where they come from.
+        options = ["--directory", "/", "--python-version", facts.version]
+        python = facts.executable if may_run else sys.executable
+        installing.install(pins, [], python, target, what, options)
     return target

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -52,7 +52,9 @@ class Blueprint:
     pass_env: Collection[str] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
     launch: Launcher = launch_plain
-    python_version: str = ""
+    prepare: Callable[[], Awaitable[None]] = anyio.lowlevel.checkpoint
+    """Does what `launch` would otherwise block on."""
+    python_version: Callable[[], str] = str
     """Such as `3.13`, if `launch` starts another interpreter than ours."""
     quarantine: set[str] = field(default_factory=set)
     """Names whose loading killed an earlier kernel."""
@@ -83,6 +85,8 @@ class Kernel:
         self._loading: Sequence[str] = ()
         self._spawned = False
         self._notices: list[str] = []
+        self.jobs: dict[int, str] = {}
+        """The commands that run in the background, by process id."""
 
     @classmethod
     async def start(
@@ -93,6 +97,7 @@ class Kernel:
         meanwhile: Callable[[], object],
     ) -> Self:
         """`meanwhile` is called while the new process does its imports."""
+        await blueprint.prepare()
         kernel = cls(blueprint)
         try:
             meanwhile()
@@ -117,6 +122,7 @@ class Kernel:
         self._resources.callback(context.destroy, linger=0)
         functions = {m.path(name): f for m in blueprint.mounts for name, f in m.host.items()}
         functions |= {"_show": self._show, "_loading": self._note_loading}
+        functions |= {"_job_started": self._job_started, "_job_ended": self._job_ended}
         try:
             self._bridge = Bridge(functions, process.folder, context)
         except zmq.ZMQError:
@@ -153,6 +159,7 @@ class Kernel:
                 for mount in blueprint.mounts
                 for path, signature, doc in mount.host_signatures()
             ],
+            lessons={mount.name: mount.lesson for mount in blueprint.mounts if mount.lesson},
         )
 
     @property
@@ -173,9 +180,12 @@ class Kernel:
                 self._blueprint.quarantine.update(self._loading)
                 outcome.death += f", while loading {', '.join(self._loading)}"
         self._output.drain(ending=capture)
-        capture.notices += [*self._notices, *self._output.take_late()]
-        self._notices = []
+        capture.notices += [*self.take_notices(), *self._output.take_late()]
         return outcome
+
+    def take_notices(self) -> list[str]:
+        notices, self._notices = self._notices, []
+        return notices
 
     async def _run(self, code: str, capture: Capture, clock: Clock) -> Outcome:
         self._output.begin(capture)
@@ -263,6 +273,14 @@ class Kernel:
             capture.write("stdout", text, shown=bool(message))
         for mime_type, data in images:
             capture.show(Image(mime_type, data))
+
+    async def _job_started(self, pid: int, command: str) -> None:
+        self.jobs[pid] = command
+
+    async def _job_ended(self, pid: int, notice: str) -> None:
+        del self.jobs[pid]
+        if notice:
+            self._notices.append(notice)
 
     async def _note_loading(self, names: list[str]) -> None:
         if self._blueprint.quarantine.intersection(names):

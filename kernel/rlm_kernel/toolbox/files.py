@@ -1,17 +1,21 @@
 """`tools`."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 
+from rlm_kernel.decoding import NotTextError, decode
 from rlm_kernel.mounts import Runtime
-from rlm_kernel.toolbox import text
+from rlm_kernel.toolbox import display, text
 from rlm_kernel.toolbox.globs import compile_glob, expand_braces
-from rlm_kernel.toolbox.records import Definition, Entry, Match
+from rlm_kernel.toolbox.records import Definition, Entry, ImageData, Listing, Match
+from rlm_kernel.toolbox.textfile import NEWLINES, TextFile, encoded, with_newline
 from rlm_kernel.toolbox.walk import walk
 
+_log = logging.getLogger(__name__)
 _Path = str | os.PathLike[str]
 # By content: providers refuse an image of the wrong type, in every request from then on.
 _IMAGE = re.compile(
@@ -27,50 +31,67 @@ store it elsewhere and say so."""
 class Tools:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
+        self._encodings: dict[tuple[Path, int], str] = {}
+        """Those that a cell has named, so that a file is written as it was read."""
 
-    def read(self, path: _Path, offset: int = 1, limit: int | None = 2000) -> str:
-        """A file's text from line `offset`, for `limit` lines (None: all). Images are shown to you.
+    def read(
+        self, path: _Path, offset: int = 1, limit: int | None = None, encoding: str | None = None
+    ) -> str | bytes:
+        """The whole text, or a range of lines. Images are shown to you.
 
-        If lines remain, the text ends with a note that says how to continue.
+        As a cell's last expression, it is shown with line numbers. An encoding other than UTF-8
+        is guessed, unless `encoding` names it.
         """
         file = Path(path).expanduser()
         if kind := _IMAGE.match(text.read(file, 12)):
             if (size := file.stat().st_size) > _MAX_IMAGE:
                 raise ValueError(f"{file} has {size:,} bytes, and models take images up to 5 MiB")
-            image = f"image/{kind.lastgroup}", file.read_bytes()
-            self._runtime.call("_show", "", [image], "")
-            return f"[image {file}, {size:,} bytes]"
-        if offset < 0 or (limit is not None and limit < 1):
-            raise ValueError("`offset` is a line number from 1, and `limit` is at least 1")
-        lines = _lines(file)
-        start = max(offset, 1) - 1
-        if start and start >= len(lines):
-            raise ValueError(f"{file} has only {len(lines)} lines")
-        end = len(lines) if limit is None else start + limit
-        shown = "".join(lines[start:end])
-        if end < len(lines):
-            shown += f"[lines {start + 1}-{end} of {len(lines)}; continue with offset={end + 1}]"
-        return shown
+            data = file.read_bytes()
+            self._runtime.call("_show", "", [(f"image/{kind.lastgroup}", data)], "")
+            return ImageData(data)
+        loaded = self._load(file, encoding)
+        self._name_a_guess(loaded)
+        found = text.line_range(loaded.text, offset, limit, file)
+        if not found:
+            return found
+        return display.shown_as(found, lambda: display.numbered(found, max(offset, 1), str(file)))
 
-    def write(self, path: _Path, content: str | bytes) -> str:
-        """Create or replace a file atomically, keeping its mode and line endings."""
+    def write(
+        self,
+        path: _Path,
+        content: str | bytes,
+        encoding: str | None = None,
+        newline: str | None = None,
+    ) -> str:
+        """Create or replace a file.
+
+        It is replaced atomically, and keeps its mode, encoding and line endings, unless
+        `encoding` or `newline` names others. Bytes are written exactly as they are.
+        """
         file = Path(path).expanduser()
         if not isinstance(content, str | bytes):
             raise TypeError(f"content must be text or bytes, not {type(content).__name__}")
-        if isinstance(content, str) and file.exists():
-            old = text.read(file).decode(errors="replace")
-            mark = text.BOM if old.startswith(text.BOM) and not content.startswith(text.BOM) else ""
-            content = mark + text.with_endings_of(old, content)
-        diverted = _store(file, content, editing=False)
-        return diverted or f"wrote {file.stat().st_size:,} bytes to {file}"
+        data, kept = content, ""
+        if isinstance(content, str):
+            data, kept = self._as_it_was_saved(file, content, encoding, newline)
+        if diverted := _diverted(file, data, editing=False):
+            return display.verbatim(diverted)
+        assert isinstance(data, bytes)
+        self._store(file, data, encoding)
+        if kept:
+            self._runtime.notice(kept)
+        return display.verbatim(f"wrote {len(data):,} bytes to {file}")
 
-    def edit(self, path: _Path, old: str, new: str) -> str:
+    def edit(self, path: _Path, old: str, new: str, encoding: str | None = None) -> str:
         """Replace the one place where `old` occurs. Returns the diff."""
         file = Path(path).expanduser()
-        before = text.load(file)
-        after = text.replace_once(before, old, new, file)
-        _store(file, after, editing=True)
-        return text.diff(file, before, after)
+        before = self._load(file, encoding)
+        self._name_a_guess(before)
+        after = text.replace_once(before.text, old, new, file)
+        data = before.encode(before.with_own_endings(after))
+        if not _diverted(file, data, editing=True):
+            self._store(file, data, None)
+        return display.verbatim(text.diff(file, before.text, after))
 
     def grep(
         self,
@@ -80,52 +101,102 @@ class Tools:
         ignore_case: bool = False,
         limit: int | None = None,
     ) -> list[Match]:
-        """Lines that match a regular expression: .path, .line, .text. Honours .gitignore."""
+        """Regex matches: .path, .line, .text.
+
+        It honours .gitignore, and skips the binary files in a folder.
+        """
         search = re.compile(pattern, re.IGNORECASE if ignore_case else 0).search
 
         def matches() -> Iterator[Match]:
-            for file, _ in _matching(glob or "*", path):
-                try:
-                    lines = _lines(file) if file.is_file() else []
-                except (ValueError, OSError):
-                    continue
-                for number, line in enumerate(lines, 1):
-                    if search(line := line.removesuffix("\n")):
-                        yield Match(str(file), number, line)
+            for file in self._texts_under(glob or "*", path):
+                for number, line in enumerate(text.lines(file.text), 1):
+                    if search(line := line.removesuffix("\n").removesuffix("\r")):
+                        self._name_a_guess(file)
+                        yield Match(str(file.path), number, line)
 
-        return list(islice(matches(), limit))
+        return Listing(islice(matches(), limit))
 
     def find(self, glob: str = "*", path: _Path = ".") -> list[Entry]:
-        """Files at any depth that match a glob: .path, .is_dir, .size. Honours .gitignore."""
-        return [_entry(file, False) for file, is_dir in _matching(glob, path) if not is_dir]
+        """Files at any depth: .path, .size.
+
+        It honours .gitignore. A glob with no slash matches a file's name.
+        """
+        return Listing(_entry(file, False) for file, is_dir in _matching(glob, path) if not is_dir)
 
     def ls(self, path: _Path = ".") -> list[Entry]:
         """What a folder holds: .path, .is_dir, .size. Honours .gitignore."""
-        return [_entry(*found) for found in walk(Path(path).expanduser(), recursive=False)]
+        return Listing(_entry(*found) for found in walk(Path(path).expanduser(), recursive=False))
 
     def outline(self, path: _Path) -> list[Definition]:
         """A Python file's classes and functions: .name, .kind, .line, .end_line, .signature."""
         from rlm_kernel.toolbox import structure  # libcst takes a third of a second to import.
 
-        return structure.outline(Path(path).expanduser())
+        return Listing(structure.outline(Path(path).expanduser()))
 
     def replace_def(self, path: _Path, name: str, source: str) -> str:
         """Replace one definition, such as "Class.method", decorators included. Returns the diff."""
         from rlm_kernel.toolbox import structure
 
-        return structure.replace(Path(path).expanduser(), name, source)
+        return display.verbatim(structure.replace(Path(path).expanduser(), name, source))
+
+    def _load(self, file: Path, encoding: str | None = None) -> TextFile:
+        loaded = TextFile.load(file, encoding or self._encodings.get(_version(file)))
+        if encoding:
+            self._encodings[_version(file)] = encoding
+        return loaded
+
+    def _store(self, file: Path, data: bytes, encoding: str | None) -> None:
+        known = self._encodings.pop(_version(file), None)
+        text.store(file, data)
+        if named := encoding or known:
+            self._encodings[_version(file)] = named
+
+    def _name_a_guess(self, file: TextFile) -> None:
+        if file.guessed:
+            self._runtime.notice(
+                f"{file.path} is not UTF-8. Its encoding was guessed to be {file.encoding}; if "
+                "that is wrong, pass encoding= to tools.read."
+            )
+
+    def _as_it_was_saved(
+        self, file: Path, content: str, encoding: str | None, newline: str | None
+    ) -> tuple[bytes, str]:
+        """The bytes, and a notice of what they keep of the old file."""
+        try:
+            old = self._load(file)
+        except (FileNotFoundError, NotTextError):
+            old = TextFile(file)
+        ended = old.with_own_endings(content) if newline is None else with_newline(content, newline)
+        data = encoded(file, ended, encoding) if encoding else old.encode(ended)
+        kept = {}
+        if newline is None and ended != content:
+            kept[f"{NEWLINES[old.newline]} line endings"] = r'newline="\n"'
+        if not encoding and (old.has_bom or old.encoding != "utf-8"):
+            marked = " and BOM" if old.has_bom else " (a guess)" if old.guessed else ""
+            kept[f"{old.encoding} encoding{marked}"] = 'encoding="utf-8"'
+        cure = f"To change that, pass {', '.join(kept.values())} to tools.write."
+        return data, f"{file} kept its {' and its '.join(kept)}. {cure}" if kept else ""
+
+    def _texts_under(self, glob: str, path: _Path) -> Iterator[TextFile]:
+        for file, is_dir in _matching(glob, path):
+            if file == Path(path).expanduser():
+                yield self._load(file)
+            elif not is_dir and file.is_file():
+                try:
+                    if b"\0" in (start := text.read(file, 8192)):
+                        decode(start)  # It refuses a large binary file before that is read.
+                    yield self._load(file)
+                except (NotTextError, OSError) as error:
+                    _log.debug("grep skips %s: %s", file, error)
 
 
-def _store(file: Path, content: str | bytes, *, editing: bool) -> str | None:
-    for divert in diversions:
-        if said := divert(file, content, editing):
-            return said
-    text.store(file, content)
-    return None
+def _version(file: Path) -> tuple[Path, int]:
+    """Another program may save a file in another encoding."""
+    return file.resolve(), file.stat().st_mtime_ns if file.exists() else 0
 
 
-def _lines(file: Path) -> list[str]:
-    return text.lines(text.readable(text.load(file)).replace("\r\n", "\n"))
+def _diverted(file: Path, content: str | bytes, *, editing: bool) -> str | None:
+    return next(filter(None, (divert(file, content, editing) for divert in diversions)), None)
 
 
 def _matching(glob: str, path: _Path) -> Iterator[tuple[Path, bool]]:

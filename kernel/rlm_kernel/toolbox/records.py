@@ -1,9 +1,14 @@
 """What the toolbox returns. Variables hold these, so their names are part of the stored format."""
 
+import io
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self, TypeVar
 
 from rlm_namespace.tables import html_table
+
+_R = TypeVar("_R")
+_WIDEST = 300
 
 
 class Record:
@@ -13,7 +18,18 @@ class Record:
         return vars(self)[name]
 
     def keys(self) -> Any:
-        return vars(self).keys()
+        return {name: None for name in vars(self) if not name.startswith("_")}.keys()
+
+
+class Listing(list[_R]):
+    """A list that shows one item a line."""
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return Listing(found) if isinstance(index, slice) else found
+
+    def __repr__(self) -> str:
+        return "\n".join(map(repr, self)) or "[]"
 
 
 @dataclass(frozen=True)
@@ -22,12 +38,34 @@ class Completed(Record):
     stdout: str
     stderr: str
 
+    @classmethod
+    def of(cls, returncode: int, runs: Sequence[tuple[int, str]]) -> Self:
+        """`runs` are what it wrote to descriptors 1 and 2, in order."""
+        stdout, stderr = ("".join(text for n, text in runs if n == number) for number in (1, 2))
+        done = cls(returncode, stdout, stderr)
+        if stdout and stderr:
+            vars(done)["_order"] = [(number, len(text)) for number, text in runs if text]
+        return done
+
+    def __repr__(self) -> str:
+        streams = {1: io.StringIO(self.stdout, ""), 2: io.StringIO(self.stderr, "")}
+        order = vars(self).get("_order", [(1, -1), (2, -1)])
+        text = "".join(streams[number].read(size) for number, size in order).removesuffix("\n")
+        if self.returncode or not text:
+            return f"{text}\n[exit code {self.returncode}]".removeprefix("\n")
+        return text
+
 
 @dataclass(frozen=True)
 class Match(Record):
     path: str
     line: int
     text: str
+
+    def __repr__(self) -> str:
+        cut = len(self.text) - _WIDEST
+        rest = f"… ({cut:,} more characters in .text)" if cut > 0 else ""
+        return f"{self.path}:{self.line}: {self.text[:_WIDEST]}{rest}"
 
 
 @dataclass(frozen=True)
@@ -39,6 +77,11 @@ class Entry(Record):
     def __fspath__(self) -> str:
         return self.path
 
+    __str__ = __fspath__
+
+    def __repr__(self) -> str:
+        return f"{self.path}/" if self.is_dir else f"{self.path} ({self.size:,} B)"
+
 
 @dataclass(frozen=True)
 class Definition(Record):
@@ -47,6 +90,19 @@ class Definition(Record):
     line: int
     end_line: int
     signature: str
+
+    def __repr__(self) -> str:
+        signature = self.signature.replace(f" {self.name.rpartition('.')[2]}", f" {self.name}", 1)
+        return f"{self.line}-{self.end_line} {signature}"
+
+
+class ImageData(bytes):
+    """The bytes of an image that was shown to the model."""
+
+    def __repr__(self) -> str:
+        return f"<an image of {len(self):,} bytes>"
+
+    __str__ = __repr__
 
 
 @dataclass(frozen=True)

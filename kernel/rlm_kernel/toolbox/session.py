@@ -3,6 +3,7 @@
 import os
 
 from rlm_kernel.mounts import Runtime
+from rlm_kernel.toolbox import display, text
 from rlm_kernel.toolbox.records import Variable, Variables
 from rlm_namespace.rebuild import Lost
 from rlm_namespace.records import Binding
@@ -21,9 +22,10 @@ class SessionTools:
         self._namespace = runtime.namespace
         self._call = runtime.call
 
-    def output(self, cell: int) -> str:
-        """The full output of an earlier cell, of which you may have seen only a part."""
-        return str(self._call("rlm._output", cell))
+    def output(self, cell: int, offset: int = 1, limit: int | None = None) -> str:
+        """The full output of an earlier cell, or `limit` lines of it from line `offset`."""
+        whole = self._call("rlm._output", cell)
+        return display.verbatim(text.line_range(whole, offset, limit, f"the output of cell {cell}"))
 
     def vars(self) -> list[Variable]:
         """Every variable's .name, .type, .size, .preview and .state, without loading any."""
@@ -53,7 +55,10 @@ class SessionTools:
             self._namespace.forget(name)
 
     def require(self, *requirements: str | os.PathLike[str]) -> None:
-        """Install packages for this session, as in rlm.require("httpx==0.28.1"). Then import."""
+        """Install packages for cells, leaving the project's environment alone.
+
+        Name them as pip would. They can be imported at once, and after a resume.
+        """
         from rlm_kernel.toolbox.packages import require
 
         require(requirements)

@@ -1,13 +1,17 @@
 """`sh`."""
 
-import contextlib
-import os
+import codecs
+import itertools
 import signal
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 from rlm_kernel.mounts import Runtime
+from rlm_kernel.toolbox import commands
+from rlm_kernel.toolbox.commands import Command, Folder
 from rlm_kernel.toolbox.records import Completed
 
 
@@ -17,67 +21,60 @@ class Commands:
 
     def sh(
         self,
-        cmd: str | Sequence[Any],
+        cmd: Command,
         timeout: float | None = None,
         check: bool = False,
-        cwd: str | os.PathLike[str] | None = None,
+        cwd: Folder = None,
         env: Mapping[str, object] | None = None,
         input: str | bytes | None = None,
     ) -> Completed:
-        """Run a shell command, or a list of arguments. Returns .returncode, .stdout, .stderr.
+        """Run a bash command. Has .returncode, .stdout, .stderr.
 
-        `env` adds to the environment (None removes). `check` raises if the command fails.
+        `cmd` may be a list of arguments. `env` adds to the environment (None removes). `check`
+        raises if the command fails. For a server or another long command, use sh.start.
         """
-        command = cmd if isinstance(cmd, str) else _arguments(cmd)
-        data = input.encode() if isinstance(input, str) else input
-        with subprocess.Popen(
-            command,
-            shell=isinstance(cmd, str),
-            cwd=cwd,
-            env=None if env is None else _environment(env),
-            stdin=subprocess.DEVNULL if data is None else subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            process_group=0,
-        ) as process:
-            try:
-                stdout, stderr = map(_text, process.communicate(data, timeout))
-            except BaseException as error:
-                # Killing only the shell would leave its pipeline running.
-                with contextlib.suppress(OSError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                if isinstance(error, subprocess.TimeoutExpired):
-                    error.stdout, error.stderr = _text(error.stdout), _text(error.stderr)  # type: ignore[assignment]
-                    _quote(error)
-                raise
-        if check and process.returncode:
-            failure = subprocess.CalledProcessError(process.returncode, command, stdout, stderr)
-            _quote(failure)
-            raise failure
-        return Completed(process.returncode, stdout, stderr)
+        process, pieces = commands.start(cmd, cwd, env, input), list[tuple[int, bytes]]()
+        try:
+            for piece in commands.output_of(process, timeout):
+                pieces.append(piece)
+        except BaseException as error:
+            commands.signal_group(process, signal.SIGKILL)
+            with process:
+                so_far = _completed(0, pieces)
+            if isinstance(error, subprocess.TimeoutExpired):
+                raise _quoting(subprocess.TimeoutExpired(cmd, timeout or 0), so_far) from None
+            # The cell is being stopped, and this is its only chance to show them.
+            sys.stdout.write(so_far.stdout)
+            sys.stderr.write(so_far.stderr)
+            raise
+        _pass_on_late_output(process)
+        done = _completed(process.returncode, pieces)
+        if check and done.returncode:
+            raise _quoting(subprocess.CalledProcessError(done.returncode, cmd), done)
+        return done
 
 
-def _environment(changes: Mapping[str, object]) -> dict[str, str]:
-    merged = {**os.environ, **changes}
-    return {name: str(value) for name, value in merged.items() if value is not None}
+def _pass_on_late_output(process: commands.Process) -> None:
+    """What runs on in the background would die of a closed pipe, or stall on a full one."""
+    for pipe, stream in ((process.stdout, sys.__stdout__), (process.stderr, sys.__stderr__)):
+        if pipe and not pipe.closed:
+            with pipe:
+                subprocess.Popen(["cat"], stdin=pipe, stdout=stream)
 
 
-def _quote(error: Any) -> None:
+def _completed(returncode: int, pieces: Sequence[tuple[int, bytes]]) -> Completed:
+    decoders = {number: codecs.getincrementaldecoder("utf-8")("replace") for number in (1, 2)}
+    runs = [
+        (number, decoders[number].decode(b"".join(data for _, data in run)))
+        for number, run in itertools.groupby(pieces, itemgetter(0))
+    ]
+    runs += [(number, decoder.decode(b"", final=True)) for number, decoder in decoders.items()]
+    return Completed.of(returncode, runs)
+
+
+def _quoting(error: Any, done: Completed) -> BaseException:
     """A traceback is all that the model sees of an error, so put the output's end in it."""
-    for output in filter(None, map(str.rstrip, (error.stdout, error.stderr))):
+    error.stdout, error.stderr = done.stdout, done.stderr
+    for output in filter(None, map(str.rstrip, (done.stdout, done.stderr))):
         error.add_note(output[-2000:])
-
-
-def _text(data: bytes | None) -> str:
-    return (data or b"").decode(errors="replace")
-
-
-def _arguments(parts: Sequence[Any]) -> list[str]:
-    if not isinstance(parts, Sequence) or isinstance(parts, bytes):
-        raise TypeError(f"the command must be text or a list, not {type(parts).__name__}")
-    if not parts:
-        raise ValueError("the command is empty")
-    for index, part in enumerate(parts):
-        if not isinstance(part, str | bytes | os.PathLike | int | float):
-            raise TypeError(f"argument {index} of the command is {part!r}; give text or a path")
-    return [str(part) if isinstance(part, int | float) else os.fsdecode(part) for part in parts]
+    return error  # type: ignore[no-any-return]

@@ -1,6 +1,7 @@
 """Changing a text file without changing anything else about it."""
 
 import difflib
+import glob
 import re
 from pathlib import Path
 
@@ -23,26 +24,31 @@ def read(path: Path, size: int = -1) -> bytes:
         return file.read(size)
 
 
-def load(path: Path) -> str:
-    """Bytes that are not UTF-8 survive the trip through `store`."""
-    if b"\0" in read(path, 8192):
-        raise ValueError(f"{path} is binary or UTF-16, not UTF-8 text; use open() for it")
-    return path.read_bytes().decode(errors="surrogateescape")
-
-
-def readable(text: str) -> str:
-    return text.removeprefix(BOM).encode(errors="surrogateescape").decode(errors="replace")
-
-
-def store(path: Path, data: str | bytes) -> None:
+def store(path: Path, data: bytes) -> None:
     _check_regular(path)
-    path.resolve().parent.mkdir(parents=True, exist_ok=True)
-    rewrite(path, data.encode(errors="surrogateescape") if isinstance(data, str) else data)
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    rewrite(path, data)
+    if target.suffix == ".py":
+        # Python would run stale bytecode after a change of the same size within the same second.
+        for cached in target.parent.glob(f"__pycache__/{glob.escape(target.stem)}.*.pyc"):
+            cached.unlink(missing_ok=True)
 
 
 def lines(text: str) -> list[str]:
     """Unlike `splitlines`, this counts as editors do: a form feed ends no line."""
     return re.findall(r"[^\n]*\n|[^\n]+", text)
+
+
+def line_range(text: str, offset: int, limit: int | None, source: object) -> str:
+    if offset < 0 or (limit is not None and limit < 1):
+        raise ValueError("`offset` is a line number from 1, and `limit` is at least 1")
+    if offset <= 1 and limit is None:
+        return text
+    found, start = lines(text), max(offset, 1) - 1
+    if start and start >= len(found):
+        raise ValueError(f"{source} has only {len(found)} lines")
+    return "".join(found[start:][:limit])
 
 
 def with_endings_of(original: str, text: str) -> str:
@@ -84,7 +90,7 @@ def replace_once(text: str, old: str, new: str, path: Path) -> str:
 
 
 def diff(path: Path, before: str, after: str) -> str:
-    old, new = (lines(readable(text).replace("\r\n", "\n")) for text in (before, after))
+    old, new = (lines(text.replace("\r\n", "\n")) for text in (before, after))
     return "".join(
         line if line.endswith("\n") else line + "\n\\ No newline at end of file\n"
         for line in difflib.unified_diff(old, new, str(path), str(path))

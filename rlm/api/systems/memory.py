@@ -22,12 +22,13 @@ from rlm_namespace.errors import StoreError, UsageError
 if TYPE_CHECKING:
     from rlm.api.assembly import Live
 
+_SUMMARY = "memory.search(words) finds earlier messages; it also stores notes for later sessions."
 _MAX_GUIDANCE = 20_000
 
 
 class MemorySystem(System):
     name = "memory"
-    mounts = (Mount("memory", guest=Recall, featured=("raw", "search")),)
+    mounts = (Mount("memory", guest=Recall, summary=_SUMMARY),)
 
     def __init__(self, live: "Live") -> None:
         super().__init__(live)

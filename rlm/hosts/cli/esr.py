@@ -13,6 +13,7 @@ from typer import Argument, Option
 from rlm.hosts import esr_views
 from rlm.hosts.cli import display
 from rlm.hosts.cli.options import Exit, Json, state_root
+from rlm.hosts.cli.project import folder, search_upward
 from rlm.hosts.text import inert, table
 from rlm_namespace.errors import UsageError
 
@@ -38,7 +39,7 @@ def _project() -> "Project":
 
     root = state_root()
     # The settings that need trust, such as a server's address, are not used here.
-    return Project.of(root, Path.cwd(), load_settings(root.path, {}, trust=True))
+    return Project.of(root, folder(), load_settings(root.path, {}, trust=True))
 
 
 @contextlib.contextmanager
@@ -46,6 +47,8 @@ def opened(*, writing: bool = False, inherit: bool = True) -> Iterator["Graph"]:
     """Looking makes no state folder where there is nothing to look at."""
     from rlm_esr import Graph
 
+    if not writing:
+        search_upward()
     project = _project()
     if writing or project.has_state():
         graph = project.open("user", "cli", inherit=inherit)

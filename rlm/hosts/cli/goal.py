@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from rlm.hosts.cli import display
+from rlm.hosts.cli import display, project
 from rlm.hosts.cli.options import Exit, state_root
 from rlm_namespace.errors import RLMError, UsageError
 
@@ -17,7 +17,10 @@ if TYPE_CHECKING:
     from rlm.goal.phrase import Phrase
     from rlm.session.root import StateRoot
 
-_SETTINGS = ("base_url", "context_window", "python", "memory_limit", "allow_read", "pass_env")
+_SETTINGS = (
+    *("base_url", "context_window", "protocol"),
+    *("python", "memory_limit", "allow_read", "pass_env"),
+)
 OPTIONS = {f"--{name.replace('_', '-')}": name for name in _SETTINGS}
 SWITCHES = ("--trust", "--json", "--sandbox", "--no-sandbox", "--allow-network")
 _EXITS = {"achieved": Exit.DONE, "unmet": Exit.FAILED, "budget_limited": Exit.OUT_OF_BUDGET}
@@ -52,7 +55,7 @@ def goal(words: Annotated[list[str] | None, typer.Argument(hidden=True)] = None)
     --check COMMAND                must pass at the end; repeatable
     --max-cost, --max-tokens, --max-time, --max-parallel, --setup,
                                    and any other key of [goal]
-    --model, --ROLE-model, --base-url, --context-window, --trust, --json
+    --model, --ROLE-model, --base-url, --context-window, --protocol, --trust, --json
     --python, --memory-limit, --pass-env,
     --sandbox, --no-sandbox, --allow-network, --allow-read
 
@@ -67,12 +70,15 @@ def goal(words: Annotated[list[str] | None, typer.Argument(hidden=True)] = None)
 
     phrase = parse_arguments(words or [], OPTIONS, SWITCHES)
     cwd = Path.cwd()
+    if phrase.verb in ("status", "runs") and not _root_of_run(cwd):
+        project.search_upward()
     root = state_root() if phrase.verb == "set" else _root_of_run(cwd) or state_root()
     trust, json = phrase.flags.pop("trust", False), phrase.flags.pop("json", False)
     given = _take_settings(phrase.flags)
 
     def options() -> Options:
-        return Options(cwd, load_settings(root.path, given, trust=trust), (), trust)
+        settings = load_settings(root.path, given, trust=trust)
+        return Options(cwd, settings, (), trust, given=given, in_host=True)
 
     with contextlib.closing(Goals(root, options)) as goals:
         raise typer.Exit(anyio.run(_obey, goals, phrase, json))

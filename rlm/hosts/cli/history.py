@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from rlm.hosts import text
-from rlm.hosts.cli import display
+from rlm.hosts.cli import display, project
 from rlm.hosts.cli.options import (
     Continue,
     Json,
@@ -27,6 +27,7 @@ def sessions(
     """List the sessions, the last used first."""
     from rlm.session.catalog import summaries
 
+    project.search_upward()
     found = summaries(root := state_root(), children=all_)
     if json:
         display.print_json([summary._asdict() for summary in found])

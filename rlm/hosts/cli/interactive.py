@@ -5,7 +5,7 @@ from typing import Any
 
 import typer
 
-from rlm.hosts.cli import display
+from rlm.hosts.cli import display, project
 from rlm.hosts.cli import options as flags
 from rlm.hosts.cli.settings import ALL, Given, taking
 from rlm_namespace.errors import UsageError
@@ -24,7 +24,7 @@ def terminal(
     With no command, it opens a conversation. `rlm -p TASK` is short for `rlm run TASK`.
     """
     if command := invocation.invoked_subcommand:
-        if any(invocation.params.values()) or given["sandbox"] is False:
+        if any(invocation.params.values()) or False in given.values():
             raise UsageError(f"flags go after the command, as in rlm {command} -s NAME")
         return
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
@@ -35,13 +35,13 @@ def terminal(
 
 
 async def _converse(name: str | None, trust: bool, settings: dict[str, Any]) -> None:
-    from rlm.api.asynchronous import AsyncSession
+    from rlm.api.asynchronous import open_in_host
     from rlm.api.core import core_of
     from rlm.hosts.terminal.app import Terminal
     from rlm.session import catalog, upkeep
 
     chosen = catalog.fresh_name() if name is None else name
-    terminal = Terminal(await AsyncSession.open(chosen, trust=trust, **settings))
+    terminal = Terminal(await open_in_host(chosen, cwd=project.folder(), trust=trust, **settings))
     try:
         await terminal.run()
         store = core_of(terminal.session).store
@@ -51,4 +51,4 @@ async def _converse(name: str | None, trust: bool, settings: dict[str, Any]) -> 
     if name is None and not used:
         upkeep.remove(store.root, chosen)
     else:
-        display.say(f"Come back with: rlm -s {terminal.session.name}")
+        display.say(f"Come back with: {project.command('-s', terminal.session.name)}")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from rlm.hosts.cli import display, notes
+from rlm.hosts.cli import display, notes, project
 from rlm.hosts.cli import options as flags
 from rlm.hosts.cli.settings import MODEL, Given, taking
 from rlm.hosts.text import inert, one_line
@@ -170,6 +170,8 @@ def search(
 ) -> None:
     """Find messages and observations that hold all these words."""
     from rlm.memory.search import Search
+
+    project.search_upward()
 
     def each() -> Iterator["Store"]:
         for name in flags.state_root().names() if everywhere else [session]:

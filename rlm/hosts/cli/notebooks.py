@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from rlm.hosts.cli import display
+from rlm.hosts.cli import display, project
 from rlm.hosts.cli.history import At
 from rlm.hosts.cli.options import Continue, Exit, Name, Trust, for_a_fork, looked_at, reading
 from rlm.hosts.cli.settings import ALL, Given, taking
@@ -56,11 +56,11 @@ def notebook(
     with reading(looked_at(session)) as store:
         lab.check_installed()
         if attach:
-            path = lab.prepare_to_attach(store, Path.cwd())
+            path = lab.prepare_to_attach(store, project.folder())
             did = f"Attaching to {store.name}"
         else:
             for_a_fork(store, given, trust=trust)
-            path = lab.prepare(store, at, Path.cwd(), trust=trust)
+            path = lab.prepare(store, at, project.folder(), trust=trust)
             did = f"Forked {store.name} into {path.stem}"
     display.say(f"{did}, and wrote {path.name}. Ctrl-C stops.")
     variables = as_variables(given) | {

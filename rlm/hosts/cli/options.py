@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from rlm.hosts.cli import project
 from rlm_namespace.errors import UsageError
 
 if TYPE_CHECKING:
@@ -34,18 +35,23 @@ ContextPaths = Annotated[
     list[Path] | None,
     Option(metavar="PATH", help="A file or folder to bind to `context`. Repeatable."),
 ]
+Encoding = Annotated[
+    str | None, Option(metavar="NAME", help="The context's encoding, where a guess is wrong.")
+]
 
 
 def state_root() -> "StateRoot":
     from rlm.session.root import StateRoot
 
-    return StateRoot.locate(None, Path.cwd())
+    return StateRoot.locate(None, project.folder())
 
 
-def named(name: str | None, latest: bool) -> str | None:
+def named(name: str | None, latest: bool, *, deletes: bool = False) -> str | None:
     """The session that the flags name, if they name one."""
     from rlm.session.catalog import last_used
 
+    if latest and not deletes:
+        project.search_upward()
     if name is not None and latest:
         state_root().existing(name)
     return last_used(state_root()) if name is None and latest else name
@@ -55,14 +61,15 @@ def looked_at(name: str | None) -> str:
     """Commands that only look fall back on the session that was used last."""
     from rlm.session.catalog import last_used
 
+    project.search_upward()
     if name is None:
         return last_used(state_root(), to_look=True)
     return named(name, latest=True) or ""
 
 
-def changed(name: str | None, latest: bool) -> str:
+def changed(name: str | None, latest: bool, *, deletes: bool = False) -> str:
     """Commands that change history never guess which session is meant."""
-    if (found := named(name, latest)) is None:
+    if (found := named(name, latest, deletes=deletes)) is None:
         raise UsageError("name the session with -s NAME, or pass -c for the one used last")
     return found
 
@@ -81,10 +88,10 @@ def print_change(
     """Open a session for one step, and print what the step says."""
     import anyio
 
-    from rlm.api.asynchronous import AsyncSession
+    from rlm.api.asynchronous import open_in_host
 
     async def in_session() -> str:
-        async with AsyncSession.open(name, **options) as session:
+        async with open_in_host(name, cwd=project.folder(), **options) as session:
             return await change(session)
 
     print(anyio.run(in_session))
@@ -96,6 +103,7 @@ def for_a_fork(store: "Reader", given: dict[str, Any], *, trust: bool) -> "Optio
     from rlm.api.options import Options
     from rlm.settings import load_settings
 
-    options = Options(Path.cwd(), load_settings(store.root.path, given, trust=trust), (), trust)
+    settings = load_settings(store.root.path, given, trust=trust)
+    options = Options(project.folder(), settings, (), trust, given=given, in_host=True)
     confinement.check(options)
-    return confinement.checked_for(options, store)
+    return confinement.for_a_root(options, store)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from rlm.hosts.cli import display
+from rlm.hosts.cli import display, project
 from rlm.hosts.cli import options as flags
 from rlm.hosts.cli.options import Exit
 from rlm.hosts.cli.settings import ALL, Given, taking
@@ -50,7 +50,7 @@ def reset(
     session: flags.Name = None, latest: flags.Continue = False, trust: flags.Trust = False
 ) -> None:
     """Drop the binding and the run's state. The plan's file is kept."""
-    name = flags.changed(session, latest)
+    name = flags.changed(session, latest, deletes=True)
     flags.print_change(name, lambda opened: _driver(opened).reset(), trust=trust, create=False)
 
 
@@ -75,7 +75,7 @@ def run(
     """Fork a planning session and run its plan, or resume a fork."""
     import anyio
 
-    from rlm.api.asynchronous import AsyncSession
+    from rlm.api.asynchronous import open_in_host
     from rlm.api.systems.plan.stage import Stage
     from rlm.hosts.cli.progress import Progress
     from rlm.hosts.plan_views import described
@@ -85,7 +85,7 @@ def run(
     editor = edit if sys.stdin.isatty() and sys.stderr.isatty() and not json else None
 
     async def open_and_drive() -> "Status":
-        opened = await AsyncSession.open(name, create=False, trust=trust, **given)
+        opened = await open_in_host(name, cwd=project.folder(), create=False, trust=trust, **given)
         stage = Stage(opened, display.print_json if json else Progress(), editor)
         try:
             return await _drive(stage, auto=review == "auto")

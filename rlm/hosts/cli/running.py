@@ -5,18 +5,20 @@ import os
 import select
 import stat
 import sys
+import time
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from rlm.hosts.cli import display
+from rlm.hosts.cli import display, project
 from rlm.hosts.cli import options as flags
 from rlm.hosts.cli.options import Exit
 from rlm.hosts.cli.settings import ALL, Given, taking
-from rlm.hosts.text import inert
-from rlm.wording import counted
+from rlm.hosts.text import duration, inert
+from rlm.wording import counted, spend
 from rlm_namespace.errors import UsageError
 
 if TYPE_CHECKING:
@@ -39,6 +41,7 @@ def run(
     session: flags.Name = None,
     latest: flags.Continue = False,
     context: flags.ContextPaths = None,
+    encoding: flags.Encoding = None,
     max_steps: Annotated[
         int | None, Option(min=1, metavar="N", help="Halt after N model replies. [default: 200]")
     ] = None,
@@ -47,8 +50,7 @@ def run(
 ) -> None:
     """Run the agent. The answer goes to stdout, and progress to stderr."""
     from rlm.agent.providers import choose
-    from rlm.api.blocking import Session
-    from rlm.hosts.cli.progress import Progress
+    from rlm.api.core import core_of
     from rlm.session.catalog import fresh_name
     from rlm.settings import load_settings
 
@@ -60,29 +62,56 @@ def run(
     root.folder(name)
     settings = load_settings(root.path, given, trust=trust)
     choice = choose(settings.model, settings.base_url)
-    data = _context(context, piped=_is_piped())
+    data = _context(context, encoding, piped=_is_piped())
+
+    began, spent = time.monotonic(), None
+    try:
+        with _open(name, trust=trust, create=bool(task), **given) as live:
+            if json:
+                display.print_json({"type": "session", "name": live.name, "model": str(choice)})
+            elif session is None and not latest:
+                display.say(f"[session {live.name}]")
+            budget = core_of(live).tree.budget
+            before = budget.spent
+            try:
+                status, reason = _ask(live, task, data, max_steps, json=json)
+            finally:
+                spent = budget.spent - before
+        if status in _CURES:
+            command = project.command("run", "-s", name)
+            display.say(f"rlm: {reason}. Carry on with `{command}`{_CURES[status]}.")
+    finally:
+        if spent and spent.requests:  # Also what a failed or interrupted run has cost.
+            unpriced = "" if spent.cost else ", no known price"
+            display.say(f"[{spend(spent)}{unpriced}, {duration(time.monotonic() - began)}]")
+    raise typer.Exit(_EXITS[status])
+
+
+def _open(name: str, **options: Any) -> "Session":
+    from rlm.api.asynchronous import open_in_host
+    from rlm.api.blocking import Session
+
+    return Session(partial(open_in_host, name, cwd=project.folder(), **options))
+
+
+def _ask(
+    live: "Session", task: str | None, data: "Context | None", steps: int | None, *, json: bool
+) -> tuple[str, str]:
+    """Print the answer, and return the run's status and its reason."""
+    from rlm.hosts.cli.progress import Progress
 
     progress = Progress()
-    with Session.open(name, trust=trust, create=bool(task), **given) as live:
-        if json:
-            display.print_json({"type": "session", "name": live.name, "model": str(choice)})
-        elif session is None and not latest:
-            display.say(f"[session {live.name}]")
-        on_event = display.print_json if json else progress
-        answer = live.ask(task, context=data, max_steps=max_steps, on_event=on_event)
-        if json:
-            fields = {key: getattr(answer, key) for key in ("status", "text", "usage", "reason")}
-            display.print_json({"type": "answer", **fields})
-        elif answer.status == "completed":
-            shown = progress.streams_answer and progress.streamed == answer.text
-            text = inert(answer.text) if sys.stdout.isatty() else answer.text
-            print("" if shown else text, flush=True)
-        status, reason = answer.status, answer.reason
-        if ran_out := _wait_for_children(live):
-            status, reason = "out_of_budget", ran_out
-    if status in _CURES:
-        display.say(f"rlm: {reason}. Carry on with `rlm run -s {name}`{_CURES[status]}.")
-    raise typer.Exit(_EXITS[status])
+    on_event = display.print_json if json else progress
+    answer = live.ask(task, context=data, max_steps=steps, on_event=on_event)
+    if json:
+        fields = {key: getattr(answer, key) for key in ("status", "text", "usage", "reason")}
+        display.print_json({"type": "answer", **fields})
+    elif answer.status == "completed":
+        shown = progress.streams_answer and progress.streamed == answer.text
+        text = inert(answer.text) if sys.stdout.isatty() else answer.text
+        print("" if shown else text, flush=True)
+    ran_out = _wait_for_children(live)
+    return ("out_of_budget", ran_out) if ran_out else (answer.status, answer.reason)
 
 
 @taking(ALL)
@@ -98,17 +127,17 @@ def exec_(
         float | None, Option(metavar="SECONDS", help="Stop the cell after this. [default: 300]")
     ] = None,
     context: flags.ContextPaths = None,
+    encoding: flags.Encoding = None,
     trust: flags.Trust = False,
     json: flags.Json = False,
 ) -> None:
     """Run one cell, in the session `default` unless another is named."""
     from rlm.agent.events import cell_event
-    from rlm.api.blocking import Session
     from rlm.session.outcomes import check_cell
 
     source, name = _source(code, file), flags.named(session, latest)
     check_cell(source, timeout)  # A cell that cannot run should leave no empty session behind.
-    data = _context(context, piped=False)
+    data = _context(context, encoding, piped=False)
     ends_line, unwritable = True, list[OSError]()
 
     def echo(stream: str, text: str) -> None:
@@ -123,7 +152,7 @@ def exec_(
             unwritable.append(error)
             live.interrupt()
 
-    with Session.open("default" if name is None else name, trust=trust, **given) as live:
+    with _open("default" if name is None else name, trust=trust, **given) as live:
         if data:
             live.set("context", data.plain)
         result = live.execute(source, timeout=timeout, on_output=None if json else echo)
@@ -168,7 +197,7 @@ def _is_piped() -> bool:
     return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
 
 
-def _context(paths: list[Path] | None, *, piped: bool) -> "Context | None":
+def _context(paths: list[Path] | None, encoding: str | None, *, piped: bool) -> "Context | None":
     from rlm.agent import context
 
     files = [path for path in paths or () if str(path) != "-"]
@@ -178,9 +207,9 @@ def _context(paths: list[Path] | None, *, piped: bool) -> "Context | None":
     data = sys.stdin.buffer.read(context.MAX_BYTES + 1) if piped else b""
     if not files and not data:
         return None
-    found = context.read(files, data)
-    for path in found.skipped:
-        display.say(f"[left out of the context, as not UTF-8 text: {path}]")
+    found = context.read(files, data, encoding)
+    for remark in found.remarks:
+        display.say(f"[{remark}]")
     return found
 
 

@@ -20,6 +20,7 @@ MODEL = {
     "model": _flag(str, "PROVIDER/NAME", "The model.", "--model"),
     "base_url": _flag(str, "URL", "A compatible server to send requests to."),
     "context_window": _flag(int, "TOKENS", "The model's window, where it is not a known one."),
+    "protocol": _flag(str, "NAME", "How the model runs code: auto, tools or fenced."),
 }
 BUDGET = {
     "max_cost": _flag(float, "DOLLARS", "Cap the session's spend."),
@@ -32,6 +33,7 @@ CHILDREN = {
 }
 KERNEL = {
     "python": _flag(str, "PATH", "Run cells on this interpreter or environment."),
+    "project_python": _flag(bool, None, "Use the project's .venv. [default: for a new session]"),
     "sandbox": _flag(bool, None, "Confine cells to this folder. The session remembers it."),
     "allow_network": _flag(bool, None, "Give the sandbox the network.", "--allow-network"),
     "allow_read": _flag(list[str], "PATH", "Let the sandbox read this too. Repeatable."),

@@ -5,15 +5,15 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from rlm.hosts.cli import display
+from rlm.hosts.cli import display, project
 from rlm.hosts.cli.options import Continue, Exit, Json, Name, Trust, named, state_root
 from rlm.hosts.cli.settings import KERNEL, MODEL, Given, taking
 from rlm.hosts.text import inert, size
 from rlm_namespace.errors import UsageError
 
 
-def _chosen(session: str | None, latest: bool) -> list[str]:
-    name = named(session, latest)
+def _chosen(session: str | None, latest: bool, *, deletes: bool) -> list[str]:
+    name = named(session, latest, deletes=deletes)
     return state_root().names() if name is None else [name]
 
 
@@ -21,7 +21,8 @@ def verify(session: Name = None, latest: Continue = False, json: Json = False) -
     """Check every stored record and chunk, of all sessions unless one is named."""
     from rlm.session import upkeep
 
-    names = _chosen(session, latest)
+    project.search_upward()
+    names = _chosen(session, latest, deletes=False)
     chunks, problems = upkeep.verify(state_root(), names)
     if json:
         found = [problem._asdict() for problem in problems]
@@ -46,7 +47,7 @@ def gc(
     """Free the stored values that no session refers to. Safe beside running sessions."""
     from rlm.session import upkeep
 
-    freed = upkeep.collect(state_root(), keep=keep, thin=_chosen(session, latest))
+    freed = upkeep.collect(state_root(), keep=keep, thin=_chosen(session, latest, deletes=True))
     if json:
         display.print_json(freed._asdict())
         return

@@ -10,9 +10,9 @@ from urllib.parse import quote
 import nbformat
 from nbformat import v4
 
-from rlm.hosts import views
 from rlm.hosts.jupyter import kernelspec, markup
 from rlm.hosts.jupyter.story import Ran, Said, Story
+from rlm.wording import spend
 
 
 def files(story: Story, path: Path) -> Iterator[tuple[Path, str]]:
@@ -27,7 +27,7 @@ def _notebook(story: Story, places: dict[str, Path]) -> str:
         target = os.path.relpath(places[name], places[story.name].parent)
         return f"[{markup.literal(label)}]({quote(os.fsencode(target))})"
 
-    facts = [views.spend(story.usage)]
+    facts = [spend(story.usage)]
     if frame := story.frame:
         facts[:0] = [f"Child of {link(frame.parent, frame.parent)}", frame.status]
         facts.append(f"`rlm notebook -s {story.name}` opens its variables")
@@ -41,7 +41,7 @@ def _notebook(story: Story, places: dict[str, Path]) -> str:
             case Ran():
                 cells.append(_code_cell(entry))
             case Story(name, usage, _, child) if child:
-                line = f"**Child** {link(child.name, name)} · {child.status} · {views.spend(usage)}"
+                line = f"**Child** {link(child.name, name)} · {child.status} · {spend(usage)}"
                 cells.append(v4.new_markdown_cell(line))
     for index, cell in enumerate(cells):
         cell.id = f"rlm-{index}"  # Random ones would make two exports of one session differ.

@@ -16,7 +16,7 @@ from ipykernel.kernelbase import Kernel
 from IPython.core.inputtransformer2 import TransformerManager
 from traitlets import Bool
 
-from rlm.api.asynchronous import AsyncSession
+from rlm.api.asynchronous import open_in_host
 from rlm.hosts.jupyter import kernelspec
 from rlm.hosts.jupyter.outputs import Outputs
 from rlm.hosts.jupyter.seats import Ended, Owner, Visitor
@@ -68,7 +68,7 @@ class SessionKernel(Kernel):
             if self.attach:
                 self._seat = Visitor.of(self._name)
             else:
-                self._seat = Owner(await AsyncSession.open(self._name, trust=self.trust))
+                self._seat = Owner(await open_in_host(self._name, trust=self.trust))
         return self._seat
 
     async def execute_request(self, stream: Any, ident: Any, parent: Any) -> None:

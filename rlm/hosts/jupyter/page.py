@@ -8,6 +8,7 @@ from importlib.resources import files
 from rlm.hosts import text, views
 from rlm.hosts.jupyter import markup
 from rlm.hosts.jupyter.story import Ran, Said, Story
+from rlm.wording import spend
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _COLUMNS = ("Session", "State", "Cells", "In cells", "Elapsed", "Spend, with children")
@@ -42,7 +43,7 @@ def _tree(story: Story) -> Iterator[str]:
             len(one.cells),
             text.duration(sum(ran.record.duration for ran in one.cells)),
             views.age(frame) if frame else _elapsed(one),
-            views.spend(one.usage),
+            spend(one.usage),
         )
         yield f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
     yield "</table></nav>"
@@ -68,7 +69,7 @@ def _body(story: Story) -> Iterator[str]:
             case Story(_, usage, _, frame) if frame:
                 name = f"Child <b>{escape(text.inert(frame.name))}</b>"
                 facts = _status(frame.status), escape(frame.model), views.age(frame)
-                line = " · ".join(filter(None, (name, *facts, views.spend(usage))))
+                line = " · ".join(filter(None, (name, *facts, spend(usage))))
                 yield f'<details class="child"><summary>{line}</summary>'
                 yield from _body(entry)
                 yield "</details>"

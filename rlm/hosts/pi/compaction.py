@@ -53,7 +53,10 @@ class Compaction:
         pruned, self._briefed_on = view.remembered != self._briefed_on, view.remembered
         if pruned:
             return notes + await news.after_pruning(view.context)
-        return [] if task is None else notes + await self._live.briefing(notes_in(view.context))
+        if task is None:
+            return []
+        notes += self._live.evaluator.take_notices()
+        return notes + await self._live.briefing(notes_in(view.context))
 
     def interrupt(self) -> None:
         self._scope.cancel()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlm.agent.events import OnEvent
-from rlm.agent.failures import Failure
+from rlm.agent.failures import Failure, refuses_tools
 from rlm.agent.providers import Choice
 from rlm.agent.replies import DESCRIPTION, PARAMETERS, Call, Reply
 from rlm.hosts.pi.peer import Peer
@@ -86,6 +86,7 @@ class _Client:
                 passing=answer["retryable"],
                 free=not (message["content"] or message["usage"]["totalTokens"]),
                 too_long=answer["tooLong"],
+                no_tools=refuses_tools(message.get("errorMessage", "")),
             )
         return reply_in(message, str(self.choice))
 

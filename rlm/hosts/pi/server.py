@@ -22,6 +22,7 @@ from rlm.session import upkeep
 from rlm.session.root import StateRoot
 from rlm.session.threads import offload
 from rlm.settings import Settings, load_settings
+from rlm.wording import spend
 from rlm_kernel.results import CellResult
 from rlm_namespace.errors import UsageError
 from rlm_subagents import frames
@@ -55,7 +56,7 @@ class _Host:
         """`mark` is the last session and cell that pi's conversation has seen."""
         cwd, name = Path.cwd(), f"pi-{id}"
         root = StateRoot.locate(None, cwd)
-        options = Options(cwd, _settings(root), (), trust=False, lender=self._models)
+        options = Options(cwd, _settings(root), (), trust=False, lender=self._models, in_host=True)
         warning = ""
         if handoff:
             await offload(workstream.fork, root, name, handoff)
@@ -68,7 +69,7 @@ class _Host:
         core = await Core.start(root, name, options, create=True)
         session = AsyncSession(core)
         self._desk = commands.Desk(session, self, without=_PIS_OWN)
-        prompt = core.live.system_prompt()
+        prompt, _ = await core.live.prompt.first("tools")
         self._mirror = await offload(Mirror, core.live.store, prompt)
         self.compaction = Compaction(core.live, self._mirror, self._peer)
         self.stage = workstream.PiStage(session, self._mirror, self._peer, ui)
@@ -123,7 +124,7 @@ class _Host:
             found = await offload(frames.descendants, store.folder.parent, store.name)
             rows = list(views.tree([f for f in found if f.id not in earlier], store.name))
         children = [
-            f"{branch}{text.one_line(f.name, 30)}  {f.status} · {views.spend(f.usage)}"
+            f"{branch}{text.one_line(f.name, 30)}  {f.status} · {spend(f.usage)}"
             for branch, f in rows[:_MAX_FRAMES]
         ]
         if more := len(rows) - len(children):

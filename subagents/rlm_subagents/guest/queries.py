@@ -21,9 +21,10 @@ class Queries:
     def llm_query(
         self, prompt: str, model: str | None = None, returns: Any = None, fresh: bool = False
     ) -> Any:
-        """Ask a model, which sees only the prompt. Returns text, or a value of the type `returns`.
+        """Ask a model, which sees only the prompt.
 
-        If the cell fails later, asking again is free, unless `fresh`.
+        Returns text, or a value of the type `returns`. If the cell fails later, asking again is
+        free, unless `fresh`.
         """
         return _only(*self._ask([handle.text_of(prompt, "prompt")], model, returns, fresh))
 
@@ -34,7 +35,7 @@ class Queries:
         returns: Any = None,
         fresh: bool = False,
     ) -> list[Any]:
-        """Many llm_query at once, with the answers in order. Use this rather than a loop.
+        """Many at once, in order. Map it over pieces of a text that is too long to read.
 
         If some fail, the error's .answers holds the rest, and running it again pays only for those.
         """

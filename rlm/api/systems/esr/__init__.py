@@ -1,12 +1,14 @@
 """The state graph and entity memory, in a live session."""
 
 import itertools
+import logging
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
+from rlm.agent.prompt import lesson
 from rlm.api.systems.base import System
 from rlm.api.systems.esr.project import Project, SessionRecord
 from rlm.api.systems.esr.service import Service
@@ -25,19 +27,24 @@ from rlm_namespace.errors import RLMError
 if TYPE_CHECKING:
     from rlm.api.assembly import Live
 
+_log = logging.getLogger(__name__)
 _FEATURED = ("create_entity", "update_state", "link_relation", "complete_task", "get_context")
 _LESSON = files(__package__).joinpath("lesson.md").read_text(encoding="utf-8").strip()
 _EMPTIED = f"{context.MARK}\nThe graph is now empty."
 _AUTO_EXPAND_ABOVE = 0.5
 _STATUS_SECONDS = 0.5
+_GRAPH = Mount(
+    "esr",
+    guest=GraphCalls,
+    featured=_FEATURED,
+    summary="the project's graph of tasks and evidence, shared between sessions.",
+    lesson=_LESSON,
+)
 
 
 class EsrSystem(System):
     name = "esr"
-    mounts = (
-        Mount("esr", guest=GraphCalls, featured=_FEATURED, lesson=_LESSON),
-        Mount("memory", guest=NoteCalls, featured=("store", "recall")),
-    )
+    mounts = (_GRAPH, Mount("memory", guest=NoteCalls, summary=""))
 
     def __init__(self, live: "Live") -> None:
         super().__init__(live)
@@ -128,7 +135,20 @@ class EsrSystem(System):
             note = f"{context.MARK}\nThe graph cannot be read: {error}"
         if last and not note:
             note = _EMPTIED
-        return [note] if note != last else []
+        lessons = [one for one in [lesson(_GRAPH)] if note and one not in told]
+        return [*lessons, note] if note != last else []
+
+    async def facts(self) -> list[str]:
+        """For the prompt."""
+        if not self.project.has_state():
+            return []
+        try:
+            count = (await self.call("notes_overview"))["notes"]
+        except RLMError as error:  # The briefing says so.
+            _log.info("the prompt counts no notes: %s", error)
+            return []
+        notes = counted(count, "stored note")
+        return [f'The project has {notes}; memory.recall(query="word") finds them.'] * bool(count)
 
     def status(self) -> str:
         if time.monotonic() > self._looked + _STATUS_SECONDS and self.project.path.exists():

@@ -20,12 +20,13 @@ if TYPE_CHECKING:
     from rlm.api.systems.goal.control import Goals
 
 _LESSON = "Set a goal only when the user asks for unattended work. It has a budget of its own."
+_SUMMARY = "unattended work, only if the user asks."
 _STATUS_SECONDS = 0.5
 
 
 class GoalSystem(System):
     name = "goal"
-    mounts = (Mount("goal", guest=Goal, featured=("set",), lesson=_LESSON),)
+    mounts = (Mount("goal", guest=Goal, summary=_SUMMARY, lesson=_LESSON),)
 
     def __init__(self, live: "Live") -> None:
         super().__init__(live)

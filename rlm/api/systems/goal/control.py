@@ -9,6 +9,7 @@ from typing import Any
 import anyio
 
 from rlm.api import confinement
+from rlm.api.environment import with_the_projects
 from rlm.api.options import Options
 from rlm.api.systems.goal import detached, settings
 from rlm.api.systems.goal.runs import Runs
@@ -59,15 +60,20 @@ class Goals(Runs):
 
     # Starting
 
+    def _on_its_python(self) -> Options:
+        """A session has chosen already, and a command has not."""
+        options = self._options()
+        confinement.check(options)
+        return confinement.prepared(options if self._caller else with_the_projects(options))
+
     async def set(self, condition: str, checks: Any, overrides: Overrides) -> Status:
         self._refuse_inside_a_run()
-        options, given = self._options(), nested(overrides)
+        options, given = await offload(self._on_its_python), nested(overrides)
         condition, checks = _text(condition, "the condition"), _commands(checks)
         model = given.pop("model", None)
         config = settings.config(options, given)
         origin = await admit(options.cwd, self._confines)
         carried = settings.at_start(options, model, config)
-        await offload(confinement.check, options)
         if self._store.lease():
             await self._halt("replaced by another goal")
             origin = await admit(options.cwd, self._confines)  # It may have just delivered.

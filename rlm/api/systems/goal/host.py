@@ -63,6 +63,7 @@ async def _serve(
         started_in=None,
     )
     await offload(confinement.check, options)
+    await offload(confinement.prepared, options)
     clients = RunClients(options.lender)
     await _settle_prices(run, options, clients)
     settings = dataclasses.replace(
@@ -132,7 +133,7 @@ async def _main(root: StateRoot, id: str, trust: bool) -> None:
             return  # Whoever started us died before handing it over.
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(_stop_on_signal, store, id)
-            await serve(root, id, Options(Path.cwd(), Settings(), (), trust))
+            await serve(root, id, Options(Path.cwd(), Settings(), (), trust, in_host=True))
             tasks.cancel_scope.cancel()
 
 

@@ -1,7 +1,7 @@
 """A workstream, in a live session."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, is_dataclass, replace
 from functools import cached_property, partial
 from pathlib import PurePath
@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
 
+from rlm.agent.prompt import lesson
 from rlm.api.systems.base import System
 from rlm.plan import grammar, planning, running
 from rlm.plan.guest import Plans
-from rlm.plan.records import Batch, PlanError, Status
+from rlm.plan.records import Batch, PlanError, PlanInfo, Status
 from rlm.plan.shelf import Shelf, id_of
 from rlm.plan.store import is_leased
 from rlm.plan.workstream import Workstream
@@ -30,11 +31,18 @@ _LESSON = (
     "Use plan only if the user asks for one. A plan is Markdown: a `# Title`, shared notes, and "
     "then a `## Heading` with `- [ ]` tasks for each batch."
 )
+_PLAN = Mount(
+    "plan",
+    guest=Plans,
+    featured=("write",),
+    summary="work that is planned and then run in batches, only if the user asks.",
+    lesson=_LESSON,
+)
 
 
 class PlanSystem(System):
     name = "plan"
-    mounts = (Mount("plan", guest=Plans, featured=("write",), lesson=_LESSON),)
+    mounts = (_PLAN,)
 
     def __init__(self, live: "Live") -> None:
         super().__init__(live)
@@ -84,6 +92,13 @@ class PlanSystem(System):
         except StoreError:  # It must not cost a turn its answer. The plan's own calls report it.
             return False
 
+    async def briefing(self, told: Sequence[str]) -> list[str]:
+        try:
+            planning = not self._is_child and self.work.phase == "planning"
+        except StoreError:  # The plan's own calls report it.
+            return []
+        return [note for note in [lesson(_PLAN)] if planning and note not in told]
+
     def interrupt(self) -> None:
         if self.driver:
             self.driver.interrupt()
@@ -115,7 +130,7 @@ class PlanSystem(System):
 
         offered: dict[str, Function] = {
             "start": self._request_start,
-            "write": partial(self.do, planning.write),
+            "write": self._write,
             "edit": partial(self.do, planning.edit),
             "read": partial(self.do, planning.read),
             "validate": validate,
@@ -133,6 +148,14 @@ class PlanSystem(System):
         if self.work.phase != "planning":
             self.requested = "start"
         return await self.report()
+
+    async def _write(self, data: bytes) -> PlanInfo:
+        """A plan that is written before planning has begun begins it."""
+        if self.work.phase in ("idle", "complete"):
+            await offload(grammar.parse, data)
+            await self.do(planning.start)
+            self.requested = ""
+        return await self.do(planning.write, data)
 
     async def _request_run(self) -> Status:
         if self.driver:

@@ -1,0 +1,81 @@
+"""A virtual environment, as its files describe it. Nothing in it is run."""
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple, Self
+
+
+class Venv(NamedTuple):
+    folder: Path
+    version: tuple[int, int]
+    home: Path
+    """The folder of the interpreter that made it."""
+
+    @classmethod
+    def at(cls, folder: Path) -> Self | None:
+        config = folder / "pyvenv.cfg"
+        text = os.fsdecode(config.read_bytes()) if config.is_file() else ""
+        version = re.search(r"^version(?:_info)? *= *(\d+)\.(\d+)", text, re.M)
+        home = re.search(r"^home *= *(.*\S)", text, re.M)
+        return version and home and cls(folder, (int(version[1]), int(version[2])), Path(home[1]))
+
+    @classmethod
+    def of(cls, executable: str) -> Self | None:
+        return cls.at(Path(executable).parent.parent)
+
+    @property
+    def executable(self) -> Path:
+        return self.folder / "bin" / "python"
+
+    @property
+    def is_ours(self) -> bool:
+        return self.folder.resolve() == Path(sys.prefix).resolve()
+
+    @property
+    def _library(self) -> str:
+        return "python{}.{}".format(*self.version)
+
+    def installations(self) -> list[Path]:
+        """The Python that it was made from. Its links may be planted, so they are checked."""
+        candidates = self.executable.resolve().parent.parent, self.home.parent
+        return [one for one in candidates if any(one.glob(f"lib*/{self._library}/os.py"))]
+
+    def editable_folders(self, project: Path) -> Iterator[Path]:
+        """The folders of `project` that it imports from in place."""
+        packages = self.folder / "lib" / self._library / "site-packages"
+        for file in sorted(filter(Path.is_file, packages.glob("*.pth"))):
+            lines = os.fsdecode(file.read_bytes()).splitlines()
+            yield from (Path(line) for line in lines if Path(line).is_relative_to(project))
+        if any(packages.glob("__editable__*finder.py")):  # As setuptools installs a flat layout.
+            yield project
+
+
+def activated(executable: str, environment: Mapping[str, str], scratch: Path) -> dict[str, str]:
+    """Variables under which a shell's `python`, `pip` and `pytest` are this interpreter's."""
+    folders, variables = [os.path.dirname(executable)], {}
+    if venv := Venv.of(executable):
+        variables["VIRTUAL_ENV"] = str(venv.folder)
+        folders.append(str(_stand_ins(executable, scratch / "bin")))
+    return variables | {"PATH": os.pathsep.join([*folders, *os.get_exec_path(environment)])}
+
+
+def _stand_ins(executable: str, folder: Path) -> Path:
+    """Where it lacks these, as uv's environments lack pip, the shell would find another's."""
+    pip = [str(uv_program()), "pip"]
+    commands = {"pip": pip, "pip3": pip, "pytest": [executable, "-m", "pytest"]}
+    folder.mkdir()
+    for name, command in commands.items():
+        script = f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n'
+        (folder / name).write_bytes(os.fsencode(script))
+        (folder / name).chmod(0o700)
+    return folder
+
+
+def uv_program() -> Path:
+    from uv import find_uv_bin
+
+    return Path(find_uv_bin())

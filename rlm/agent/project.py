@@ -1,0 +1,57 @@
+"""What the prompt says of the project: its instructions, its files and its repository."""
+
+import datetime
+import platform
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from rlm import repository
+from rlm.agent.prompt import SITUATION
+from rlm.config import config_dir
+from rlm.wording import counted
+from rlm_kernel.decoding import NotTextError, decode
+from rlm_kernel.toolbox.walk import walk
+from rlm_namespace.errors import UsageError
+
+_MAX_INSTRUCTIONS = 256 << 10
+_INSTRUCTION_FILES = ("AGENTS.md", "CLAUDE.md")
+_MAX_FILES = 25
+
+
+def instructions(cwd: Path, *, sandboxed: bool) -> Iterator[str]:
+    """The user's own, and then the project's from the repository's top down to `cwd`."""
+    if (own := config_dir() / "AGENTS.md").is_file():
+        yield from _section("The user's instructions", own)
+    for folder in reversed(repository.folders_up_to_top(cwd)):
+        path = next(filter(Path.is_file, (folder / name for name in _INSTRUCTION_FILES)), None)
+        # A sandboxed cell could make it a link to what only the host may read.
+        if path and not (sandboxed and path.resolve().parent != path.parent):
+            yield from _section("The project's instructions", path)
+
+
+def _section(heading: str, path: Path) -> Iterator[str]:
+    if path.stat().st_size > _MAX_INSTRUCTIONS:
+        raise UsageError(f"{path} is over 256 KiB, which is too long for every request")
+    try:
+        text, encoding, guessed = decode(path.read_bytes())
+    except NotTextError as error:
+        raise UsageError(f"{path} {error}") from None
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if guessed:
+        warnings.warn(f"{path} is not UTF-8, and was read as {encoding}, a guess", stacklevel=1)
+    if text := text.replace("\r\n", "\n").replace("\r", "\n").strip():
+        yield f"# {heading}, from {path}\n\n{text}\n"
+
+
+def surroundings(cwd: Path, python: str) -> Iterator[str]:
+    names = [path.name + "/" * is_dir for path, is_dir in walk(cwd, recursive=False)]
+    names = [name if name.isprintable() else repr(name) for name in names if name[0] != "."]
+    more = f" and {len(names) - _MAX_FILES:,} more" if names[_MAX_FILES:] else ""
+    holds = f", which holds {', '.join(names[:_MAX_FILES])}{more}" if names else ""
+    yield f"{SITUATION} {cwd}{holds}."
+    if status := repository.status(cwd):
+        branch, changes = status
+        yield f"Git: {branch}; {counted(changes, 'path')} with uncommitted changes."
+    yield f"Cells run on {python}, on {platform.system()}. Today is {datetime.date.today()}."

@@ -1,0 +1,182 @@
+"""Judges whether a reply does what its protocol asks, and what to tell the model if not. Pure."""
+
+import ast
+import json
+import re
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from rlm.agent import fenced
+from rlm.agent.replies import Reply
+from rlm.session.transcript import Message
+
+Protocol = Literal["tools", "fenced"]
+
+CUT_OFF = "Your reply was cut off at the length limit, and nothing in it was run. Write less."
+_TO_RUN: dict[Protocol, str] = {"tools": "Call execute", "fenced": "Write a ```python block"}
+_EMPTY = "Your reply was empty. {}, or give your answer as text."
+_PRINTED_CALL = "You wrote a tool call as text, so nothing was run. {} to run code."
+_MISSED_CALL = (
+    "Code in a reply's text is never run. Call execute to run it. If it is only for the user to "
+    "read, answer again with it in a ```text block."
+)
+_SWITCHED = (
+    "The model wrote code where it should have called execute. That code was not run. From now "
+    "on its ```python blocks are its cells (the fenced protocol)."
+)
+_NOT_PYTHON = 'Only ```python blocks are run. Run a command from one, as in print(sh("ls")).'
+_REPEATED = (
+    "You have just run this code, so it was not run again. If its output answers the task, give "
+    "the answer now, in plain words with no code. If not, write different code."
+)
+_REPEATED_FAILURE = "This code has just failed, so it was not run again. Write different code."
+_UNREAD_CONTEXT = (
+    "You have not looked at the variable `context`, which holds the input. Write a ```python "
+    "block that looks at it."
+)
+
+_COMMAND_LANGUAGES = ("bash", "sh", "shell", "sql")
+_CALL_MARKUP = re.compile(
+    r"""(?<!`)(?:<tool_call>|<function=|\[TOOL_CALLS\]|<\|python_tag\|>|<invoke\ name=)
+      | \{\s*["'](?:name|tool|function)["']\s*:\s*["'](?:functions\.)?execute["']
+      | ,\s*["']name["']\s*:\s*["']execute["']\s*\}
+      | \A\W*execute\s*\(\s*(?:code\s*=|["'{])
+    """,
+    re.X,
+)
+_CODE = r"(?:code|snippets?|functions?|scripts?|class|programs?|one-liner|examples?|implementation)"
+_ASKS_TO_SEE = re.compile(
+    rf"""\b(?:show|give\ me|explain|suggest)\b [^.?!\n]{{0,60}} \b(?:{_CODE}|how|command|query)\b
+       | \bhow\ (?:do|can|could|would|should)\ (?:i|you|we|one)\b | \A\W*how\ to\b
+       | \b(?:snippet|an\ example|example\ code|sample\ code|syntax\ (?:for|of))\b
+       | \b(?:don.t|do\ not|without|no\ need\ to)\ (?:run|execut)
+       | \bwhat\ (?:python\ )?(?:code|command)\b | \blook\ like\b
+    """,
+    re.I | re.X,
+)
+_ASKS_TO_WRITE = re.compile(
+    rf"\b(?:write|give|draft|need|want|provide|print)\b[^.?!\n]{{0,40}}\b{_CODE}\b|\bimplement\b",
+    re.I,
+)
+_ASKS_TO_ACT = re.compile(
+    r"\w\.[a-z]\w{0,6}\b|\b(?:run|execute|save|test|file|tell me|report|use it)\b", re.I
+)
+
+
+class Fault(NamedTuple):
+    """Why a reply is no answer and none of it is run."""
+
+    correction: str
+    switches: bool = False
+    """Whether the conversation changes to the fenced protocol."""
+
+
+def last_used(messages: Sequence[Message], model: str) -> Protocol:
+    """The protocol in which this model left the conversation."""
+    replies = (m.data for m in reversed(messages) if m.role == "assistant")
+    data = next((data for data in replies if data.get("model") == model), {})
+    return "fenced" if data.get("protocol") == "fenced" else "tools"
+
+
+def fault_in(
+    reply: Reply, protocol: Protocol, messages: Sequence[Message], *, may_switch: bool
+) -> Fault | None:
+    """`messages` led up to the reply."""
+    if reply.calls and protocol == "tools":
+        return None
+    turn = _since_the_task(messages)
+    if reply.calls:
+        return _repeat(reply, turn)
+    task = turn[0].text if turn else ""
+    corrected = [m.data["fault"] for m in turn if m.data.get("fault")]
+    if _is_a_printed_call(reply.text, task):
+        correction = _PRINTED_CALL.format(_TO_RUN[protocol])
+        return Fault(_SWITCHED, True) if may_switch and corrected else Fault(correction)
+    if may_switch and _is_a_missed_call(reply, task, turn):
+        # One that has called before is first reminded.
+        has_called = any(m.role == "tool" for m in messages)
+        return Fault(_MISSED_CALL) if has_called and not corrected else Fault(_SWITCHED, True)
+    if reply.finish == "length":
+        return Fault(CUT_OFF)
+    if not reply.text.strip():
+        return Fault(_EMPTY.format(_TO_RUN[protocol]))
+    if protocol == "fenced" and not any(m.role == "tool" for m in turn):
+        reminder = _before_any_cell(reply, task, turn)
+        return Fault(reminder) if reminder and reminder not in corrected else None
+    return None
+
+
+def _since_the_task(messages: Sequence[Message]) -> Sequence[Message]:
+    starts = (i for i in reversed(range(len(messages))) if messages[i].role == "user")
+    return messages[next((i for i in starts if messages[i].text), len(messages)) :]
+
+
+def _asks_for_code(task: str) -> bool:
+    wants_it_written = _ASKS_TO_WRITE.search(task) and not _ASKS_TO_ACT.search(task)
+    return bool(_ASKS_TO_SEE.search(task) or wants_it_written)
+
+
+def _is_a_printed_call(text: str, task: str) -> bool:
+    if found := _CALL_MARKUP.search(text):
+        return found[0] not in task  # The user may be asking about that very markup.
+    blocks = fenced.scan(text).blocks
+    try:
+        value = json.loads(blocks[0].code if blocks else text, strict=False)
+    except (ValueError, RecursionError):
+        return False
+    # The arguments alone, unless the task asks for an object with that key.
+    arguments = isinstance(value, dict) and value.keys() - {"timeout"} == {"code"}
+    return arguments and "(" in str(value["code"]) and '"code"' not in task
+
+
+def _is_a_missed_call(reply: Reply, task: str, turn: Sequence[Message]) -> bool:
+    blocks = [block for block in fenced.scan(reply.text).blocks if _is_code(block)]
+    if not blocks or _asks_for_code(task):
+        return False
+    results = [m for m in turn if m.role == "tool"]
+    if not results or results[-1].data.get("status") == "error":
+        return True
+    # After work that went well, code is a quotation, unless the reply stops for its output.
+    seen = "\n".join(code for m in turn for code in fenced.own_code(m.data.get("calls", ())))
+    last = blocks[-1]
+    stops = reply.text.rstrip().endswith(("```", "~~~")) or not last.closed
+    return stops and last.is_cell and _acts(last.code) and last.code.strip() not in seen
+
+
+def _is_code(block: fenced.Block) -> bool:
+    untagged = not block.language and _acts(block.code)
+    return block.is_cell or block.language in _COMMAND_LANGUAGES or untagged
+
+
+def _acts(code: str) -> bool:
+    tree = fenced.syntax_of(code)
+    statements = tree.body if isinstance(tree, ast.Module) else []
+    return any(isinstance(one, ast.Expr) and isinstance(one.value, ast.Call) for one in statements)
+
+
+def _before_any_cell(reply: Reply, task: str, turn: Sequence[Message]) -> str:
+    if any(map(_is_code, fenced.scan(reply.text).blocks)) and not _asks_for_code(task):
+        return _NOT_PYTHON
+    notes = (note for message in turn for note in message.data.get("notes", ()))
+    return _UNREAD_CONTEXT if any("variable `context`" in note for note in notes) else ""
+
+
+def _repeat(reply: Reply, turn: Sequence[Message]) -> Fault | None:
+    asked = next((i for i in reversed(range(len(turn))) if turn[i].data.get("calls")), None)
+    if asked is None:
+        return None
+    before, now = (
+        list(map(_meaning, fenced.own_code(calls)))
+        for calls in (turn[asked].data["calls"], reply.calls)
+    )
+    statuses = {m.data.get("status") for m in turn[asked:] if m.role == "tool"}
+    # A cell that a kill, a timeout or an interrupt cut short may be run again.
+    if not now or now != before or not statuses <= {"ok", "error", "refused"}:
+        return None
+    return Fault(_REPEATED_FAILURE if "error" in statuses else _REPEATED)
+
+
+def _meaning(code: str) -> str:
+    """The same for cells that differ only in comments and layout."""
+    tree = fenced.syntax_of(code)
+    return ast.dump(tree) if isinstance(tree, ast.Module) else code.strip()
