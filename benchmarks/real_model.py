@@ -9,6 +9,7 @@ import http.client
 import json
 import os
 import random
+import re
 import socket
 import subprocess
 import sys
@@ -67,8 +68,11 @@ def attempt(name, top, model, base_url, seed):
     solved = run.returncode == 0 and task.is_answered_by(events[-1]["text"])
     if solved and task.check:
         solved = rlm("exec", "-s", "check", task.check).returncode == 0
-    spent = run.stderr.strip().rpartition("\n")[2].partition(" tokens")[0].strip("[")
-    return solved, sum(event["type"] == "cell" for event in events), int(spent.replace(",", ""))
+    spent = re.search(r"^\[([\d,]+) tokens, ", run.stderr, re.M)
+    if spent is None:
+        sys.exit(run.stderr)
+    cells = sum(event["type"] == "cell" for event in events)
+    return solved, cells, int(spent[1].replace(",", ""))
 
 
 def main():

@@ -1,10 +1,11 @@
-"""Input of any size, which the model gets as the variable `context` and is never shown."""
+"""Input of any size, which the model gets as the variable `context` and not as a message."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rlm.agent.previews import sample_of
 from rlm.wording import counted, listing
 from rlm_kernel.decoding import NotTextError, decode
 from rlm_kernel.toolbox.walk import walk
@@ -13,6 +14,7 @@ from rlm_namespace.summary import type_name
 
 MAX_BYTES = 1 << 30
 _MAX_KEYS = 10
+_SHORT = 2000
 
 
 class Context(NamedTuple):
@@ -52,6 +54,15 @@ class Context(NamedTuple):
             shape = f"a {type_name(type(value))}{count}"
         note = f"The variable `context` is {shape}. Work on it in cells; do not print all of it."
         return " ".join([note, *self.remarks])
+
+    def preview(self, task: str) -> str:
+        """For a model that would guess at its format. A short one it can print for itself."""
+        name, text = "context", self.value
+        if isinstance(text, Files):
+            key = max(text, key=lambda path: len(self.value[path]))
+            name, text = f"context[{key!r}]", text[key]
+        is_long = isinstance(text, str) and len(text) > _SHORT
+        return sample_of(name, text, task) if is_long else ""
 
     @property
     def plain(self) -> Any:

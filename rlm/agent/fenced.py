@@ -161,6 +161,11 @@ def check_still_wanted(call: Call, results: Sequence[Message]) -> None:
             raise BadCall("Your FINAL was written before this output. Read it, and answer again.")
 
 
+def is_last(call: Call, calls: Sequence[Call]) -> bool:
+    """Whether the model will now read the output, and write on."""
+    return call is calls[-1] and not call.id.startswith(_ADDED)
+
+
 def own_code(calls: Sequence[Sequence[str]]) -> Iterator[str]:
     """The cells that the model itself wrote."""
     for call in (Call(*one) for one in calls):
@@ -177,20 +182,32 @@ def own_code(calls: Sequence[Sequence[str]]) -> Iterator[str]:
 def as_turns(messages: Sequence[Message]) -> list[Message]:
     """With no calls or results, and with roles that alternate, as some chat templates need."""
     turns: list[Message] = []
-    for turn in filter(None, map(_as_turn, messages)):
+    for turn in filter(None, map(_as_turn, _without_failed_calls(messages))):
         if turns and turns[-1].role == turn.role == "user":
             before = turns.pop()
             images = [*before.data.get("images", ()), *turn.data.get("images", ())]
             data = {"images": images, "prefix": before.data.get("prefix")}
-            turn = Message(before.id, "user", f"{before.content}\n\n{turn.content}", data)
+            parts = [before.content, turn.content]
+            if "previews" in turn.data:  # A small model heeds what it has read last.
+                notes = replace(before, text="").content
+                parts = [notes, turn.content, f"Task: {before.text}"]
+            turn = Message(before.id, "user", "\n\n".join(filter(None, parts)), data)
         turns.append(turn)
     return turns
 
 
+def _without_failed_calls(messages: Sequence[Message]) -> Iterator[Message]:
+    """A model would copy what it wrote under the other protocol, and that was never run."""
+    dropped = False
+    for message in messages:
+        data, is_correction = message.data, dropped and not message.text
+        dropped = "fault" in data and data.get("written_for") == "tools"
+        if not (dropped or (is_correction and message.role == "user" and "previews" not in data)):
+            yield message
+
+
 def _as_turn(message: Message) -> Message | None:
     data = message.data
-    if data.get("superseded"):
-        return None
     if message.role == "tool":
         if data["id"].startswith(_ADDED) and message.content == "[no output]":
             return None

@@ -9,19 +9,24 @@ import anyio
 
 from rlm.agent import fenced
 from rlm.agent.answer import Status
+from rlm.agent.coaching import Coach
+from rlm.agent.context import Context
 from rlm.agent.context_policy import ContextPolicy, Request
 from rlm.agent.conversation import Conversation, call_key
 from rlm.agent.events import OnEvent, cell_event
 from rlm.agent.failures import Overflow, ToolsRefused
 from rlm.agent.models import Models
 from rlm.agent.news import News
+from rlm.agent.previews import previews
 from rlm.agent.prompt import Prompt
-from rlm.agent.protocol import CUT_OFF, Fault, Protocol, fault_in, last_used
+from rlm.agent.protocol import CUT_OFF, Fault, Protocol, fault_in, last_used, since_the_task
 from rlm.agent.providers import Choice
 from rlm.agent.replies import BadCall, Call, Reply
-from rlm.session import parcels
+from rlm.session import parcels, reports
 from rlm.session.evaluator import Evaluator
+from rlm.session.threads import offload
 from rlm.session.transcript import Message
+from rlm_kernel.results import CellResult
 from rlm_namespace.errors import UsageError
 from rlm_subagents.errors import BudgetError, ModelError
 from rlm_subagents.link import Link
@@ -61,6 +66,8 @@ class Agent:
         self._news = news
         self._scope = anyio.CancelScope()
         self.interrupted = False
+        self.context: Context | None = None
+        """The one that has just been bound."""
 
     async def ask(
         self, task: str | None, notes: Sequence[str], model: Choice, max_steps: int, emit: OnEvent
@@ -150,34 +157,43 @@ class Agent:
     async def _request(
         self, model: Choice, emit: OnEvent, *, refused: bool
     ) -> tuple[Reply, dict[str, Any]]:
-        await self._policy.make_room(model, emit, refused=refused)
-        request = await self._briefed(self._policy.request())
         try:
-            reply = await self._send(request, model, emit)
+            reply, stamp = await self._send(model, emit, refused)
         except ToolsRefused as refusal:
             if self._chosen:
                 raise ModelError(f"{refusal}. Pass --protocol fenced.") from None
             self._models.without_tools.add(model)
             emit({"type": "correction", "text": f"{refusal}. Changing to the fenced protocol."})
-            reply = await self._send(request, model, emit)
+            reply, stamp = await self._send(model, emit, False)
         if reply.finish == "content_filter":
             raise ModelError(f"{model} declined to answer; rephrase the task, or rewind")
-        return reply, request.stamp
+        return reply, stamp
 
-    async def _send(self, request: Request, model: Choice, emit: OnEvent) -> Reply:
-        protocol, size = self._protocol(model), request.size
-        messages = [
-            self._prompt.under(protocol, one) if one.role == "system" else one
-            for one in request.messages
-        ]
+    async def _send(
+        self, model: Choice, emit: OnEvent, refused: bool
+    ) -> tuple[Reply, dict[str, Any]]:
+        if (protocol := self._protocol(model)) == "fenced":
+            await self._preview_named_files()
+        await self._policy.make_room(model, emit, refused=refused)
+        stored, size, stamp = await self._briefed(self._policy.request())
+        messages = [self._prompt.under(protocol, m) if m.role == "system" else m for m in stored]
         if protocol == "tools":
-            return await self._models.request(model, messages, tool=True, size=size, emit=emit)
+            reply = await self._models.request(model, messages, tool=True, size=size, emit=emit)
+            return reply, stamp
         prose = fenced.ProseStream(emit)
         reply = await self._models.request(model, fenced.as_turns(messages), size=size, emit=prose)
         await self._evaluator.caught_up()
         reply = fenced.with_calls(reply, self._evaluator.store.history.names())
         prose.finish(reply.text)
-        return reply
+        return reply, stamp
+
+    async def _preview_named_files(self) -> None:
+        turn = since_the_task(self._conversation.messages)
+        if turn and not any(m.role == "tool" or "previews" in m.data for m in turn):
+            context, self.context, task = self.context, None, turn[0].text
+            notes = await offload(previews, task, self._evaluator.cwd, context and context.preview)
+            if notes:
+                await self._conversation.add("user", "", notes=notes, previews=True)
 
     async def _briefed(self, request: Request) -> Request:
         """Say again what the model was told in messages that have just been pruned."""
@@ -193,7 +209,7 @@ class Agent:
         protocol, messages = self._protocol(model), self._conversation.messages
         may_switch = protocol == "tools" and not self._chosen
         may_switch = may_switch and not await self._models.is_known_to_call(model)
-        if fault := fault_in(reply, protocol, messages, may_switch=may_switch):
+        if fault := fault_in(reply, protocol, messages, self._evaluator.cwd, may_switch=may_switch):
             await self._correct(reply, stamp | {"protocol": protocol}, fault, emit)
             return fault.correction
         data: dict[str, Any] = reply.stored() | stamp | {"protocol": protocol}
@@ -207,17 +223,17 @@ class Agent:
         text = fenced.as_text(reply.text, reply.calls)
         data = replace(reply, calls=[]).stored() | stamp
         data["fault"] = fault.correction
+        data["written_for"] = data["protocol"]
         if fault.switches:
-            data |= {"protocol": "fenced", "superseded": True}
+            data["protocol"] = "fenced"
         await self._conversation.add("assistant", text, **data)
         emit({"type": "correction", "text": fault.correction})
-        await self._conversation.add(
-            "user", "", notes=[fault.correction], superseded=fault.switches
-        )
+        await self._conversation.add("user", "", notes=[fault.correction])
 
     async def _act(self, reply: Reply, message: Message, emit: OnEvent) -> str:
         """Run a reply's calls in order."""
         conversation, faults = self._conversation, []
+        is_fenced = message.data["protocol"] == "fenced"
         for index, call in enumerate(reply.calls):
             if self.interrupted or self._last_answer():
                 break
@@ -225,31 +241,46 @@ class Agent:
             try:
                 if reply.finish == "length":
                     raise BadCall(CUT_OFF)
-                if message.data["protocol"] == "fenced":
+                if is_fenced:
                     fenced.check_still_wanted(call, results)
-                await self._run(call, call_key(message, index), emit)
+                coached = is_fenced and fenced.is_last(call, reply.calls)
+                await self._run(call, call_key(message, index), emit, coached=coached)
             except (BadCall, UsageError) as error:
                 faults.append(str(error))
                 emit({"type": "correction", "text": str(error)})
                 await conversation.answer(call, str(error), status="refused")
         return faults[-1] if faults and len(faults) == len(reply.calls) else ""
 
-    async def _run(self, call: Call, key: str, emit: OnEvent) -> None:
+    async def _run(self, call: Call, key: str, emit: OnEvent, *, coached: bool) -> None:
         code, timeout = call.parse()
+        coach = await offload(Coach, self._task, self._evaluator.cwd) if coached else None
         emit({"type": "execute", "code": code})
         result = await self._evaluator.execute(code, timeout, _as_events(emit), key)
         parcel = parcels.answer_of(result.cell)
         answered = result.status == "ok" and (self._evaluator.store.folder / parcel).exists()
+        advice = await self._advice(coach, code, result) if coach and not answered else []
         await self._conversation.answer(
             call,
             result.text,
             result.cell,
             images=[(image.mime_type, image.data) for image in result.images],
-            notes=await self._news.after_a_cell(),
+            notes=advice + await self._news.after_a_cell(),
             answer=parcel if answered else None,
             status=result.status,
         )
         emit(cell_event(result))
+
+    async def _advice(self, coach: Coach, code: str, result: CellResult) -> list[str]:
+        await self._evaluator.caught_up()
+        found = reports.bindings_in(self._evaluator.store.current.records).values()
+        bound = [one for one in found if one.cell == result.cell]
+        values = {one.name: one.preview for one in bound if one.type not in ("module", "function")}
+        return await offload(coach.advice, code, result, values)
+
+    @property
+    def _task(self) -> str:
+        turn = since_the_task(self._conversation.messages)
+        return turn[0].text if turn else ""
 
 
 def _is_answer(message: Message) -> bool:

@@ -3,7 +3,7 @@
 import datetime
 import platform
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rlm import repository
@@ -17,6 +17,7 @@ from rlm_namespace.errors import UsageError
 _MAX_INSTRUCTIONS = 256 << 10
 _INSTRUCTION_FILES = ("AGENTS.md", "CLAUDE.md")
 _MAX_FILES = 25
+_WELL_KNOWN = ("pandas", "numpy", "matplotlib", "pytest")
 
 
 def instructions(cwd: Path, *, sandboxed: bool) -> Iterator[str]:
@@ -45,7 +46,7 @@ def _section(heading: str, path: Path) -> Iterator[str]:
         yield f"# {heading}, from {path}\n\n{text}\n"
 
 
-def surroundings(cwd: Path, python: str) -> Iterator[str]:
+def surroundings(cwd: Path, python: str, packages: Sequence[Path]) -> Iterator[str]:
     names = [path.name + "/" * is_dir for path, is_dir in walk(cwd, recursive=False)]
     names = [name if name.isprintable() else repr(name) for name in names if name[0] != "."]
     more = f" and {len(names) - _MAX_FILES:,} more" if names[_MAX_FILES:] else ""
@@ -54,4 +55,7 @@ def surroundings(cwd: Path, python: str) -> Iterator[str]:
     if status := repository.status(cwd):
         branch, changes = status
         yield f"Git: {branch}; {counted(changes, 'path')} with uncommitted changes."
-    yield f"Cells run on {python}, on {platform.system()}. Today is {datetime.date.today()}."
+    held = [name for name in _WELL_KNOWN if any((folder / name).is_dir() for folder in packages)]
+    libraries = f" with {', '.join(held)}" if held else ""
+    yield f"Cells run on {platform.system()}, in Python {python}{libraries}."
+    yield f"Today is {datetime.date.today()}."

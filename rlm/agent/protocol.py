@@ -1,12 +1,16 @@
-"""Judges whether a reply does what its protocol asks, and what to tell the model if not. Pure."""
+"""Judges whether a reply does what its protocol asks, and what to tell the model if not."""
 
 import ast
+import itertools
 import json
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from rlm.agent import fenced
+from rlm.agent.coaching import UNCHANGED
+from rlm.agent.previews import files_named
 from rlm.agent.replies import Reply
 from rlm.session.transcript import Message
 
@@ -21,8 +25,8 @@ _MISSED_CALL = (
     "read, answer again with it in a ```text block."
 )
 _SWITCHED = (
-    "The model wrote code where it should have called execute. That code was not run. From now "
-    "on its ```python blocks are its cells (the fenced protocol)."
+    "The model did not call execute as it should have, and nothing was run. From now on, its "
+    "```python blocks are its cells (the fenced protocol)."
 )
 _NOT_PYTHON = 'Only ```python blocks are run. Run a command from one, as in print(sh("ls")).'
 _REPEATED = (
@@ -30,9 +34,13 @@ _REPEATED = (
     "the answer now, in plain words with no code. If not, write different code."
 )
 _REPEATED_FAILURE = "This code has just failed, so it was not run again. Write different code."
-_UNREAD_CONTEXT = (
-    "You have not looked at the variable `context`, which holds the input. Write a ```python "
-    "block that looks at it."
+_GAVE_UP = (
+    "Your last block failed. Write a ```python block that corrects it. If the task cannot be done, "
+    "say why."
+)
+_NO_LOOK = (
+    "You have not run anything yet. You can read the files here yourself, and any `context` "
+    "variable. Write a ```python block that does the task."
 )
 
 _COMMAND_LANGUAGES = ("bash", "sh", "shell", "sql")
@@ -44,6 +52,16 @@ _CALL_MARKUP = re.compile(
     """,
     re.X,
 )
+_CANNOT_SEE = re.compile(
+    r"""\b I (?:.ll|\ will|\ would|.d)? \ need\ (?:to\ (?:see|know|access)|access)\b
+      | \b (?:please|(?:can|could)\ you) \ (?:provide|share|paste|upload)\b
+      | \b I \ (?:don.t|do\ not)\ have\ (?:direct\ )?access\b
+      | \b I (?:\ can.t|\ cannot|.m\ unable\ to) \ (?:directly|access|see|open|run)\b
+    """,
+    re.I | re.X,
+)
+_AN_ACKNOWLEDGEMENT = 7
+"""The most words that a reply can have and say nothing about the input."""
 _CODE = r"(?:code|snippets?|functions?|scripts?|class|programs?|one-liner|examples?|implementation)"
 _ASKS_TO_SEE = re.compile(
     rf"""\b(?:show|give\ me|explain|suggest)\b [^.?!\n]{{0,60}} \b(?:{_CODE}|how|command|query)\b
@@ -79,34 +97,39 @@ def last_used(messages: Sequence[Message], model: str) -> Protocol:
 
 
 def fault_in(
-    reply: Reply, protocol: Protocol, messages: Sequence[Message], *, may_switch: bool
+    reply: Reply, protocol: Protocol, messages: Sequence[Message], cwd: Path, *, may_switch: bool
 ) -> Fault | None:
     """`messages` led up to the reply."""
+    untried = may_switch and not any(m.role == "tool" for m in messages)
     if reply.calls and protocol == "tools":
-        return None
-    turn = _since_the_task(messages)
+        return Fault(_SWITCHED, switches=True) if untried and _is_confused(reply) else None
+    turn = since_the_task(messages)
     if reply.calls:
         return _repeat(reply, turn)
     task = turn[0].text if turn else ""
-    corrected = [m.data["fault"] for m in turn if m.data.get("fault")]
-    if _is_a_printed_call(reply.text, task):
-        correction = _PRINTED_CALL.format(_TO_RUN[protocol])
-        return Fault(_SWITCHED, True) if may_switch and corrected else Fault(correction)
-    if may_switch and _is_a_missed_call(reply, task, turn):
-        # One that has called before is first reminded.
-        has_called = any(m.role == "tool" for m in messages)
-        return Fault(_MISSED_CALL) if has_called and not corrected else Fault(_SWITCHED, True)
+    replies = (m.data.get("fault") for m in reversed(turn) if m.role == "assistant")
+    corrections = list(itertools.takewhile(bool, replies))
+    printed = _is_a_printed_call(reply.text, task)
+    missed = may_switch and _is_a_missed_call(reply, task, turn)
+    if untried and (missed or (not printed and _is_blind(reply, turn, cwd))):
+        return Fault(_SWITCHED, switches=True)
+    # A model that has called before, or has tried to, is reminded once.
+    if may_switch and corrections and (printed or missed):
+        return Fault(_SWITCHED, switches=True)
+    if printed or missed:
+        return Fault(_PRINTED_CALL.format(_TO_RUN[protocol]) if printed else _MISSED_CALL)
     if reply.finish == "length":
         return Fault(CUT_OFF)
     if not reply.text.strip():
         return Fault(_EMPTY.format(_TO_RUN[protocol]))
-    if protocol == "fenced" and not any(m.role == "tool" for m in turn):
-        reminder = _before_any_cell(reply, task, turn)
-        return Fault(reminder) if reminder and reminder not in corrected else None
+    if protocol == "fenced":
+        has_run = any(m.role == "tool" for m in turn)
+        reminder = _unfinished_work(turn) if has_run else _before_any_cell(reply, turn, cwd)
+        return Fault(reminder) if reminder and reminder not in corrections else None
     return None
 
 
-def _since_the_task(messages: Sequence[Message]) -> Sequence[Message]:
+def since_the_task(messages: Sequence[Message]) -> Sequence[Message]:
     starts = (i for i in reversed(range(len(messages))) if messages[i].role == "user")
     return messages[next((i for i in starts if messages[i].text), len(messages)) :]
 
@@ -127,6 +150,11 @@ def _is_a_printed_call(text: str, task: str) -> bool:
     # The arguments alone, unless the task asks for an object with that key.
     arguments = isinstance(value, dict) and value.keys() - {"timeout"} == {"code"}
     return arguments and "(" in str(value["code"]) and '"code"' not in task
+
+
+def _is_confused(reply: Reply) -> bool:
+    """A server can force a call out of a model that has written tool markup all over its text."""
+    return "<tools>" in reply.text or bool(_CALL_MARKUP.search(reply.text))
 
 
 def _is_a_missed_call(reply: Reply, task: str, turn: Sequence[Message]) -> bool:
@@ -154,11 +182,24 @@ def _acts(code: str) -> bool:
     return any(isinstance(one, ast.Expr) and isinstance(one.value, ast.Call) for one in statements)
 
 
-def _before_any_cell(reply: Reply, task: str, turn: Sequence[Message]) -> str:
-    if any(map(_is_code, fenced.scan(reply.text).blocks)) and not _asks_for_code(task):
+def _has_context(turn: Sequence[Message]) -> bool:
+    return any("variable `context`" in note for m in turn for note in m.data.get("notes", ()))
+
+
+def _is_blind(reply: Reply, turn: Sequence[Message], cwd: Path) -> bool:
+    """Whether it talks about an input that it has not looked at, or asks to be shown it."""
+    if not turn or _asks_for_code(task := turn[0].text):
+        return False
+    says_something = len(reply.text.split()) > _AN_ACKNOWLEDGEMENT
+    has_input = _has_context(turn) or files_named(task, cwd)
+    return bool((says_something and has_input) or _CANNOT_SEE.search(reply.text))
+
+
+def _before_any_cell(reply: Reply, turn: Sequence[Message], cwd: Path) -> str:
+    has_code = any(map(_is_code, fenced.scan(reply.text).blocks))
+    if has_code and turn and not _asks_for_code(turn[0].text):
         return _NOT_PYTHON
-    notes = (note for message in turn for note in message.data.get("notes", ()))
-    return _UNREAD_CONTEXT if any("variable `context`" in note for note in notes) else ""
+    return _NO_LOOK if _has_context(turn) or _is_blind(reply, turn, cwd) else ""
 
 
 def _repeat(reply: Reply, turn: Sequence[Message]) -> Fault | None:
@@ -173,7 +214,21 @@ def _repeat(reply: Reply, turn: Sequence[Message]) -> Fault | None:
     # A cell that a kill, a timeout or an interrupt cut short may be run again.
     if not now or now != before or not statuses <= {"ok", "error", "refused"}:
         return None
+    if unsaved := _unsaved_work(turn):
+        return Fault(unsaved)
     return Fault(_REPEATED_FAILURE if "error" in statuses else _REPEATED)
+
+
+def _unfinished_work(turn: Sequence[Message]) -> str:
+    last = next(m.data for m in reversed(turn) if m.role == "tool")
+    told = any(m.data.get("fault") == _GAVE_UP for m in turn)
+    return _GAVE_UP if last.get("status") == "error" and not told else _unsaved_work(turn)
+
+
+def _unsaved_work(turn: Sequence[Message]) -> str:
+    """What the model was told, if its last cell failed to change a file."""
+    last = next((m.data for m in reversed(turn) if m.role == "tool"), {})
+    return next((note for note in last.get("notes", ()) if UNCHANGED in note), "")
 
 
 def _meaning(code: str) -> str:

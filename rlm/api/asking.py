@@ -37,6 +37,7 @@ async def ask(
             gathered = await offload(gather, context)
             await live.bind({"context": gathered.plain})
             notes.append(gathered.note)
+            live.agent.context = gathered
         if as_given and not live.store.transcript.head:
             notes += await live.esr.first_prompt(as_given)
         if not live.options.python_is_found:  # That one runs only once a cell is due.

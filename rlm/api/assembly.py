@@ -133,9 +133,9 @@ class Live:
         sandboxed = bool(options.settings.sandbox)
 
         def read() -> list[str]:
-            python = f"Python {confinement.python_version(options)}"
+            python = confinement.python_version(options), environment.package_folders(options)
             instructions = project.instructions(options.cwd, sandboxed=sandboxed)
-            return [*instructions, *project.surroundings(options.cwd, python)]
+            return [*instructions, *project.surroundings(options.cwd, *python)]
 
         own = "\n".join(prompt.function_lines(options.mounts))
         parts = [f"These are preloaded too:\n{own}\n"] if own else []

@@ -5,6 +5,7 @@ Choosing runs nothing: a `.venv` can arrive in a download, or be written by a ce
 
 import os
 import shutil
+import site
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -92,6 +93,14 @@ def executable_of(options: Options) -> str | None:
     if python := options.settings.python:
         return locate(python, options.workspace)
     return sys.executable if options.own_python_is_chosen or not options.in_host else None
+
+
+def package_folders(options: Options) -> list[Path]:
+    """Where its packages are, if that is known without running it."""
+    if not (python := options.settings.python):
+        return list(map(Path, site.getsitepackages()))
+    venv = Venv.of(locate(python, options.workspace))
+    return [venv.packages] if venv else []
 
 
 def keep(options: Options, store: Writer) -> None:

@@ -32,6 +32,7 @@ _RETRYING = "Its variables are still in the kernel, and saving is tried again af
 class Evaluator:
     def __init__(self, store: Writer, blueprint: Blueprint, tasks: TaskGroup) -> None:
         self.store = store
+        self.cwd = blueprint.cwd
         self.failures: dict[str, str] = {}
         """Names that this kernel could not load, and why."""
         self._report: reports.RestoreReport | None = None

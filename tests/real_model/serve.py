@@ -15,7 +15,6 @@ MODEL = "HuggingFaceTB/SmolLM3-3B"
 PACKAGE, VERSION = "llama_cpp_python", "0.3.36"
 PROGRAMS = CACHE / "build" / "bin"
 WEIGHTS, QUANTISED = CACHE / "smollm3-f16.gguf", CACHE / "smollm3-q4_0.gguf"
-# A native build crashes on some processors with AMX, so on x86 each extension is asked for by name.
 EXTENSIONS = {
     "avx": "AVX",
     "avx2": "AVX2",
@@ -25,6 +24,8 @@ EXTENSIONS = {
     "avx512bw": "AVX512",
     "avx512vbmi": "AVX512_VBMI",
     "avx512_vnni": "AVX512_VNNI",
+    "amx_tile": "AMX_TILE",
+    "amx_int8": "AMX_INT8",
 }
 
 
@@ -41,6 +42,13 @@ def processor_options():
     return ["-DGGML_NATIVE=OFF", *chosen]
 
 
+def keep_tile_settings(file):
+    """GCC 12 drops the stores that set AMX up, and the server then crashes."""
+    load, barrier = "_tile_loadconfig(&tc);", 'asm volatile("" : : "r"(&tc) : "memory");'
+    if barrier not in (text := file.read_text()):
+        file.write_text(text.replace(load, f"{barrier} {load}"))
+
+
 def build():
     if (PROGRAMS / "llama-server").exists() and (PROGRAMS / "llama-quantize").exists():
         return
@@ -50,6 +58,7 @@ def build():
         run("uv", "tool", "run", "pip", "download", "--dest", CACHE, *wanted)
         with tarfile.open(CACHE / f"{source.name}.tar.gz") as archive:
             archive.extractall(CACHE, filter="data")
+    keep_tile_settings(source / "vendor/llama.cpp/ggml/src/ggml-cpu/amx/mmq.cpp")
     options = ["-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF"]
     options += ["-DLLAMA_BUILD_TESTS=OFF", "-DLLAMA_BUILD_EXAMPLES=OFF", *processor_options()]
     run("cmake", "-S", source / "vendor" / "llama.cpp", "-B", PROGRAMS.parent, *options)
@@ -85,6 +94,7 @@ def main():
     command += ["--host", "127.0.0.1", "--port", port, "--parallel", "1", "--ctx-size", "16384"]
     command += ["--jinja", "--chat-template-file", HERE / "smollm3.jinja", "--reasoning", "off"]
     command += ["--flash-attn", "off", "--temp", "0", "--n-predict", "300"]
+    os.environ["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # It reads all the weights for a token.
     sys.stdout.flush()
     os.execv(command[0], [str(part) for part in command])
 

@@ -4,6 +4,7 @@ import __future__
 
 import _thread
 import asyncio
+import builtins
 import contextlib
 import os
 import re
@@ -20,11 +21,11 @@ from contextvars import copy_context
 from pathlib import Path
 from typing import Any
 
-from rlm_kernel.guest import origins, pools, tracebacks
+from rlm_kernel.guest import hints, origins, pools, tracebacks
 from rlm_kernel.guest.bridge import Bridge
 from rlm_kernel.guest.loops import Nesting
 from rlm_kernel.guest.modules import ProjectModules
-from rlm_kernel.guest.preload import preload
+from rlm_kernel.guest.preload import Importable, preload
 from rlm_kernel.guest.shell import MainModule, Shell
 from rlm_kernel.guest.streams import Streams
 from rlm_kernel.messages import Report, Settings
@@ -58,6 +59,9 @@ class Cells:
         self.namespace = Namespace(Workshop(shell.user_ns, blobs, guard), self._loading)
         self._notices: dict[str, None] = {}
         self._preloaded = preload(settings, self)
+        ours = {name: vars(builtins)[name] for name in self._preloaded if name != "rlm"}
+        self._importable = Importable(ours)
+        sys.meta_path.append(self._importable)
         # One context for all cells, so that a context variable keeps its value between them.
         self._context = copy_context()
         self._task: asyncio.Task[None] | None = None
@@ -145,9 +149,12 @@ class Cells:
     def _tidy(self, error: BaseException | None) -> Iterator[str]:
         notices, self._notices = self._notices, {}
         yield from notices
-        handle = sys.modules["rlm"]
-        if self._shell.user_ns.pop("rlm", handle) is not handle:
+        self._importable.forget(self._shell.user_ns)
+        handle, shell = sys.modules["rlm"], self._shell
+        if shell.user_ns.pop("rlm", handle) is not handle:
             yield "`rlm` is the session's handle, so the value bound to it was dropped."
+        if error and (hint := hints.names_to_choose_from(error, shell.source, shell.user_ns)):
+            yield _valid(hint)
         if isinstance(error, NameError) and self.namespace.is_deferred(error.name or ""):
             self._context.run(self._revive, error.name or "")
             yield f"`{error.name}` was saved but not yet loaded. It is now: run the cell again."

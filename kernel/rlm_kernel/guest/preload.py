@@ -10,8 +10,10 @@ import importlib
 import inspect
 import pkgutil
 import sys
+import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping
+from importlib.machinery import ModuleSpec
 from typing import Any, NoReturn
 
 from rlm_kernel.messages import Settings
@@ -47,6 +49,32 @@ class Toolset(types.ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         _suggest(self.__name__, name, list(vars(self)))
+
+
+class Importable:
+    """Lets a cell's `import tools` succeed, where no module has that name."""
+
+    def __init__(self, preloaded: Mapping[str, Any]) -> None:
+        self._preloaded = preloaded
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        frames = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        importer = next(file for file in frames if not file.startswith("<frozen importlib._b"))
+        wanted = name in self._preloaded and importer.startswith("<cell ")
+        return ModuleSpec(name, self) if wanted else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> Any:
+        return self._preloaded[spec.name]
+
+    def exec_module(self, module: object) -> None:
+        pass
+
+    def forget(self, variables: dict[str, Any]) -> None:
+        """After each cell, so that a module of that name which comes later is found."""
+        for name, member in self._preloaded.items():
+            for holder in (sys.modules, variables):
+                if holder.get(name) is member:
+                    del holder[name]
 
 
 def _function(path: str, run: AnyFunction, signature: inspect.Signature, doc: str | None) -> Any:

@@ -39,6 +39,10 @@ class Venv(NamedTuple):
     def _library(self) -> str:
         return "python{}.{}".format(*self.version)
 
+    @property
+    def packages(self) -> Path:
+        return self.folder / "lib" / self._library / "site-packages"
+
     def installations(self) -> list[Path]:
         """The Python that it was made from. Its links may be planted, so they are checked."""
         candidates = self.executable.resolve().parent.parent, self.home.parent
@@ -46,11 +50,10 @@ class Venv(NamedTuple):
 
     def editable_folders(self, project: Path) -> Iterator[Path]:
         """The folders of `project` that it imports from in place."""
-        packages = self.folder / "lib" / self._library / "site-packages"
-        for file in sorted(filter(Path.is_file, packages.glob("*.pth"))):
+        for file in sorted(filter(Path.is_file, self.packages.glob("*.pth"))):
             lines = os.fsdecode(file.read_bytes()).splitlines()
             yield from (Path(line) for line in lines if Path(line).is_relative_to(project))
-        if any(packages.glob("__editable__*finder.py")):  # As setuptools installs a flat layout.
+        if any(self.packages.glob("__editable__*finder.py")):  # setuptools, for a flat layout.
             yield project
 
 

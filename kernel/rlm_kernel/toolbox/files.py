@@ -1,5 +1,6 @@
 """`tools`."""
 
+import inspect
 import logging
 import os
 import re
@@ -133,10 +134,14 @@ class Tools:
 
         return Listing(structure.outline(Path(path).expanduser()))
 
-    def replace_def(self, path: _Path, name: str, source: str) -> str:
-        """Replace one definition, such as "Class.method", decorators included. Returns the diff."""
+    def replace_def(self, path: _Path, name: str, source: str | Callable[..., object]) -> str:
+        """Replace one definition, such as "Class.method", decorators included. Returns the diff.
+
+        `source` is its new text, or a function that a cell has defined.
+        """
         from rlm_kernel.toolbox import structure
 
+        source = source if isinstance(source, str) else inspect.getsource(source)
         return display.verbatim(structure.replace(Path(path).expanduser(), name, source))
 
     def _load(self, file: Path, encoding: str | None = None) -> TextFile:

@@ -8,6 +8,7 @@ from pathlib import Path
 from rlm_namespace.files import rewrite
 
 BOM = "\ufeff"
+_MAX_COMPARED = 20_000
 
 
 def _check_regular(path: Path) -> None:
@@ -75,6 +76,7 @@ def replace_once(text: str, old: str, new: str, path: Path) -> str:
     if not spans:
         raise ValueError(
             f"`old` does not occur in {path}; it must match exactly, whitespace included"
+            + _nearest(text, old)
         )
     if len(spans) > 1:
         places = ", ".join(str(text.count("\n", 0, start) + 1) for start, _ in spans[:10])
@@ -87,6 +89,14 @@ def replace_once(text: str, old: str, new: str, path: Path) -> str:
         stop = text.find("\n", end)
         around = text if stop < 0 else text[stop - 1 : stop + 1]
     return text[:start] + with_endings_of(around, new) + text[end:]
+
+
+def _nearest(text: str, old: str) -> str:
+    """The line that is most like the first of `old` that the text lacks."""
+    own = text.splitlines()[:_MAX_COMPARED]
+    wrong = next((line for line in old.splitlines() if line not in text), "")
+    close = difflib.get_close_matches(wrong[:200], [line[:200] for line in own], 1) if wrong else []
+    return f". The nearest line is {close[0]!r}" if close else ""
 
 
 def diff(path: Path, before: str, after: str) -> str:
