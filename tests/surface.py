@@ -21,7 +21,8 @@ from rlm.settings import Settings
 
 PINNED = Path(__file__).with_name("data") / "surface.txt"
 _NAMED_BY_PICKLES = (
-    *("rlm_namespace.rebuild", "rlm_kernel.toolbox.records", "rlm_esr.records"),
+    *("rlm_namespace.rebuild", "rlm_esr.records"),
+    *("rlm_kernel.toolbox.records", "rlm_kernel.toolbox.jobs"),
     *("rlm_subagents.usage", "rlm_subagents.errors"),
     *("rlm.memory.records", "rlm.plan.records", "rlm.goal.records"),
 )

@@ -77,7 +77,7 @@ _ASKS_TO_WRITE = re.compile(
     re.I,
 )
 _ASKS_TO_ACT = re.compile(
-    r"\w\.[a-z]\w{0,6}\b|\b(?:run|execute|save|test|file|tell me|report|use it)\b", re.I
+    r"\w\.[a-z]\w{0,6}\b|\b(?:run|execute|save|test|the file|tell me|report|use it)\b", re.I
 )
 
 

@@ -13,6 +13,8 @@ from typing import Any, Literal, NamedTuple
 
 from rlm.agent.providers import choose
 from rlm.api.blocking import Session
+from rlm.api.environment import with_the_projects
+from rlm.api.options import Options
 from rlm.api.systems.esr.project import EsrSettings
 from rlm.goal.config import GoalConfig
 from rlm.memory.settings import MemorySettings
@@ -45,6 +47,10 @@ def examine(root: StateRoot, given: dict[str, Any], *, trust: bool) -> Iterator[
     yield Finding("settings", "ok", "valid")
     yield _trying("state", partial(_state, root))
     yield _trying("SQLite", _sqlite)
+    # It is only named, since it may have come in a download or been written in the sandbox.
+    options = Options(Path.cwd(), settings, (), trust, given=given, in_host=True)
+    if note := with_the_projects(options).python_note:
+        yield Finding("project", "ok", note)
     yield _trying("kernel", partial(_kernel, settings, sandbox=False))
     yield _trying("sandbox", partial(_kernel, settings, sandbox=True), needed=settings.sandbox)
     yield _trying("model", partial(_model, settings), needed=settings.model)

@@ -1,6 +1,6 @@
 """Stores a small project's state in a new folder, which every later release must then open.
 
-Run it from the repository's top: `python -m tests.data.make_format_fixture format-2`.
+Run it from the repository's top: `python -m tests.data.make_format_fixture format-3`.
 """
 
 import contextlib
@@ -10,9 +10,11 @@ import shutil
 import sqlite3
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import rlm
+from rlm.api.asynchronous import open_in_host
 from tests.goal.harness import commit, git
 from tests.goal.test_hosts import team
 from tests.model_server import ModelServer, cell
@@ -35,8 +37,14 @@ CELLS = [
 ]
 
 
+def opened(name, project, server, **settings):
+    """As a command would. A script's session stores the path of the script's interpreter."""
+    settings |= server.options() | {"project_python": False}
+    return rlm.Session(partial(open_in_host, name, cwd=project, **settings))
+
+
 def record(project):
-    with ModelServer() as server, rlm.Session.open("old", cwd=project, **server.options()) as old:
+    with ModelServer() as server, opened("old", project, server) as old:
         run(old, *CELLS)
         old.rewind(len(CELLS) - 1)
         server.script += [cell("answer = 6 * 7\nanswer"), "It is 42."]
@@ -46,7 +54,7 @@ def record(project):
 
 
 def record_the_systems(project):
-    with ModelServer() as server, rlm.Session.open("more", cwd=project, **server.options()) as more:
+    with ModelServer() as server, opened("more", project, server) as more:
         server.script += ["Noted.", "<observations>- 09:15 🔴 User likes tea.</observations>"]
         more.ask("I drink oolong.")
         run(more, "status = memory.observe(); page = memory.raw(); hits = memory.search('oolong')")
@@ -54,11 +62,18 @@ def record_the_systems(project):
         run(more, "plan.start()", "info = plan.write('# Tea\\n## Brew\\n- [ ] Boil.')")
 
 
+def record_the_fenced_protocol(project):
+    with ModelServer() as server, opened("fenced", project, server) as fenced:
+        cells = "print('never run')", "job = sh.start('echo done').wait(); found = tools.ls()"
+        server.script += [*(f"```python\n{code}\n```" for code in cells), "Started."]
+        assert fenced.ask("Start the job.").text == "Started."
+
+
 def record_a_goal(project):
     git("init", "-q", "-b", "main", "--template=", at=project)
     commit(Path(project), {"README": "Tea\n"})
     server = ModelServer(team("tools.write('hello.txt', 'pong')"))
-    with server, rlm.Session.open("aim", cwd=project, **server.options()) as aim:
+    with server, opened("aim", project, server) as aim:
         run(aim, "started = goal.set('hello.txt holds pong'); ended = goal.wait()")
     database = sqlite3.connect(f"{project}/.rlm/state.db", isolation_level=None)
     with contextlib.closing(database):  # The engine may still be closing its own.
@@ -74,6 +89,7 @@ def main(target):
         os.environ |= {"RLM_CONFIG_DIR": f"{folder}/config", "no_proxy": "127.0.0.1"}
         record(folder)
         record_the_systems(folder)
+        record_the_fenced_protocol(folder)
         os.environ |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
         record_a_goal(folder)
         for path in Path(folder).rglob("frame.json"):  # It names the machine that ran the child.

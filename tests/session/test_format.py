@@ -1,4 +1,4 @@
-"""A session that was stored in format 1 opens whole, in this release and in every later one."""
+"""What was stored in any format opens whole, in this release and in every later one."""
 
 import random
 import shutil
@@ -13,13 +13,13 @@ from rlm.session.root import StateRoot
 from rlm_namespace.records import PYTHON, groups_in
 from tests.support import cli, run
 
-FIXTURE = Path(__file__).parents[1] / "data" / "format-1"
+DATA = Path(__file__).parents[1] / "data"
 HOLD_CODE = {"scale", "counter", "tick", "Point", "points"}
 
 
-@pytest.fixture
-def same_python(project):
-    shutil.copytree(FIXTURE, ".rlm")
+@pytest.fixture(params=["format-1", "format-2"])
+def same_python(project, request):
+    shutil.copytree(DATA / request.param, ".rlm")
     store = Reader.read(StateRoot(project / ".rlm"), "old")
     (version,) = {group.python for group in groups_in(store.state().records)} - {""}
     store.close()
@@ -98,6 +98,14 @@ def test_its_goal_comes_back(same_python, open_session):
     stored = "goal.status(started.id).tasks == ended.tasks, goal.events()[-1]['type']"
     assert run(aim, stored) == "(True, 'ended')"
     assert "hello.txt holds pong" in run(aim, "goal.report()")
+
+
+def test_its_fenced_conversation_and_its_job_come_back(open_session, server):
+    shutil.copytree(DATA / "format-2", ".rlm")
+    fenced = open_session("fenced", trust=True, **server.options())
+    server.script += ["```python\nprint(job.returncode, job.output(), found)\n```", "Ended."]
+    fenced.ask("And now?")
+    assert "0 done\n" in server.requests[-1].last and not server.requests[0].tools
 
 
 def test_its_tables_end_up_as_those_of_a_new_session(old, open_session):

@@ -68,12 +68,13 @@ def activated(executable: str, environment: Mapping[str, str], scratch: Path) ->
 
 def _stand_ins(executable: str, folder: Path) -> Path:
     """Where it lacks these, as uv's environments lack pip, the shell would find another's."""
-    pip = [str(uv_program()), "pip"]
-    commands = {"pip": pip, "pip3": pip, "pytest": [executable, "-m", "pytest"]}
+    python, uv = shlex.quote(executable), shlex.quote(str(uv_program()))
+    version = f'case "$1" in -V|--version) exec echo "uv pip, for" {python};; esac'
+    pip = f"{version}\nexec {uv} pip"
+    commands = {"pip": pip, "pip3": pip, "pytest": f"exec {python} -m pytest"}
     folder.mkdir()
     for name, command in commands.items():
-        script = f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n'
-        (folder / name).write_bytes(os.fsencode(script))
+        (folder / name).write_bytes(os.fsencode(f'#!/bin/sh\n{command} "$@"\n'))
         (folder / name).chmod(0o700)
     return folder
 

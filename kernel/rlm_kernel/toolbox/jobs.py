@@ -68,9 +68,10 @@ class Job:
     def _has_reached(self, until: _Until) -> bool:
         if callable(until):
             return bool(until())
-        if isinstance(until, str) and not _CLEARLY_A_PATTERN.search(until):
-            return until in self._text()
-        return bool(re.search(until, self._text()))
+        text = self._text()
+        if isinstance(until, str) and (until in text or not _is_a_pattern(until)):
+            return until in text
+        return bool(re.search(until, text))
 
     def _text(self) -> str:
         return self._output.decode(errors="replace")
@@ -97,6 +98,13 @@ class Job:
         vars(self).update(state, _process=None)
         if self.returncode is None:  # It was killed with its kernel.
             self.returncode = -signal.SIGKILL.value
+
+
+def _is_a_pattern(text: str) -> bool:
+    try:
+        return bool(_CLEARLY_A_PATTERN.search(text) and re.compile(text))
+    except re.error:  # As for "Ready (a|b", which can then only be meant literally.
+        return False
 
 
 class Jobs:

@@ -43,11 +43,13 @@ def _project() -> "Project":
 
 
 @contextlib.contextmanager
-def opened(*, writing: bool = False, inherit: bool = True) -> Iterator["Graph"]:
+def opened(
+    *, writing: bool = False, inherit: bool = True, deletes: bool = False
+) -> Iterator["Graph"]:
     """Looking makes no state folder where there is nothing to look at."""
     from rlm_esr import Graph
 
-    if not writing:
+    if not (writing or deletes):
         search_upward()
     project = _project()
     if writing or project.has_state():
@@ -95,7 +97,7 @@ def clear(yes: Annotated[bool, Option("-y", "--yes", help="Do not ask first.")] 
         raise UsageError("this empties the project's graph for every session; pass --yes")
     if not yes and not typer.confirm(esr_views.CLEAR_QUESTION, err=True):
         raise typer.Exit(Exit.FAILED)
-    with opened() as graph:
+    with opened(deletes=True) as graph:
         graph.clear()
     display.say(esr_views.CLEARED)
 
