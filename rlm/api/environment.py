@@ -70,7 +70,7 @@ def _obstacle(venv: Venv, options: Options, *, activated: bool) -> str:
     if options.trust or activated:
         return ""
     if repository.may_be_tracked(venv.folder):
-        return "git tracks it, so it may have come in a clone; a new session uses it with --trust"
+        return "git tracks it, or cannot say that it does not; a new session uses it with --trust"
     if options.settings.sandbox and venv.folder.is_symlink():
         return "it is a link, which a cell may have made; a new session uses it with --trust"
     return ""

@@ -56,11 +56,11 @@ def test_instructions_come_from_the_user_and_then_from_each_folder(prompt, proje
     git("init", "-q")
     (inner := project / "inner").mkdir()
     Path(os.environ["RLM_CONFIG_DIR"], "AGENTS.md").write_text("Be brief.")
-    Path("AGENTS.md").write_text("Don’t rename the café.\nEver.", encoding, newline="\r\n")
+    Path("AGENTS.md").write_text("Do not rename the café.\nEver.", encoding, newline="\r\n")
     Path("CLAUDE.md").write_text("Passed over.")
     (inner / "CLAUDE.md").write_text("Use tabs.")
     text = prompt(cwd=inner)
-    assert re.search("Be brief.*Don’t rename the café.\nEver.*Use tabs", text, re.S)
+    assert re.search("Be brief.*Do not rename the café.\nEver.*Use tabs", text, re.S)
     assert "Passed over" not in text
 
 
