@@ -30,7 +30,8 @@ def decode(data: bytes, encoding: str | None = None) -> Decoded:
     if encoding is None and b"\0" not in data:
         with contextlib.suppress(UnicodeDecodeError):
             return Decoded(data.decode("utf-8-sig"), "utf-8")
-    name = codecs.lookup(encoding or _guess(data)).name
+    declared = "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else None
+    name = codecs.lookup(encoding or declared or _guess(data)).name
     try:
         text = data.decode(name)
     except UnicodeError as error:

@@ -86,17 +86,17 @@ def test_the_prompt_lists_the_mounts_from_their_signatures(open_session, server)
     open_session(**server.options(), functions={"search": search}).ask("go")
     system = server.requests[0].messages[0][1]
     assert "search(query, limit=5)  # Search the wiki." in system
-    assert "tools.edit(path, old, new)" in system
+    assert "tools.edit(path, old, new, encoding=None)" in system
 
 
 def test_agents_md_is_read_as_people_save_it(agent, server):
-    Path("AGENTS.md").write_bytes("Écris peu.\nNo $money.".encode("utf-16"))
-    with pytest.raises(rlm.UsageError, match=r"AGENTS\.md is not UTF-8"):
+    Path("AGENTS.md").write_bytes(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR")
+    with pytest.raises(rlm.UsageError, match=r"AGENTS\.md is binary"):
         agent.ask("go")
     Path("AGENTS.md").write_bytes("Écris peu.\r\nNo $money.\r\n".encode("utf-8-sig"))
     server.script = ["ok"]
     agent.ask("go")
-    assert server.requests[0].messages[0][1].endswith("\n\nÉcris peu.\nNo $money.")
+    assert "\n\nÉcris peu.\nNo $money.\n" in server.requests[0].messages[0][1]
 
 
 @pytest.mark.parametrize(

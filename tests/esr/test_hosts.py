@@ -89,5 +89,5 @@ def test_pi_expands_briefs_and_has_the_commands(agent_folder, server, project):
         rpc.run(server, "len('fix a bug')")
         assert "task-main Task draft" in server.requests[0].last
         rpc.run(server, "len('fix another')")
-        assert str(server.requests[-1].messages[1:]).count("[ESR_CONTEXT]") == 1
+        assert str(server.requests[-1].messages[1:]).count("[ESR_CONTEXT]\\n") == 1
         assert "Entities: 3." in rpc.command("/esr")

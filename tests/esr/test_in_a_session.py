@@ -138,7 +138,8 @@ def test_the_model_is_briefed_in_messages_and_only_when_the_graph_has_changed(op
     assert [n for n, said in enumerate(briefings) if said] == [2, 5]
     assert "t Task draft 0" in briefings[2] and "now empty" in briefings[5]
     assert server.requests[-1].extends(server.requests[0])
-    assert "esr.complete_task(" in server.requests[0].messages[0][1]
+    taught = ["esr.complete_task(" in text for _, text in server.requests[-1].messages]
+    assert taught.count(True) == 1 and not taught[0]
 
 
 def test_a_large_graph_is_cut_down_to_its_open_tasks_first(graph):

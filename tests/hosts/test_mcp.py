@@ -46,7 +46,7 @@ async def test_variables_outlive_the_server_in_either_version_of_the_protocol(pr
 
 async def check_what_it_offers(client):
     assert [tool.name for tool in (await client.list_tools()).tools] == ["execute"]
-    assert all(name in client.instructions for name in ("llm_query(", "tools.read(", "goal.{"))
+    assert all(name in client.instructions for name in ("llm_query(", "tools.read(", "\ngoal: "))
     assert len(client.instructions) <= 4096  # Claude Code cuts off the rest.
 
 
@@ -77,7 +77,8 @@ async def test_figures_errors_and_queries_arrive(server):
         image = (await client.call_tool("execute", {"code": code})).content[1]
         assert image.mime_type == "image/png"
         assert base64.b64decode(image.data).startswith(b"\x89PNG")
-        assert await execute(client, "llm_query('Capital of France?')") == "'Paris'"
+        said = await execute(client, "llm_query('Capital of France?')")
+        assert said.startswith("'Paris'\n[Spent on 1 model call")
         for name, arguments, cause in [
             ("execute", {"code": "1 / 0"}, "ZeroDivisionError"),
             ("execute", {}, "has no code"),

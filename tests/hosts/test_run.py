@@ -76,7 +76,7 @@ def test_a_cell_in_flight_at_a_kill_is_reported_and_never_run_again(server):
     in_flight, skipped = (text for _, text in server.requests[2].messages[-3:-1])
     assert "Cell 2 was running" in in_flight
     assert "not run" in skipped
-    assert server.requests[3].last.startswith("1\n[The kernel was restarted")
+    assert "[The kernel was restarted" in server.requests[2].last and server.requests[3].last == "1"
     assert Path("marks").read_text() == "x"
 
 

@@ -33,8 +33,8 @@ def test_a_conversation_with_children_a_typed_cell_and_a_rewind(server, start, c
     terminal.sees("\n222")
     terminal.enter("/rewind 1")
     terminal.sees("Rewound to cell 1")
-    terminal.enter(">>> print(x * 111, '\\x1b[2J')")
-    assert "get to work" in terminal.sees("\n111 \\x1b[2J")
+    terminal.enter(">>> print(x * 111, '\\x1b[2J\\x0e')")
+    assert "get to work" in terminal.sees("\n111 \\x0e")
     terminal.enter("/help")
     assert "…" not in terminal.sees("Ctrl-D  leave").partition("COMMAND")[2]
     assert terminal.leave() == 0

@@ -127,7 +127,7 @@ def test_mistakes_get_the_nearest_name_or_the_signature(open_session):
         "rlm.forgt('a')": "Did you mean rlm.forget?",
         "search()": "search(query, limit=3)",
         "search('a', limit='many')": "search(query, limit=3)",
-        "tools.edit('a', old_text='b')": "tools.edit(path, old, new)",
+        "tools.edit('a', old_text='b')": "tools.edit(path, old, new, encoding=None)",
     }.items():
         assert hint in session.execute(code).text
 

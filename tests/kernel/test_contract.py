@@ -97,8 +97,8 @@ def test_a_process_that_a_cell_forks_ends_with_the_cell(session):
     assert session.execute(code, timeout=20).text == "3"
 
 
-def test_asyncio_run_gets_a_hint(session):
-    assert "await main()" in session.execute("import asyncio; asyncio.run(asyncio.sleep(0))").text
+def test_asyncio_run_returns_its_result(session):
+    assert run(session, "import asyncio; asyncio.run(asyncio.sleep(0, 7))") == "7"
 
 
 def test_tracebacks_show_only_the_users_frames_in_plain_text(session):
@@ -203,7 +203,7 @@ def test_the_model_sees_the_head_and_tail_and_can_read_the_rest(session, resume)
     assert len(text) <= 20_000
     assert text.startswith("0\n1\n")
     assert text.endswith("49999\n'the result'")
-    assert "characters cut; rlm.output(1) has the full text" in text
+    assert "characters cut, in lines " in text and "; rlm.output(1) has the full text" in text
     check = "rlm.output(1).split()[:-2] == [str(n) for n in range(50_000)]"
     assert run(resume(session), check) == "True"
 

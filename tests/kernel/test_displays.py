@@ -63,6 +63,11 @@ def test_a_cut_in_printed_text_names_exactly_the_missing_lines(session):
     )
 
 
+def test_an_unfinished_last_line_is_the_cells_own(session):
+    result = session.execute("print('a', end='')\n'b'")
+    assert (result.text, result.notices) == ("a\n'b'", [])
+
+
 def test_redraws_and_colours_are_gone_from_what_the_model_sees(session):
     result = session.execute(
         "import sys\n"

@@ -44,23 +44,25 @@ def test_instructions_are_read_as_they_were_saved(server, project, encoding):
 
 
 def test_reading_and_writing_back_gives_the_same_bytes_or_a_refusal(session, project):
-    rng, files = random.Random(1), {}
+    rng, files, sound = random.Random(1), {}, set()
     pieces = ["a", "word ", ",", '"', "é", "Größe", "£", "Ж", "東", "\ufeff", "\x0c", "\t", "\x85"]
     endings = [["\n"], ["\r\n"], ["\r"], ["\n", "\r\n"], ["\r\n", "\r"], ["\n", "\r", "\r\r\n"]]
     encodings = ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252", "cp1251", "cp932"]
     for n in range(400):
         text = "".join(rng.choices(pieces + rng.choice(endings) * 4, k=rng.randrange(40)))
         stray = rng.randbytes(rng.choice([0, 0, 0, 0, 1, 3]))
-        files[f"{n}.txt"] = text.encode(rng.choice(encodings), "ignore") + stray
+        files[f"{n}.txt"] = text.encode(encoding := rng.choice(encodings), "ignore") + stray
+        if not stray and encoding != "utf-16-be":  # With no BOM, a short one reads as binary.
+            sound.add(f"{n}.txt")
         (project / f"{n}.txt").write_bytes(files[f"{n}.txt"])
     run(
         session,
-        "refused = 0\nfor file in tools.ls():\n"
+        "refused = set()\nfor file in tools.ls():\n"
         "    try:\n        tools.write(file, tools.read(file))\n"
-        "    except ValueError:\n        refused += 1",
+        "    except ValueError:\n        refused.add(file.path)",
     )
     assert [name for name in files if (project / name).read_bytes() != files[name]] == []
-    assert session.get("refused") < 80
+    assert {name: files[name] for name in session.get("refused") & sound} == {}
 
 
 def test_an_edit_is_saved_in_the_files_encoding_or_refused(session, project):

@@ -62,9 +62,9 @@ def make(files):
         Path(name).write_bytes(data if isinstance(data, bytes) else data.encode())
 
 
-def test_read_names_the_continuation(tools):
+def test_a_range_holds_only_the_files_own_lines(tools):
     make({"f": "1\n2\n3\n4\n5", "empty": ""})
-    assert tools.call("read", "f", limit=2) == "1\n2\n[lines 1-2 of 5; continue with offset=3]"
+    assert tools.call("read", "f", limit=2) == "1\n2\n"
     assert tools.call("read", "f", offset=3, limit=3) == "3\n4\n5"
     assert tools.call("read", "empty") == ""
     assert "only 5 lines" in tools.error("read", "f", offset=6)
@@ -73,8 +73,9 @@ def test_read_names_the_continuation(tools):
 
 
 def test_read_gives_plain_text(tools):
-    make({"f": BOM + b"a\r\n\tb\x0c\ncaf\xe9", "binary": b"a\0b"})
-    assert tools.call("read", "f") == "a\n\tb\x0c\ncaf\ufffd"
+    make({"f": BOM + "a\r\n\tb\x0c\r\ncafé".encode(), "binary": b"a\0b", "cut": BOM + b"\xe9"})
+    assert tools.call("read", "f") == "a\n\tb\x0c\ncafé"
+    assert "cut is not utf-8" in tools.error("read", "cut")
     assert "is binary" in tools.error("read", "binary")
 
 
@@ -89,7 +90,7 @@ def test_an_image_is_shown_as_what_it_is(tools, name, kind):
 def test_what_a_provider_would_refuse_is_not_sent_as_an_image(tools):
     make({"fake.png": "404 Not Found", "huge.png": b"\x89PNG\r\n\x1a\n" + bytes(5 << 20)})
     result = tools.session.execute("tools.read('fake.png')")
-    assert (result.images, result.result) == ([], "'404 Not Found'")
+    assert (result.images, result.result) == ([], "1\t404 Not Found")
     assert "5 MiB" in tools.error("read", "huge.png")
 
 
@@ -159,7 +160,7 @@ def test_a_read_only_file_is_refused(tools, name, args):
 
 def test_a_failed_write_leaves_the_file_and_no_litter(tools):
     make({"f": "kept"})
-    assert "UnicodeEncodeError" in tools.error("write", "f", "\ud800")
+    assert "was not changed: utf-8 has no" in tools.error("write", "f", "\ud800")
     assert "not int" in tools.error("write", "f", 1)
     assert (os.listdir(), Path("f").read_text()) == (["f"], "kept")
 
@@ -185,8 +186,8 @@ def test_edit_changes_nothing_else(tools, before, old, new, after):
 
 
 def test_edit_returns_the_diff(tools):
-    make({"f": BOM + b"\xe9\r\nb\r\n", "g": "a"})
-    assert tools.call("edit", "f", "b", "c") == "--- f\n+++ f\n@@ -1,2 +1,2 @@\n \ufffd\n-b\n+c"
+    make({"f": BOM + "é\r\nb\r\n".encode(), "g": "a"})
+    assert tools.call("edit", "f", "b", "c") == "--- f\n+++ f\n@@ -1,2 +1,2 @@\n é\n-b\n+c"
     assert tools.call("edit", "g", "a", "a\n").endswith("-a\n\\ No newline at end of file\n+a")
 
 

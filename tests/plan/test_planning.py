@@ -150,7 +150,7 @@ def test_cells_plan_and_ordinary_writes_are_redirected_only_while_planning(sessi
     assert run(session, "[(p.line, p.code) for p in plan.validate('## A\\n- [ ] a')]") == (
         "[(1, 'no_title')]"
     )
-    caught = "try: plan.write(text)\nexcept plan.PlanError as error: print(error.code)"
+    caught = "try: plan.read()\nexcept plan.PlanError as error: print(error.code)"
     assert session.execute(f"plan.start()\n{caught}").stdout == "wrong_phase\n"
 
     session = resume(session)

@@ -395,5 +395,5 @@ def test_with_nobody_to_ask_the_agents_request_runs_one_batch_and_parks(open_ses
     assert fork.execute("plan.status().phase, plan.current().index").result == "('review', 1)"
     fork.rewind(0)
     assert fork.execute("1").status == "ok", "a cell never has the run take a turn"
-    assert [one.last for one in server.requests].count("Plan and run") == 1
+    assert sum(one.last.startswith("Plan and run") for one in server.requests) == 1
     assert len(turns(server)) == 1 and "LATER-MARKER" not in json.dumps(turns(server)[0].body)

@@ -51,7 +51,7 @@ def test_files_arrive_intact(project):
         "docs/deep/a.txt": text,
         "<stdin>": "piped",
     }
-    assert "Left out, as not UTF-8 text: docs/logo.png" in folder.note
+    assert "Left out of the context: 1 binary file." in folder.note
 
 
 def test_a_folder_in_which_git_ignores_everything_is_read_whole(project):
@@ -62,7 +62,7 @@ def test_a_folder_in_which_git_ignores_everything_is_read_whole(project):
     assert context.read([Path("logs")]).plain == {"logs/a.log": "text"}
 
 
-@pytest.mark.parametrize("data", [None, b"\x89PNG\0", "é".encode("cp1252"), "hi".encode("utf-16")])
+@pytest.mark.parametrize("data", [None, b"\x89PNG\0"])
 def test_a_binary_or_missing_file_is_named(server, project, data):
     if data:
         Path("input.dat").write_bytes(data)

@@ -132,7 +132,7 @@ def test_a_long_batch_shows_progress_and_its_wait_is_not_the_cells_time(session,
     result = session.execute(
         "llm_query_batched('a b'.split())", timeout=1, on_output=lambda *e: seen.append(e)
     )
-    assert (result.text, seen[0]) == ("['ok', 'ok']", ("progress", "1 of 2 queries"))
+    assert (result.result, seen[0]) == ("['ok', 'ok']", ("progress", "1 of 2 queries"))
 
 
 def test_killed_at_70_of_100_it_pays_only_for_the_rest(server):

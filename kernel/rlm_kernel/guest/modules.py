@@ -54,6 +54,8 @@ class ProjectModules:
         reloaded = []
         for name in self._with_dependents(edited):
             file = self._files[name][0]
+            if name not in edited and not self._takes_names_from(name, set(reloaded)):
+                continue  # What it depends on has failed to load.
             if not file.endswith(".py"):
                 self._notice(
                     f"The compiled module {name} has changed, and cannot be reloaded. Cells run "

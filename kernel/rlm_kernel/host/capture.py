@@ -150,7 +150,8 @@ class Capture:
                 self._path.unlink()
 
     def take_late(self) -> str | None:
-        self._late.add(self._screen.flush())
+        if self.finished:
+            self._late.add(self._screen.flush())
         if not self._late.size:
             return None
         late, self._late = self._late, Clip(_LATE_LIMIT)

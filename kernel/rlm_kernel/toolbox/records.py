@@ -55,6 +55,9 @@ class Completed(Record):
             return f"{text}\n[exit code {self.returncode}]".removeprefix("\n")
         return text
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self))  # IPython would begin a new line at each carriage return.
+
 
 @dataclass(frozen=True)
 class Match(Record):

@@ -39,6 +39,10 @@ class TextFile:
         return self.encoding.startswith("utf") and self.data.startswith(marks)
 
     def with_own_endings(self, text: str) -> str:
+        if "\r" not in self.text and text.count("\r\n") == text.count("\n") and "\n" in self.text:
+            return with_newline(text, self.newline)
+        if "\r\n" in self.text and "\r" not in text:
+            return texts.with_endings_of(self.text, text)
         if self.newline not in text:
             return text.replace("\n", self.newline)
         # These endings are deliberate, as those of a CSV file with a line break in a field.
