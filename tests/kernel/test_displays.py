@@ -77,7 +77,7 @@ def test_redraws_and_colours_are_gone_from_what_the_model_sees(session):
         "print('\\rdone', file=sys.stderr)\n"
         "sh(r'printf \"1%%\\r99%%\\r\\n\\033[1;31mFAILED\\033[0m\\n\"')"
     )
-    assert result.text.endswith("\ndone\n99%\nFAILED") and len(result.text) < 100
+    assert result.text == "done\n99%\nFAILED"
     assert result.stderr.count("\r") > 600
 
 
