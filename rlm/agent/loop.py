@@ -19,7 +19,15 @@ from rlm.agent.models import Models
 from rlm.agent.news import News
 from rlm.agent.previews import previews
 from rlm.agent.prompt import Prompt
-from rlm.agent.protocol import CUT_OFF, Fault, Protocol, fault_in, last_used, since_the_task
+from rlm.agent.protocol import (
+    CUT_OFF,
+    Fault,
+    Protocol,
+    fault_in,
+    last_used,
+    only_quotes,
+    since_the_task,
+)
 from rlm.agent.providers import Choice
 from rlm.agent.replies import BadCall, Call, Reply
 from rlm.session import parcels, reports
@@ -183,7 +191,8 @@ class Agent:
         prose = fenced.ProseStream(emit)
         reply = await self._models.request(model, fenced.as_turns(messages), size=size, emit=prose)
         await self._evaluator.caught_up()
-        reply = fenced.with_calls(reply, self._evaluator.store.history.names())
+        if not only_quotes(reply.text, self._conversation.messages):
+            reply = fenced.with_calls(reply, self._evaluator.store.history.names())
         prose.finish(reply.text)
         return reply, stamp
 

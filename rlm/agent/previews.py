@@ -23,6 +23,7 @@ _READ_BYTES = 1 << 16
 _WHOLE_UP_TO = 1200
 _FIRST_CHARACTERS = 400
 _MAX_TABLES = 12
+_FIRST_ROWS = 3
 _MAX_WORDS = 3
 _WIDEST = 200
 _SEARCHED = 10_000_000
@@ -92,13 +93,16 @@ def _start_of(text: str) -> str:
 
 
 def _database(name: str, path: Path) -> str:
-    lines = [f"{name} is an SQLite database. Its tables, each with its first rows:"]
+    lines = [f"{name} is an SQLite database. Query it with sqlite3. Its tables:"]
     address = f"{path.as_uri()}?mode=ro&immutable=1"
     with contextlib.closing(sqlite3.connect(address, uri=True)) as database:
         tables = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage LIMIT ?"
         for (table,) in database.execute(tables, [_MAX_TABLES]).fetchall():
             quoted = table.replace('"', '""')
-            rows = database.execute(f'SELECT * FROM "{quoted}" LIMIT 3')
+            rows = database.execute(f'SELECT * FROM "{quoted}" LIMIT {_FIRST_ROWS + 1}')
             columns = ", ".join(column[0] for column in rows.description)
-            lines.append(f"{table}({columns}): {str(rows.fetchall())[1:-1][:_FIRST_CHARACTERS]}")
+            first = rows.fetchall()
+            more = ", … and more rows" * (len(first) > _FIRST_ROWS)
+            shown = str(first[:_FIRST_ROWS])[1:-1][:_FIRST_CHARACTERS]
+            lines.append(f"{table}({columns}): {shown}{more}")
     return "\n".join(lines)

@@ -34,10 +34,7 @@ _REPEATED = (
     "the answer now, in plain words with no code. If not, write different code."
 )
 _REPEATED_FAILURE = "This code has just failed, so it was not run again. Write different code."
-_GAVE_UP = (
-    "Your last block failed. Write a ```python block that corrects it. If the task cannot be done, "
-    "say why."
-)
+_GAVE_UP = "Your last block failed, so the task is not done. Write a corrected ```python block."
 _NO_LOOK = (
     "You have not run anything yet. You can read the files here yourself, and any `context` "
     "variable. Write a ```python block that does the task."
@@ -219,8 +216,23 @@ def _repeat(reply: Reply, turn: Sequence[Message]) -> Fault | None:
     return Fault(_REPEATED_FAILURE if "error" in statuses else _REPEATED)
 
 
+def only_quotes(text: str, messages: Sequence[Message]) -> bool:
+    """Whether a fenced reply is an answer that shows definitions which have already been run."""
+    turn = since_the_task(messages)
+    ran = {_meaning(code) for m in turn for code in fenced.own_code(m.data.get("calls", ()))}
+    cells = [block.code for block in fenced.scan(text).blocks if block.is_cell]
+    is_old = all(_meaning(code) in ran and _only_defines(code) for code in cells)
+    return bool(cells) and is_old and not _unfinished_work(turn)
+
+
+def _only_defines(code: str) -> bool:
+    tree = fenced.syntax_of(code)
+    kinds = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom
+    return isinstance(tree, ast.Module) and all(isinstance(one, kinds) for one in tree.body)
+
+
 def _unfinished_work(turn: Sequence[Message]) -> str:
-    last = next(m.data for m in reversed(turn) if m.role == "tool")
+    last = next((m.data for m in reversed(turn) if m.role == "tool"), {})
     told = any(m.data.get("fault") == _GAVE_UP for m in turn)
     return _GAVE_UP if last.get("status") == "error" and not told else _unsaved_work(turn)
 

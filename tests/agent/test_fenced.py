@@ -109,8 +109,9 @@ def test_a_function_that_was_defined_and_not_saved_is_pointed_out(fenced, server
     def follow_the_advice(request):
         return block(request.last.split("```python\n")[1].split("\n```")[0])
 
-    server.script = [block("def area(w, h):\n    return w * h"), follow_the_advice, "Mended."]
-    fenced.ask("Mend area.py.")
+    server.script = [block("def area(w, h):\n    return w * h"), follow_the_advice]
+    server.script.append(quoting := f"It now reads:\n{server.script[0]}")
+    assert fenced.ask("Mend area.py.").text == quoting and len(fenced.log()) == 2
     assert "return w + h" in server.requests[0].last
     assert Path("area.py").read_text() == "def area(w, h):\n    return w * h\n"
 

@@ -51,7 +51,7 @@ class ProjectModules:
         edited = {name for name, stamp in now.items() if stamp and stamp != self._files[name][1]}
         if not edited:
             return
-        reloaded = []
+        reloaded: list[str] = []
         for name in self._with_dependents(edited):
             file = self._files[name][0]
             if name not in edited and not self._takes_names_from(name, set(reloaded)):

@@ -96,7 +96,7 @@ def _nearest(text: str, old: str) -> str:
     own = text.splitlines()[:_MAX_COMPARED]
     wrong = next((line for line in old.splitlines() if line not in text), "")
     close = difflib.get_close_matches(wrong[:200], [line[:200] for line in own], 1) if wrong else []
-    return f". The nearest line is {close[0]!r}" if close else ""
+    return f". Try again with old={close[0]!r}, the nearest line" if close else ""
 
 
 def diff(path: Path, before: str, after: str) -> str:
