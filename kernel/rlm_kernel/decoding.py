@@ -23,6 +23,7 @@ class Decoded(NamedTuple):
     """Without a byte order mark, and with its line endings as they are."""
     encoding: str
     guessed: bool = False
+    """If UTF-8 is a guess, some bytes did not fit it, and have become U+FFFD."""
 
 
 def decode(data: bytes, encoding: str | None = None) -> Decoded:
@@ -30,8 +31,9 @@ def decode(data: bytes, encoding: str | None = None) -> Decoded:
     if encoding is None and b"\0" not in data:
         with contextlib.suppress(UnicodeDecodeError):
             return Decoded(data.decode("utf-8-sig"), "utf-8")
-    declared = "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else None
-    name = codecs.lookup(encoding or declared or _guess(data)).name
+    if encoding is None and (text := _damaged_utf8(data)):
+        return Decoded(text, "utf-8", guessed=True)
+    name = codecs.lookup(encoding or _guess(data)).name
     try:
         text = data.decode(name)
     except UnicodeError as error:
@@ -41,10 +43,23 @@ def decode(data: bytes, encoding: str | None = None) -> Decoded:
     return Decoded(text, name, guessed=not (encoding or marked or name == "utf-8"))
 
 
+def _damaged_utf8(data: bytes) -> str:
+    """A log that is cut within a character, or has a stray byte, would pass for a code page."""
+    if b"\0" in data:
+        return ""
+    text = data.decode("utf-8-sig", "replace")
+    damaged = text.count("\ufffd")
+    sound = len(text) - len(text.encode("ascii", "ignore")) - damaged
+    return text if data.startswith(codecs.BOM_UTF8) or sound >= 4 * damaged else ""
+
+
 def _guess(data: bytes) -> str:
     import chardet
 
     found = chardet.detect_all(data, True, max_bytes=len(data), include_encodings=_CANDIDATES)
+    found = [one for one in found if b"\0" in data or one["encoding"] != "utf-8"]
+    if not found:  # Its only character outside ASCII is cut off.
+        return "cp1252"
     best = max(found, key=lambda one: one["confidence"] * _HEAD_START.get(one["encoding"] or "", 1))
     if best["encoding"] is None:
         raise NotTextError("is binary, not text")

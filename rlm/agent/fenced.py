@@ -20,7 +20,8 @@ from rlm.session.transcript import Message
 
 _PYTHON = ("repl", "python", "python3", "py", "ipython")
 _OPENING = r"(?:^(?P<margin>[ \t]*)|(?<=[:.]) ?(?=`+\w))(?P<fence>```+|~~~+)[ \t]*(?P<language>\w*)"
-_FINAL = r"^[ \t]*FINAL(?P<variable>_VAR)?\((?P<argument>(?s:.*))\)"
+_BALANCED = r"(?:[^()]++|\((?:[^()]++|\([^()]*+\))*+\))*+"
+_FINAL = rf"^[ \t]*FINAL(?P<variable>_VAR)?\((?P<argument>{_BALANCED}|(?s:.*))\)"
 _MARKUP = re.compile(rf"{_OPENING}[^`\n]*\n|{_FINAL}", re.M)
 _FINAL_IN_CODE = re.compile(r"^FINAL(?P<variable>_VAR)?\((?P<argument>.*)\)\s*\Z", re.M)
 _MAY_BEGIN_MARKUP = re.compile(r"```|~~~|FINAL|(?:[`~]+|F(?:I(?:NA?)?)?)\Z")

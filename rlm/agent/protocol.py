@@ -59,15 +59,24 @@ _CANNOT_SEE = re.compile(
 )
 _AN_ACKNOWLEDGEMENT = 7
 """The most words that a reply can have and say nothing about the input."""
-_CODE = r"(?:code|snippets?|functions?|scripts?|class|programs?|one-liner|examples?|implementation)"
+_CODE = r"(?:code|snippet|function|script|class|program|one-liner|example|implementation|regex)s?"
 _ASKS_TO_SEE = re.compile(
-    rf"""\b(?:show|give\ me|explain|suggest)\b [^.?!\n]{{0,60}} \b(?:{_CODE}|how|command|query)\b
-       | \bhow\ (?:do|can|could|would|should)\ (?:i|you|we|one)\b | \A\W*how\ to\b
+    rf"""\b(?:show|give\ me|explain|suggest)\b [^.?!\n]{{0,60}} \b(?:{_CODE}|command|query)\b
        | \b(?:snippet|an\ example|example\ code|sample\ code|syntax\ (?:for|of))\b
        | \b(?:don.t|do\ not|without|no\ need\ to)\ (?:run|execut)
        | \bwhat\ (?:python\ )?(?:code|command)\b | \blook\ like\b
     """,
     re.I | re.X,
+)
+_ASKS_TO_LEARN = re.compile(
+    r"""\bhow\ (?:to|(?:do|can|could|would|should)\ (?:i|you|we|one))\b
+      | \A\W*(?:explain|teach|how\ does)\b | \bdifference\ between\b
+    """,
+    re.I | re.X,
+)
+_NAMES_DATA = re.compile(
+    r"\w\.(?:py|csv|tsv|json|jsonl|txt|log|db|xlsx|md|toml|ini|ya?ml)\b|\b(?:this|these|here)\b",
+    re.I,
 )
 _ASKS_TO_WRITE = re.compile(
     rf"\b(?:write|give|draft|need|want|provide|print)\b[^.?!\n]{{0,40}}\b{_CODE}\b|\bimplement\b",
@@ -133,7 +142,8 @@ def since_the_task(messages: Sequence[Message]) -> Sequence[Message]:
 
 def _asks_for_code(task: str) -> bool:
     wants_it_written = _ASKS_TO_WRITE.search(task) and not _ASKS_TO_ACT.search(task)
-    return bool(_ASKS_TO_SEE.search(task) or wants_it_written)
+    is_a_lesson = _ASKS_TO_LEARN.search(task) and not _NAMES_DATA.search(task)
+    return bool(_ASKS_TO_SEE.search(task) or wants_it_written or is_a_lesson)
 
 
 def _is_a_printed_call(text: str, task: str) -> bool:

@@ -48,6 +48,10 @@ def with_the_projects(options: Options) -> Options:
     notes: list[str] = []
     for folder in dict.fromkeys([*places, *([Path(active).absolute()] if active else [])]):
         if not (venv := Venv.at(folder)):
+            if folder not in places:
+                notes.append(
+                    f"Cells do not run on VIRTUAL_ENV, because {folder} is no environment."
+                )
             continue
         if venv.is_ours and folder not in places:
             return replace(_on(options, sys.executable), python_note=" ".join(notes))
@@ -70,7 +74,7 @@ def _obstacle(venv: Venv, options: Options, *, activated: bool) -> str:
     if options.trust or activated:
         return ""
     if repository.may_be_tracked(venv.folder):
-        return "git tracks it, or cannot say that it does not; a new session uses it with --trust"
+        return "git may track it, as in a clone; a new session uses it with --trust"
     if options.settings.sandbox and venv.folder.is_symlink():
         return "it is a link, which a cell may have made; a new session uses it with --trust"
     return ""

@@ -63,7 +63,7 @@ def test_a_block_may_hold_fences_inside_a_string(fenced, server):
         (block("n = 6\nFINAL(n * 7)", "repl"), 42),
         (block("print(42)") + "\nFINAL(42)", "42"),
         (block('answer["content"] = "forty-two"\nanswer["ready"] = True', "repl"), "forty-two"),
-        ("FINAL(It is (about) 42)", "It is (about) 42"),
+        ("FINAL(It is (about) 42)\n\nI used sum(x).", "It is (about) 42"),
     ],
 )
 def test_the_endings_that_models_were_trained_on_end_the_turn(fenced, server, reply, value):
@@ -172,6 +172,8 @@ def test_a_printed_call_is_corrected_and_is_neither_run_nor_the_answer(auto, ser
     [
         ("openai", "Show me how to append to a file."),
         ("openai", "Write a function that appends to a file."),
+        ("openai", "Explain decorators."),
+        ("openai", "Give me a regex in Python for dates."),
         ("anthropic", "Append to a file."),
     ],
 )
@@ -179,6 +181,12 @@ def test_code_that_was_asked_for_is_the_answer_at_once(open_session, server, wir
     server.script = [block(TOUCH)]
     assert open_session(**server.options(wire)).ask(task).text == block(TOUCH)
     assert len(server.requests) == 1 and not Path("ran").exists()
+
+
+@pytest.mark.parametrize("task", ["Show me how many rows it has.", "How do I stand in sales.csv?"])
+def test_code_is_no_answer_to_a_question_about_data(auto, server, task):
+    server.script = [block(TOUCH), block("print(7)"), "7"]
+    assert auto.ask(task).text == "7"
 
 
 def test_a_protocol_that_was_chosen_is_kept(open_session, server):

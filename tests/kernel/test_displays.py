@@ -99,7 +99,7 @@ PLOTLY = {
         ("d.SVG('<svg></svg>')", "[An SVG image, which only a notebook shows]"),
         ("d.IFrame('page.html', 1, 1)", "[A display with no text (text/html)"),
         (f"d.display({PLOTLY!r}, raw=True)", "[A Plotly figure 'T' (bar)."),
-        ("d.HTML('<table><tr><th>a<th>b</th></tr><tr><td>1</td></tr></table>')", "ab |\n1 |"),
+        ("d.HTML('<table><tr><th>a<th>b</th></tr><tr><td>1</td></tr></table>')", "a | b\n1"),
     ],
     ids=lambda value: value[:12],
 )

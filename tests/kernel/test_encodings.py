@@ -106,3 +106,20 @@ def test_an_image_that_is_read_and_written_back_is_whole(session, project):
     (file := project / "i.gif").write_bytes(data := b"GIF89a\x01\0\x01\0\0\0\0;")
     assert session.execute("tools.write('i.gif', tools.read('i.gif'))").images
     assert file.read_bytes() == data
+
+
+@pytest.mark.parametrize("damage", [b"\xc3", b"\xff\nlast\n"])
+def test_a_stray_byte_costs_only_itself(session, project, damage):
+    (file := project / "app.log").write_bytes(data := "ERROR Grüße 日本\n".encode() * 20 + damage)
+    found = session.execute("len(tools.grep('日本'))")
+    assert found.result == "20" and "stray bytes" in found.text
+    assert (
+        "was not changed" in session.execute("tools.write('app.log', tools.read('app.log'))").text
+    )
+    assert file.read_bytes() == data
+
+
+def test_a_lone_carriage_return_hides_nothing_of_a_file(session, project):
+    (project / "m.txt").write_bytes(b"a\nfoo\rbar\n")
+    assert session.execute("tools.read('m.txt')").text == "1\ta\n2\tfoo␍bar"
+    assert session.execute("tools.edit('m.txt', 'foo', 'baz')").text.endswith("+baz␍bar")

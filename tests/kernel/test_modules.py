@@ -73,3 +73,12 @@ def test_a_compiled_module_is_said_to_be_stale(session, project):
     assert (
         "compiled module _xxhash has changed, and cannot be reloaded" in session.execute("1").text
     )
+
+
+def test_an_enums_members_outlast_a_reload(session, project):
+    source = "import enum\nclass C(enum.Enum):\n  A = 1\n  def n(self): return 1\nFIRST: C = C.A\n"
+    (project / "en.py").write_text(source)
+    run(session, "import en; held = [en.C.A]", "tools.edit('en.py', 'return 1', 'return 2')")
+    assert run(session, "held[0] is en.C.A is en.FIRST, held[0].n()") == "(True, 2)"
+    run(session, "tools.edit('en.py', 'A = 1', 'A = 5')")
+    assert "The members of C have changed" in session.execute("en.C.A.value").text

@@ -119,3 +119,11 @@ def test_importing_a_preloaded_name_works_and_hides_no_module(session, project):
 def test_every_way_to_run_a_command_uses_bash(session):
     cell = "print(sh('echo {a,b} &>/dev/null; echo {a,b}'))\n!echo {{a,b}}\nx = !echo {{a,b}}\nx[0]"
     assert session.execute(cell).text == "a b\na b\n'a b'"
+
+
+def test_a_spawned_pool_runs_cached_functions(session):
+    cached = "@functools.cache\ndef fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)"
+    run(session, f"import functools, multiprocessing\n{cached}\ndef twice(n): return 2 * fib(n)")
+    pool = "with multiprocessing.get_context('spawn').Pool(1) as pool:\n"
+    result = session.execute(f"{pool} print(pool.map(fib, [60]), pool.map(twice, [9]))", timeout=60)
+    assert result.stdout == "[1548008755920] [68]\n"

@@ -75,7 +75,7 @@ def test_a_range_holds_only_the_files_own_lines(tools):
 def test_read_gives_plain_text(tools):
     make({"f": BOM + "a\r\n\tb\x0c\r\ncafé".encode(), "binary": b"a\0b", "cut": BOM + b"\xe9"})
     assert tools.call("read", "f") == "a\n\tb\x0c\ncafé"
-    assert "cut is not utf-8" in tools.error("read", "cut")
+    assert tools.call("read", "cut") == "\ufffd"
     assert "is binary" in tools.error("read", "binary")
 
 

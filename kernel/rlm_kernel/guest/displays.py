@@ -63,6 +63,7 @@ class _PageText(HTMLParser):
         super().__init__()
         self._pieces: list[str] = []
         self._inside = ""
+        self._has_a_cell = False
 
     @property
     def text(self) -> str:
@@ -74,11 +75,15 @@ class _PageText(HTMLParser):
             self._inside = tag
         if self._LINES.fullmatch(tag):
             self._pieces.append("\n")
+        elif tag in ("td", "th"):  # Their end tags are optional.
+            self._pieces.append(" | " * self._has_a_cell)
+        self._has_a_cell = tag in ("td", "th") or (self._has_a_cell and tag != "tr")
 
     def handle_endtag(self, tag: str) -> None:
         if tag == self._inside:
             self._inside = ""
-        self._pieces.append("\n" if self._LINES.fullmatch(tag) else " |" * (tag in ("td", "th")))
+        if self._LINES.fullmatch(tag):
+            self._pieces.append("\n")
 
     def handle_data(self, data: str) -> None:
         if self._inside not in self._HIDDEN:

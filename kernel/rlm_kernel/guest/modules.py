@@ -1,12 +1,14 @@
 """Reloads the project's own modules when their files change, so that no cell tests old code."""
 
 import ast
+import enum
 import importlib.util
 import os
 import re
 import sys
 import types
 import warnings
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,30 @@ from rlm_namespace.errors import describe
 from rlm_namespace.reducers.singletons import is_library
 
 _OURS = re.compile(r"__(mp_)?main__|rlm(_(esr|kernel|namespace|subagents))?(\..*)?")
+_BEHAVIOUR = types.FunctionType, classmethod, staticmethod, property
 _Stamp = tuple[int, int, int] | None
+
+
+class _KeepingEnums(ChainMap[str, Any]):
+    """A module's names. An enum with the same members stays, since members compare by identity."""
+
+    def __init__(self, names: dict[str, Any], old: dict[str, Any]) -> None:
+        super().__init__(names)
+        self._old = old
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        old = self._old.get(name)
+        if _members(value) and _members(value) == _members(old) and value is not old:
+            for attribute, member in vars(value).items():
+                if isinstance(member, _BEHAVIOUR) and attribute not in value.__members__:
+                    setattr(old, attribute, member)
+            value = old
+        self.maps[0][name] = value
+
+
+def _members(value: Any) -> list[tuple[str, str]]:
+    members: Any = value.__members__.items() if isinstance(value, enum.EnumType) else ()
+    return [(name, repr(member.value)) for name, member in members]
 
 
 class ProjectModules:
@@ -111,14 +136,18 @@ class ProjectModules:
             code = compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)
             for name in own:
                 del names[name]
-            exec(code, names)
+            exec(code, names, _KeepingEnums(names, own))
         except (Exception, SystemExit) as error:
             names.clear()
             names.update(old)
             return describe(error)
         # Whatever holds an old function or instance then runs the new code.
-        for name in own.keys() & names.keys():
+        for name in (name for name in own.keys() & names.keys() if own[name] is not names[name]):
             update_generic(own[name], names[name])
+            if isinstance(own[name], enum.EnumType):
+                self._notice(
+                    f"The members of {name} have changed, so its old ones match no new one."
+                )
         self._rebind(module, old, own)
         return ""
 

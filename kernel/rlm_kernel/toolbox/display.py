@@ -35,7 +35,7 @@ def numbered(text: str, first: int, path: str) -> str:
     found, shown, size = lines(text), list[str](), 0
     last = first + len(found) - 1
     for number, line in enumerate(found, first):
-        row = f"{number:>{len(str(last))}}\t{line}".rstrip("\r\n")
+        row = f"{number:>{len(str(last))}}\t{line}".rstrip("\r\n").replace("\r", "␍")
         if shown and (size := size + len(row) + 1) > _ROOM - len(shown[0]):
             call = f"tools.read({path!r}, offset={number})"
             return "\n".join([*shown, f"[lines {number}-{last} are not shown; {call} has them]"])

@@ -110,6 +110,8 @@ class Tools:
 
         def matches() -> Iterator[Match]:
             for file in self._texts_under(glob or "*", path):
+                if not pattern.isascii():  # A wrong guess would hide a match.
+                    self._name_a_guess(file)
                 for number, line in enumerate(text.lines(file.text), 1):
                     if search(line := line.removesuffix("\n").removesuffix("\r")):
                         self._name_a_guess(file)
@@ -157,7 +159,9 @@ class Tools:
             self._encodings[_version(file)] = named
 
     def _name_a_guess(self, file: TextFile) -> None:
-        if file.guessed:
+        if file.guessed and file.encoding == "utf-8":
+            self._runtime.notice(f"{file.path} has stray bytes, which read as \ufffd.")
+        elif file.guessed:
             self._runtime.notice(
                 f"{file.path} is not UTF-8. Its encoding was guessed to be {file.encoding}; if "
                 "that is wrong, pass encoding= to tools.read."

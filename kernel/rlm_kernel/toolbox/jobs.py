@@ -17,6 +17,7 @@ _TAIL = 2000
 _GRACE_SECONDS = 2
 _POLL_SECONDS = 0.02
 _CLEARLY_A_PATTERN = re.compile(r"\\[dswb]|\.[*+]|\w\|\w")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _Until = str | re.Pattern[str] | Callable[[], object]
 
 
@@ -68,7 +69,7 @@ class Job:
     def _has_reached(self, until: _Until) -> bool:
         if callable(until):
             return bool(until())
-        text = self._text()
+        text = _COLOUR.sub("", self._text())
         if isinstance(until, str) and (until in text or not _is_a_pattern(until)):
             return until in text
         return bool(re.search(until, text))

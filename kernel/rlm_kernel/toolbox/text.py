@@ -100,7 +100,7 @@ def _nearest(text: str, old: str) -> str:
 
 
 def diff(path: Path, before: str, after: str) -> str:
-    old, new = (lines(text.replace("\r\n", "\n")) for text in (before, after))
+    old, new = (lines(text.replace("\r\n", "\n").replace("\r", "␍")) for text in (before, after))
     return "".join(
         line if line.endswith("\n") else line + "\n\\ No newline at end of file\n"
         for line in difflib.unified_diff(old, new, str(path), str(path))
