@@ -1,51 +1,69 @@
 """Reads a dataclass from layers of configuration, merged field by field.
 
-A field's metadata may hold `trust` (a project's file may not set it unasked, except to its
-default or to `harmless`), `alias` (another spelling), `separator` (of a list in one string), and
-pydantic's bounds, such as `gt`.
+A field's metadata may hold:
+
+- `trust`: an untrusted file may not change it, except to `harmless`.
+- `limit`: an untrusted file may only lower it. It is a function that gives a value's size, which
+  for `None` is `unset`, or else infinite.
+- `path`: it is relative to the project whose file sets it.
+- `derived`: it is worked out from the others, and no layer may set it.
+- `alias` (another spelling), `separator` (of a list in one string), and pydantic's bounds.
 """
 
 import dataclasses
 import difflib
+import itertools
+import math
 import os
 import stat
 import tomllib
 import typing
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import platformdirs
-
+from rlm.repository import folders_up_to_top
+from rlm.trust import config_dir, is_trusted
 from rlm_namespace.errors import UntrustedError, UsageError
 
 _T = TypeVar("_T")
 Key = tuple[str, ...]
 _BOUNDS = ("gt", "ge", "lt", "le")
 _MAX_BYTES = 1 << 20
-
-
-def config_dir() -> Path:
-    return Path(os.environ.get("RLM_CONFIG_DIR") or platformdirs.user_config_dir("rlm"))
+_CURE = "If you trust it, pass --trust (trust=True) once, as in `rlm doctor --trust`"
 
 
 def option(default: Any, **metadata: Any) -> Any:
     return dataclasses.field(default=default, metadata=metadata)
 
 
+def limit(default: Any, **metadata: Any) -> Any:
+    """A number that an untrusted file may only lower. It is positive, unless `ge` is given."""
+    return option(default, limit=float, **({} if "ge" in metadata else {"gt": 0}), **metadata)
+
+
 class Layer(NamedTuple):
     source: str
     values: Any
     trusted: bool = True
+    folder: Path | None = None
+    """Where its relative paths begin, if not in the working directory."""
 
     @classmethod
-    def from_file(cls, path: Path, *, trusted: bool = True) -> "Layer":
+    def from_file(cls, path: Path, *, trust: bool | None = None) -> "Layer":
+        """Give `trust`, the flag, for a project's file."""
+        trusted = True
         try:
             found = path.stat()
             # A clone's may be a link to a device or a pipe, which would never end.
             if not stat.S_ISREG(found.st_mode) or found.st_size > _MAX_BYTES:
                 raise UsageError(f"cannot read {path}: a config is a plain file of at most 1 MiB")
-            values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+            data = path.read_bytes()
+            trusted = trust is None or is_trusted(path, data, given=trust)
+            if not (trusted or _stays_in_its_project(path)):
+                raise UntrustedError(f"{path} is a link that leads out of the project. {_CURE}.")
+            values = tomllib.loads(data.decode("utf-8-sig"))
         except (FileNotFoundError, NotADirectoryError):
             values = {}
         except UnicodeDecodeError:
@@ -55,6 +73,11 @@ class Layer(NamedTuple):
         except (OSError, tomllib.TOMLDecodeError) as error:
             raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
         return cls(str(path), values, trusted)
+
+
+def _stays_in_its_project(path: Path) -> bool:
+    top = folders_up_to_top(path.parent.parent)[-1]
+    return not path.is_symlink() or path.resolve().is_relative_to(top.resolve())
 
 
 class _Found(NamedTuple):
@@ -90,18 +113,20 @@ class Table:
 
     def _merged(self, kind: type, overrides: Mapping[str, Any] | None) -> dict[Key, _Found]:
         found: dict[Key, _Found] = {}
-        for layer in self.files:
-            found.update(_flattened(kind, self.name, layer.values, layer))
-        found.update(_from_environment(kind, self.name))
-        for values in (self.given, overrides or {}):
-            found.update(_flattened(kind, self.name, values, Layer("", values)))
-        for key, (value, field, layer) in found.items():
-            if field.metadata.get("trust") and not layer.trusted and not _is_harmless(value, field):
-                raise UntrustedError(
-                    f"{layer.source} sets {'.'.join(key)}, and such a file can arrive in a clone. "
-                    "If you trust it, pass --trust (trust=True), or move the setting to "
-                    f"{config_dir()}/config.toml."
-                )
+        untrusted: dict[Key, list[_Found]] = {}
+        for key, one in itertools.chain(
+            *(_flattened(kind, self.name, layer.values, layer) for layer in self.files),
+            _from_environment(kind, self.name),
+            *(_flattened(kind, self.name, v, Layer("", v)) for v in (self.given, overrides or {})),
+        ):
+            if one.layer.trusted:
+                found[key], untrusted[key] = one, []
+            else:
+                untrusted.setdefault(key, []).append(one)
+        for key, candidates in untrusted.items():
+            for one in candidates:
+                if _is_no_looser(key, one, found.get(key)):
+                    found[key] = one
         return found
 
     def _build(self, kind: type[_T], prefix: Key, values: Mapping[Key, Any]) -> _T:
@@ -120,11 +145,24 @@ class Table:
 
 
 def _fields(kind: Any) -> dict[str, dataclasses.Field[Any]]:
-    return {field.name: field for field in dataclasses.fields(kind)}
+    return {one.name: one for one in dataclasses.fields(kind) if "derived" not in one.metadata}
 
 
-def _is_harmless(value: Any, field: dataclasses.Field[Any]) -> bool:
-    return value in (field.default, field.metadata.get("harmless", field.default), [])
+def _is_no_looser(key: Key, new: _Found, old: _Found | None) -> bool:
+    """A higher limit can be passed over. Going on without another setting might not be safe."""
+    metadata, source = new.field.metadata, f"{new.layer.source} sets {'.'.join(key)}"
+    before = _checked(key, *old) if old else new.field.default
+    if size := metadata.get("limit"):
+        most = metadata.get("unset", math.inf) if before is None else size(before)
+        if size(_checked(key, *new)) > most:
+            warnings.warn(f"{source} above your own limit, which holds. {_CURE}.", stacklevel=1)
+            return False
+    elif metadata.get("trust") and new.value not in (before, metadata.get("harmless", before), []):
+        raise UntrustedError(
+            f"{source}, and such a file can arrive in a clone. {_CURE}, or move the setting to "
+            f"{config_dir()}/config.toml."
+        )
+    return True
 
 
 def _is_section(field: dataclasses.Field[Any]) -> bool:
@@ -186,6 +224,8 @@ def _checked(key: Key, value: Any, field: dataclasses.Field[Any], layer: Layer) 
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if isinstance(value, list | tuple):
         value = [os.fspath(one) if isinstance(one, os.PathLike) else one for one in value]
+    if layer.folder and field.metadata.get("path"):
+        value = _within(layer.folder, value)
     bounds = {name: field.metadata[name] for name in _BOUNDS if name in field.metadata}
     try:
         annotation: Any = typing.Annotated[kind, Field(**bounds)]
@@ -193,6 +233,14 @@ def _checked(key: Key, value: Any, field: dataclasses.Field[Any], layer: Layer) 
         return TypeAdapter(annotation).validate_python(value, strict=isinstance(value, bool))
     except ValidationError as error:
         raise _refusal(key, value, layer, error.errors()[0]["msg"].lower()) from None
+
+
+def _within(folder: Path, value: Any) -> Any:
+    """A bare name that is not there stays, since it may be a program on `PATH`."""
+    if isinstance(value, list):
+        return [_within(folder, one) for one in value]
+    is_there = isinstance(value, str) and os.path.lexists(folder / value)
+    return str(folder / value) if is_there else value
 
 
 def _refusal(key: Key, value: Any, layer: Layer, problem: str) -> UsageError:

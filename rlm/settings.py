@@ -1,49 +1,96 @@
 """Settings: arguments, then `RLM_*` variables, then the project's config, then the user's."""
 
+import itertools
 import os
+import stat
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from rlm.config import Layer, Table, config_dir, option
+from rlm import repository
+from rlm.config import Layer, Table, limit, option
+from rlm.trust import config_dir
+
+
+def size_in_bytes(size: int | str) -> float:
+    """0 for what is no size."""
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
+    try:
+        return TypeAdapter(ByteSize).validate_python(size)
+    except ValidationError:  # Whoever uses it says what is wrong.
+        return 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    model: str | None = None
+    model: str | None = option(None, trust=True)
     base_url: str | None = option(None, trust=True)
-    protocol: Literal["auto", "tools", "fenced"] = "auto"
-    subagent_model: str | None = None
+    protocol: Literal["auto", "tools", "fenced"] = option("auto", trust=True, harmless="tools")
+    subagent_model: str | None = option(None, trust=True)
     pass_env: tuple[str, ...] = option((), trust=True)
-    max_steps: int = option(200, gt=0)
-    max_output_tokens: int | None = option(None, gt=0)
-    context_window: int | None = option(None, gt=0)
-    max_tokens: int | None = option(None, gt=0)
-    max_cost: float | None = option(None, gt=0)
-    max_time: float | None = option(None, gt=0)
-    max_depth: int = option(2, ge=0)
-    concurrency: int = option(8, gt=0)
-    query_concurrency: int = option(16, gt=0)
+    max_steps: int = limit(200)
+    max_output_tokens: int | None = limit(None)
+    context_window: int | None = limit(None)
+    max_tokens: int | None = limit(None)
+    max_cost: float | None = limit(None)
+    max_time: float | None = limit(None)
+    max_depth: int = limit(2, ge=0)
+    concurrency: int = limit(8)
+    query_concurrency: int = limit(16)
     cluster: str | None = option(None, trust=True)
-    python: str | None = option(None, trust=True)
+    python: str | None = option(None, trust=True, path=True)
     project_python: bool | None = option(None, trust=True, harmless=False)
     """With `None`, commands and hosts look for the project's environment, and scripts do not."""
     sandbox: bool | None = option(None, trust=True, harmless=True)
     """With `None`, a session stays as it was."""
-    allow_network: bool = option(False, trust=True)
-    allow_read: tuple[str, ...] = option((), trust=True, separator=os.pathsep)
-    memory_limit: int | str | None = None
+    allow_network: bool = option(False, trust=True, harmless=False)
+    allow_read: tuple[str, ...] = option((), trust=True, path=True, separator=os.pathsep)
+    memory_limit: int | str | None = option(None, limit=size_in_bytes)
+    capped_by_user: bool = option(False, derived=True)
+    """A cap in an untrusted file does not lift the default stop, however high it is."""
+    addresses: Mapping[str, Any] = field(default_factory=dict, metadata={"derived": True})
+    """The `Address` to which the session is held, by provider."""
     # Each system reads its own table, into a dataclass of its own.
     esr: Table = field(default=Table(("esr",)), compare=False)
     memory: Table = field(default=Table(("memory",)), compare=False)
     goal: Table = field(default=Table(("goal",)), compare=False)
 
 
-def load_settings(root: Path, given: Mapping[str, Any], *, trust: bool) -> Settings:
-    user = Layer.from_file(config_dir() / "config.toml")
-    project = Layer.from_file(root / "config.toml", trusted=trust)
-    return Table((), (user, project), given).read(Settings)
+def load_settings(
+    root: Path, given: Mapping[str, Any], *, trust: bool, cwd: Path | None = None
+) -> Settings:
+    table = config_table(root, given, trust=trust, cwd=cwd)
+    own = replace(table, files=tuple(layer for layer in table.files if layer.trusted))
+    capped = bool(own.sources(Settings).keys() & {"max_cost", "max_tokens"})
+    return replace(table.read(Settings), capped_by_user=capped)
+
+
+def config_table(
+    root: Path, given: Mapping[str, Any], *, trust: bool, cwd: Path | None = None
+) -> Table:
+    """The nearer to `cwd` a file lies, the later it comes."""
+    cwd = cwd or root.parent
+    files: dict[Path, Path | None] = {
+        folder / ".rlm" / "config.toml": None if folder == cwd else folder
+        for folder in reversed(_project_folders(cwd))
+    }
+    files.setdefault(root / "config.toml", None)
+    layers = (Layer.from_file(f, trust=trust)._replace(folder=base) for f, base in files.items())
+    return Table((), (Layer.from_file(config_dir() / "config.toml"), *layers), given)
+
+
+def _project_folders(cwd: Path) -> list[Path]:
+    """With no repository to bound it, the search ends at what is shared, or is the home folder."""
+    if repository.is_inside_one(cwd):
+        return repository.folders_up_to_top(cwd)
+
+    def is_a_project(folder: Path) -> bool:
+        shared = folder.exists() and folder.stat().st_mode & stat.S_IWOTH
+        return not shared and not Path.home().is_relative_to(folder)
+
+    return [cwd, *itertools.takewhile(is_a_project, cwd.parents)]
 
 
 def as_variables(given: Mapping[str, Any]) -> dict[str, str]:

@@ -14,6 +14,10 @@ def counted(number: int, one: str, many: str = "") -> str:
     return f"{number:,} {one if number == 1 else many or f'{one}s'}"
 
 
+def dollars(usage: "Usage") -> str:
+    return "no known price" if usage.total_tokens and not usage.cost else f"${usage.cost:.4f}"
+
+
 def spend(usage: "Usage") -> str:
     """A model with no known price has no cost to show."""
     tokens = counted(usage.total_tokens, "token")

@@ -63,7 +63,7 @@ def _command_line(name, command):
 
 
 def _settings(prefix, kind):
-    for field in dataclasses.fields(kind):
+    for field in (one for one in dataclasses.fields(kind) if "derived" not in one.metadata):
         yield f"setting {prefix}{field.name}"
         if dataclasses.is_dataclass(field.type) and kind is not Settings:
             yield from _settings(f"{prefix}{field.name}.", field.type)

@@ -3,8 +3,9 @@ from dataclasses import dataclass, field
 import pytest
 
 import rlm
-from rlm.config import config_dir, option
+from rlm.config import option
 from rlm.settings import Settings, as_variables, load_settings
+from rlm.trust import config_dir
 
 
 @pytest.fixture

@@ -18,7 +18,8 @@ from rlm_esr.records import (
     mirror_of,
 )
 from rlm_esr.store import Store
-from rlm_namespace.files import rewrite
+from rlm_namespace.errors import UsageError
+from rlm_namespace.exports import write_json
 
 State = dict[str, Any]
 PARTS = ("entities", "relations", "artifacts", "memory_refs")
@@ -54,16 +55,13 @@ def read(path: str | os.PathLike[str], opener: Callable[[str, int], int] | None 
         raise ESRError("invalid_value", problem)
 
 
-def write(path: str | os.PathLike[str], state: State) -> None:
-    file = Path(path).expanduser()
-    text = json.dumps(state, indent=2, ensure_ascii=False) + "\n"
+def write(path: str | os.PathLike[str], state: State, *, force: bool) -> None:
     try:
-        if file.exists() and not file.is_file():  # A pipe or a device must not be replaced.
-            file.write_text(text, encoding="utf-8")
-        else:
-            rewrite(file, text.encode())
-    except OSError as error:
-        raise ESRError("invalid_value", f"cannot write {path}: {error.strerror}") from None
+        write_json(
+            Path(path).expanduser(), state, ("entities", "relations", "artifacts"), force=force
+        )
+    except UsageError as error:
+        raise ESRError("invalid_value", str(error)) from None
 
 
 def checked(data: Any) -> State:

@@ -27,9 +27,9 @@ class Local(abc.ABC):
         counts: dict[str, int] = self._call("load", state=interchange.read(path), replace=replace)
         return counts
 
-    def export_state(self, path: str | os.PathLike[str]) -> None:
-        """Write the graph as an esr-state.json."""
-        interchange.write(path, self._call("dump"))
+    def export_state(self, path: str | os.PathLike[str], force: bool = False) -> None:
+        """Write the graph as an esr-state.json. Only `force` replaces another kind of file."""
+        interchange.write(path, self._call("dump"), force=force)
 
     def show(self, entity_id: str | None = None, depth: int = 1) -> "Drawing":
         """The graph, or one entity's neighbourhood: a picture in a notebook, a tree elsewhere."""

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import re
+import shutil
 import stat
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -118,6 +119,18 @@ class ChunkStore:
             folders |= {target.parent, self.folder}
         for folder in folders:
             sync(folder)
+
+    def lend(self, other: "ChunkStore", addresses: Iterable[bytes]) -> None:
+        """Give `other` these chunks, without copying them where the file system has links."""
+        for address in addresses:
+            source, target = self.path(address), other.path(address)
+            if source.exists():  # Whoever needs a missing one will say so.
+                target.parent.mkdir(exist_ok=True)
+                target.unlink(missing_ok=True)
+                try:
+                    target.hardlink_to(source)
+                except OSError:
+                    shutil.copyfile(source, target)
 
     def sweep(self, keep: Collection[bytes]) -> tuple[int, int]:
         """Delete all other chunks, and return their count and bytes. Hold the exclusive lock."""

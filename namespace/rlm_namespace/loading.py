@@ -10,6 +10,7 @@ from typing import Any
 from rlm_namespace import collector, rebuild
 from rlm_namespace.blobs import Blobs
 from rlm_namespace.errors import LostValueError, StoreError, describe
+from rlm_namespace.own_classes import Reach, with_own_classes
 from rlm_namespace.reach import EVERYTHING
 from rlm_namespace.records import PYTHON, Blob, Group
 from rlm_namespace.salvage import Salvager, wrong_python
@@ -35,8 +36,12 @@ def load(
     blobs: Blobs,
     namespace: dict[str, Any],
     import_module: Callable[[str], ModuleType] = importlib.import_module,
+    classes: list[type] | None = None,
 ) -> dict[str, Any]:
-    """The group's values by name. Its functions are bound to `namespace`."""
+    """The group's values by name. Its functions are bound to `namespace`.
+
+    `classes` gains those that had to be made.
+    """
 
     def fill(blob: Blob, memory: Any) -> Any:
         blobs.open(blob).readinto(memory)
@@ -49,7 +54,12 @@ def load(
         return unpickler
 
     token = rebuild.destination.set(
-        rebuild.Destination(namespace, import_module, lambda i, into: fill(group.arrays[i], into))
+        rebuild.Destination(
+            namespace,
+            import_module,
+            lambda i, into: fill(group.arrays[i], into),
+            [] if classes is None else classes,
+        )
     )
     try:
         with collector.Paused():
@@ -120,11 +130,11 @@ def _salvage(
     return values
 
 
-def load_alone(name: str, groups: Iterable[Group], blobs: Blobs) -> Any:
+def load_alone(name: str, groups: Iterable[Group], blobs: Blobs, reach: Reach | None = None) -> Any:
     """One value outside any kernel, with the globals that its functions need."""
     owners = {held: group for group in groups for held in group.names}
     namespace: dict[str, Any] = {"__name__": "__main__", rebuild.AWAITABLE: lambda call: call}
-    seen = set()
+    seen, classes = set(), list[type]()
 
     def visit(current: str) -> None:
         if (group := owners.get(current)) is None or group.key in seen:
@@ -134,7 +144,7 @@ def load_alone(name: str, groups: Iterable[Group], blobs: Blobs) -> Any:
             for used in owners if EVERYTHING in group.uses else group.uses:
                 visit(used)
         try:
-            namespace.update(load(group, blobs, namespace))
+            namespace.update(load(group, blobs, namespace, classes=classes))
         except Exception as error:
             sound = error.values if isinstance(error, PartialLoadError) else {}
             if current == name and name not in sound:
@@ -144,4 +154,4 @@ def load_alone(name: str, groups: Iterable[Group], blobs: Blobs) -> Any:
     visit(name)
     if type(value := namespace[name]) is rebuild.Lost:
         raise LostValueError(f"{name} could not be saved: {value._rlm_lost}")
-    return value
+    return with_own_classes(value, classes, reach)

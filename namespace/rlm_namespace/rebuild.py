@@ -34,6 +34,8 @@ class Destination:
     globals: dict[str, Any]
     import_module: Callable[[str], types.ModuleType]
     fill_array: Callable[[int, memoryview], None]
+    classes: list[type]
+    """Gains each class that is made."""
 
 
 destination: contextvars.ContextVar[Destination] = contextvars.ContextVar("destination")
@@ -207,6 +209,8 @@ def empty_class(
     if isinstance(cls, abc.ABCMeta):
         abc._abc_init(cls)  # type: ignore[attr-defined]
     made.append(cls)
+    if loading := destination.get(None):
+        loading.classes.append(cls)
     return cls
 
 

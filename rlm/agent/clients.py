@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import anyio
 
+from rlm.agent import ollama
 from rlm.agent.events import OnEvent
 from rlm.agent.providers import Choice
 from rlm.agent.replies import Reply
@@ -68,6 +69,8 @@ class Clients:
         self.without_tools: set[Choice] = set()
         """The models that have been found to need the fenced protocol."""
         self._lender = lender
+        self._input_rates: dict[Choice, float | None] = {}
+        self._ollama_windows = ollama.Windows()
         self._clients: dict[tuple[Choice, bool], Client] = {}
         self._connecting = anyio.Lock()
         self._connections = contextlib.AsyncExitStack()
@@ -84,6 +87,16 @@ class Clients:
                     await self._connections.enter_async_context(client.connection)
                     self._clients[key] = client
         return self._clients[key]
+
+    def input_rate(self, choice: Choice, client: Client) -> float | None:
+        """Dollars for a token, if its price is known."""
+        if choice not in self._input_rates:
+            price = client.price(1000, 0)
+            self._input_rates[choice] = price and price / 1000
+        return self._input_rates[choice]
+
+    async def ollama_window(self, choice: Choice) -> int | None:
+        return await self._ollama_windows.of(choice) if ollama.serves(choice) else None
 
     async def aclose(self) -> None:
         await self._connections.aclose()

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rlm.agent.previews import sample_of
+from rlm.trust import Links
 from rlm.wording import counted, listing
 from rlm_kernel.decoding import NotTextError, decode
-from rlm_kernel.toolbox.walk import walk
+from rlm_kernel.toolbox.selection import select
 from rlm_namespace.errors import UsageError
 from rlm_namespace.summary import type_name
 
@@ -23,11 +24,13 @@ class Context(NamedTuple):
     """Files in a folder that are not text."""
     guessed: Sequence[tuple[str, str]] = ()
     """Files that are not UTF-8, each with the encoding that it was taken to have."""
+    left_out: Sequence[str] = ()
+    """Phrases that say what else of a folder was not read."""
 
     @property
     def remarks(self) -> list[str]:
         """For the user and the model alike."""
-        remarks = []
+        remarks = [f"Left out of the context: {phrase}." for phrase in self.left_out]
         if self.skipped:
             remarks.append(f"Left out of the context: {counted(len(self.skipped), 'binary file')}.")
         if self.guessed:
@@ -73,19 +76,22 @@ class Files(dict[str, str]):
     """Its keys are paths, which unlike other keys may be told to the model."""
 
 
-def gather(given: Any) -> Context:
+def gather(given: Any, links: Links) -> Context:
     """A path, or a list of paths, is read. Any other value is the context as it is."""
     if isinstance(given, Context):
         return given
     paths = given if isinstance(given, list | tuple) and given else [given]
     if all(isinstance(path, os.PathLike) for path in paths):
-        return read(list(map(Path, paths)))
+        return read(list(map(Path, paths)), links)
     return Context(given)
 
 
-def read(paths: Sequence[Path], piped: bytes = b"", encoding: str | None = None) -> Context:
+def read(
+    paths: Sequence[Path], links: Links, piped: bytes = b"", encoding: str | None = None
+) -> Context:
     """A `str` for one file, and a dict of path to text for several or for a folder."""
     texts, skipped, guessed, room = Files(), [], [], MAX_BYTES - len(piped)
+    left_out: list[str] = []
 
     def take(name: str, data: bytes, *, by_name: bool) -> None:
         try:
@@ -103,7 +109,9 @@ def read(paths: Sequence[Path], piped: bytes = b"", encoding: str | None = None)
     try:
         named = [path.expanduser() for path in dict.fromkeys(paths)]
         folders = [path for path in named if path.is_dir()]
-        files = {file: False for top in folders for file in _files_in(top)}
+        for path in named:
+            _refuse_planted_links(path, links)
+        files = {file: False for top in folders for file in _files_in(top, links, left_out)}
         files |= {path: True for path in named if path not in folders}
         _check_room(room - sum(file.stat().st_size for file in files))
         for file, by_name in files.items():
@@ -115,9 +123,12 @@ def read(paths: Sequence[Path], piped: bytes = b"", encoding: str | None = None)
         raise UsageError(f"cannot read the context {error.filename}: {error.strerror}") from None
     if piped:
         take("<stdin>", piped, by_name=True)
-    if not texts:
-        raise UsageError(f"the context {listing(paths)} holds no text files")
-    return Context(texts if folders or len(texts) > 1 else texts.popitem()[1], skipped, guessed)
+    # A folder may have nothing but its `.gitkeep`.
+    if not texts or (folders and not any(map(str.strip, texts.values()))):
+        why = "".join(f"; left out: {phrase}" for phrase in left_out)
+        raise UsageError(f"the context {listing(paths)} holds no text{why}")
+    value = texts if folders or len(texts) > 1 else texts.popitem()[1]
+    return Context(value, skipped, guessed, left_out)
 
 
 def _check_room(left: int) -> None:
@@ -125,10 +136,22 @@ def _check_room(left: int) -> None:
         raise UsageError("the context is over 1 GiB; let cells read it from disk in pieces")
 
 
-def _files_in(folder: Path) -> list[Path]:
-    """Whoever names a folder in which git ignores everything, such as logs, wants it all."""
-    return [file for file, _ in walk(folder) if file.is_file()] or sorted(
-        file
-        for file in folder.rglob("*")
-        if file.is_file() and not {".git", ".rlm"} & {*file.parts}
-    )
+def _refuse_planted_links(path: Path, links: Links) -> None:
+    """The user may name any link, unless a sandboxed cell could have put it there."""
+    for step in (path.absolute(), *path.absolute().parents) if links.sandboxed else ():
+        is_ours = step.parent.resolve().is_relative_to(links.workspace.resolve())
+        if is_ours and not links.may_follow(step):
+            raise UsageError(f"the context {path} goes through one of the {links.refusal}")
+
+
+def _files_in(folder: Path, links: Links, left_out: list[str]) -> list[Path]:
+    selection = select(folder)
+    if selection.ignored:
+        left_out.append(f"{selection.left_out}; to include one, name it as context too")
+    linked = [path for path, _ in selection.found if path.is_symlink()]
+    refused = [path for path in linked if not links.may_follow(path, folder)]
+    if refused:
+        left_out.append(f"{links.refusal}: {listing(refused)}")
+    if unentered := [path for path in linked if path.is_dir() and path not in refused]:
+        left_out.append(f"links to folders, which are read only if named: {listing(unentered)}")
+    return [path for path, _ in selection.found if path.is_file() and path not in refused]

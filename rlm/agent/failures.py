@@ -69,7 +69,7 @@ def diagnose(
     where = choice.where
     too_long |= status in (400, 413) and bool(_TOO_LONG.search(said))
     if status == 401:
-        text = f"{where} refused the key ({said}). Check {choice.key_variable}."
+        text = f"{where} refused the key ({said}). {choice.advice_on_keys}"
     elif unsent:
         text = f"cannot reach {where}. Check the address, and that the server is running."
     elif too_long:

@@ -36,6 +36,7 @@ from rlm.session.threads import offload
 from rlm.session.transcript import Message
 from rlm_kernel.results import CellResult
 from rlm_namespace.errors import UsageError
+from rlm_namespace.masking import mask
 from rlm_subagents.errors import BudgetError, ModelError
 from rlm_subagents.link import Link
 from rlm_subagents.usage import Usage
@@ -127,7 +128,9 @@ class Agent:
         if last.role == "user" and task in (last.text, None):
             task, notes = None, [note for note in notes if note not in last.data["notes"]]
         if task or notes:
-            await conversation.add("user", task or "", notes=notes)
+            await conversation.add(
+                "user", task or "", notes=notes, commit=self._evaluator.store.head
+            )
         elif last.role == "assistant":
             await conversation.add("user", "", notes=[last.data.get("fault", CUT_OFF)])
 
@@ -262,8 +265,9 @@ class Agent:
 
     async def _run(self, call: Call, key: str, emit: OnEvent, *, coached: bool) -> None:
         code, timeout = call.parse()
+        self._evaluator.store.refuse_markers(code)
         coach = await offload(Coach, self._task, self._evaluator.cwd) if coached else None
-        emit({"type": "execute", "code": code})
+        emit({"type": "execute", "code": mask(code)})
         result = await self._evaluator.execute(code, timeout, _as_events(emit), key)
         parcel = parcels.answer_of(result.cell)
         answered = result.status == "ok" and (self._evaluator.store.folder / parcel).exists()

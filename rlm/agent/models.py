@@ -11,6 +11,7 @@ import anyio
 from rlm.agent.clients import Client, Clients, is_plain
 from rlm.agent.events import OnEvent, ignore
 from rlm.agent.failures import Failure, Overflow, ToolsRefused
+from rlm.agent.ollama import least_tokens
 from rlm.agent.providers import Choice
 from rlm.agent.replies import Reply
 from rlm.session.transcript import Message
@@ -39,13 +40,13 @@ class Models:
         max_output: int | None,
         window: int | None,
     ) -> None:
-        self._window = window
+        self.given_window = window
         self._clients = clients
         self.without_tools = clients.without_tools
         self._link = link
         self._limits = limits
-        self._capped = min(limits.tokens, limits.cost) < math.inf
-        self._max_output = max_output or (_REPLY_UNDER_A_CAP if self._capped else 0)
+        self.capped = min(limits.tokens, limits.cost) < math.inf
+        self._max_output = max_output or (_REPLY_UNDER_A_CAP if self.capped else 0)
 
     async def request(
         self,
@@ -61,13 +62,11 @@ class Models:
         """`size` estimates the request, and `longest` the reply, if it may pass the usual cap."""
         plain = choice.is_compatible and not tool and temperature is None and is_plain(messages)
         client = await self._clients.get(choice, plain=plain)
-        bound = 0
-        if self._capped:
-            bound = input_bound(messages, str(choice)) + (_PER_TOOL if tool else 0)
+        await self._check_fit(choice, messages, size)
         wanted = self._max_output and max(self._max_output, longest)
         if size and (window := await self.window(choice)):
             wanted = min(wanted, max(window - size, 1))  # Some servers count it as if it were used.
-        need = Need(bound, wanted, *await self._prices(choice, bound))
+        need = await self.need(choice, client, messages, wanted, size=size, tool=tool)
         for attempt in itertools.count(1):
             ticket, max_tokens = await self._link("reserve", need)
             used: Usage | None = None
@@ -76,6 +75,7 @@ class Models:
                     messages, tool=tool, max_tokens=max_tokens, temperature=temperature, emit=emit
                 )
                 used = reply.usage if reply.usage.total_tokens else None
+                await self._check_fit(choice, messages, size, reply.usage.input_tokens)
                 if reply.finish == "length" and max_tokens < wanted:
                     raise BudgetError("the budget ran out in the middle of a reply")
                 return reply
@@ -96,10 +96,43 @@ class Models:
             await anyio.sleep(delay)
         raise AssertionError("unreachable")
 
+    async def need(
+        self,
+        choice: Choice,
+        client: Client,
+        messages: Sequence[Message],
+        wanted: int,
+        *,
+        size: int = 0,
+        tool: bool = False,
+    ) -> Need:
+        """What to reserve for a request whose reply may have `wanted` tokens."""
+        rate = self._clients.input_rate(choice, client)
+        if not self.capped:
+            tokens = size or sum(len(message.text) for message in messages) // 4
+            return Need(tokens, wanted, tokens * (rate or 0), 0, stoppable=rate is not None)
+        bound = input_bound(messages, str(choice)) + (_PER_TOOL if tool else 0)
+        return Need(bound, wanted, *await self._prices(choice, bound), stoppable=rate is not None)
+
+    async def _check_fit(
+        self, choice: Choice, messages: Sequence[Message], size: int, counted: int = 0
+    ) -> None:
+        """Ollama cuts a request that passes its window, and answers as if it had read it all."""
+        if not (window := await self._clients.ollama_window(choice)):
+            return
+        size = size or sum(least_tokens(message.content) for message in messages)
+        if size > window or counted >= window - 1:
+            raise Overflow(
+                f"the request is too long for {choice.where}, which would cut it: it has about "
+                f"{max(size, counted):,} tokens, and the window is {window:,}. Send less, or start "
+                "Ollama with a higher OLLAMA_CONTEXT_LENGTH."
+            )
+
     async def window(self, choice: Choice) -> int | None:
         """In tokens, if anything tells."""
         listed = (await self._clients.get(choice)).window
-        known = self._window or listed, self._clients.refused_at.get(choice)
+        loaded = await self._clients.ollama_window(choice)
+        known = self.given_window or loaded or listed, loaded, self._clients.refused_at.get(choice)
         return min(filter(None, known), default=None)
 
     async def is_known_to_call(self, choice: Choice) -> bool:
@@ -108,7 +141,7 @@ class Models:
 
     async def afford(self, choice: Choice, prompts: Sequence[str]) -> None:
         """The estimate errs low, so that a batch is refused only when it cannot fit."""
-        if not self._capped or not prompts:
+        if not self.capped or not prompts:
             return
         largest = max(len(prompt.encode(errors="replace")) for prompt in prompts) + _PER_REQUEST
         if largest > self._limits.tokens:

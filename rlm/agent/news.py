@@ -2,12 +2,14 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 
-from rlm.agent import prompt
+from rlm.agent import standing
+from rlm.agent.prompt import Prompt, function_lines
 from rlm.session import reports
+from rlm.session.cells import Changes
 from rlm.session.evaluator import Evaluator
+from rlm.session.threads import offload
 from rlm.session.transcript import Message
 from rlm.wording import listing
-from rlm_kernel.mounts import Mount
 from rlm_subagents.link import Link
 from rlm_subagents.usage import Usage
 
@@ -17,41 +19,79 @@ Briefing = Callable[[Sequence[str]], Awaitable[list[str]]]
 
 class News:
     def __init__(
-        self, evaluator: Evaluator, link: Link, mounts: Sequence[Mount], briefing: Briefing
+        self, evaluator: Evaluator, link: Link, prompt: Prompt, briefing: Briefing
     ) -> None:
         self._briefing = briefing
         self._evaluator = evaluator
         self._link = link
-        self._mounts = mounts
-        """The user's own."""
+        self._prompt = prompt
         self._changes_told: int | None = None
+        self._cells_told = evaluator.store.cells.highest
         self._warned = False
 
     async def before_a_task(self, in_view: Sequence[Message]) -> list[str]:
         changed = self._evaluator.outside_changes != self._changes_told
         self._changes_told = self._evaluator.outside_changes
-        variables = self._variables() if changed else []
-        return variables + await self._standing(in_view) + await self.after_a_cell()
+        self._cells_told = self._evaluator.store.cells.highest
+        variables = self._variables() + self._rebound_since(in_view) if changed else []
+        return variables + await self.standing(in_view) + await self.after_a_cell()
+
+    def _rebound_since(self, in_view: Sequence[Message]) -> list[str]:
+        """Since the model's last cell or its last task, whichever came later."""
+        store = self._evaluator.store
+        if not any(message.role == "assistant" for message in in_view):
+            return []
+        task = next((m for m in reversed(in_view) if "commit" in m.data), None)
+        row = store.cells.get(store.cell)
+        while row.number and not row.call and not (task and row.message < task.id):
+            row = store.cells.get(row.parent)
+        known = max(row.commit, task.data["commit"] if task else 0)
+        if known == store.head or known < store.field("oldest"):
+            return []
+        states = store.history.state(known), store.current
+        _, changed, removed = reports.compare(*(reports.bindings_in(s.records) for s in states))
+        return _changed_by_the_user(changed, removed)
+
+    def _rebound_meanwhile(self) -> list[str]:
+        """By cells that ran between two of the model's."""
+        store = self._evaluator.store
+        numbers = range(self._cells_told + 1, (highest := store.cells.highest) + 1)
+        self._cells_told = highest
+        rows = (row for row in map(store.cells.get, numbers) if row.changes and not row.call)
+        changes = [Changes(*store.database.unpacked(row.changes)) for row in rows]
+        changed = [name for one in changes for name in one.changed]
+        return _changed_by_the_user(changed, [name for one in changes for name in one.removed])
 
     async def after_pruning(self, in_view: Sequence[Message]) -> list[str]:
         await self._evaluator.caught_up()
         variables = [note for note in self._variables() if note not in notes_in(in_view)]
-        return variables + await self._standing(in_view)
+        return variables + await self.standing(in_view)
 
     def _variables(self) -> list[str]:
         found = reports.variables_in(self._evaluator.store.current, self._evaluator.failures)
         named = [f"{v.name} ({v.type})" for v in found if v.state != "lost"]
         return [f"Variables in the kernel: {listing(named)}."] if named else []
 
-    async def _standing(self, in_view: Sequence[Message]) -> list[str]:
+    async def standing(self, in_view: Sequence[Message]) -> list[str]:
         """What should always be in view, and is not."""
-        said = "\n".join(m.content for m in in_view if m.role in ("system", "user"))
-        fresh = [line for line in prompt.function_lines(self._mounts) if line not in said]
-        functions = ["Now also preloaded:\n" + "\n".join(fresh)] if fresh else []
-        return functions + await self._briefing(notes_in(in_view))
+        notes = notes_in(in_view)
+        system = next((message.text for message in in_view if message.role == "system"), "")
+        return await self._corrections(system, notes) + await self._briefing(notes)
+
+    async def _corrections(self, system: str, notes: Sequence[str]) -> list[str]:
+        if not system:
+            return []
+        prompt = self._prompt
+        built_in = [path for mount in prompt.built_in for path, _, _ in mount.signatures()]
+        return [
+            *standing.of_the_folder(system, notes, self._evaluator.cwd),
+            *standing.of_instructions(system, notes, await offload(prompt.instructions)),
+            *standing.of_functions(system, notes, list(function_lines(prompt.own)), built_in),
+        ]
 
     async def after_a_cell(self) -> list[str]:
-        notes: list[str] = self._evaluator.take_notices() + await self._link("news")
+        notes: list[str] = self._rebound_meanwhile() + self._evaluator.take_notices()
+        notes += await self._link("news")
         if not self._warned:
             left = await self._link("budget")
             spent = Usage(**left["spent"])
@@ -63,6 +103,11 @@ class News:
                     self._warned = True
                     notes.append(f"The budget has only {shown.format(rest)} left. Finish soon.")
         return notes
+
+
+def _changed_by_the_user(changed: Sequence[str], removed: Sequence[str]) -> list[str]:
+    kinds = ("changed", changed), ("deleted", removed)
+    return [f"The user has {did} {listing(sorted(set(names)))}." for did, names in kinds if names]
 
 
 def notes_in(messages: Sequence[Message]) -> list[str]:

@@ -23,7 +23,7 @@ class Price:
             cache_read_tokens=cache_reads,
             cache_write_tokens=cache_writes,
         )
-        provider, name, _ = self._choice
+        provider, name, *_ = self._choice
         try:
             return float(genai_prices.calc_price(usage, name, provider_id=provider).total_price)
         except LookupError:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rlm import repository
 from rlm.agent.prompt import SITUATION
-from rlm.config import config_dir
+from rlm.trust import Links, config_dir
 from rlm.wording import counted
 from rlm_kernel.decoding import NotTextError, decode
 from rlm_kernel.toolbox.walk import walk
@@ -20,15 +20,16 @@ _MAX_FILES = 25
 _WELL_KNOWN = ("pandas", "numpy", "matplotlib", "pytest")
 
 
-def instructions(cwd: Path, *, sandboxed: bool) -> Iterator[str]:
+def instructions(cwd: Path, links: Links) -> Iterator[str]:
     """The user's own, and then the project's from the repository's top down to `cwd`."""
     if (own := config_dir() / "AGENTS.md").is_file():
         yield from _section("The user's instructions", own)
     for folder in reversed(repository.folders_up_to_top(cwd)):
         path = next(filter(Path.is_file, (folder / name for name in _INSTRUCTION_FILES)), None)
-        # A sandboxed cell could make it a link to what only the host may read.
-        if path and not (sandboxed and path.resolve().parent != path.parent):
+        if path and links.may_follow(path):
             yield from _section("The project's instructions", path)
+        elif path:
+            warnings.warn(f"{path} was not read: it is one of the {links.refusal}", stacklevel=1)
 
 
 def _section(heading: str, path: Path) -> Iterator[str]:

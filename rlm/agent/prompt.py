@@ -13,6 +13,7 @@ from typing import Any
 from rlm.agent.protocol import Protocol
 from rlm.session.transcript import Message
 from rlm_kernel.mounts import Mount, brief
+from rlm_namespace.masking import mask
 
 SITUATION = "The working directory is"
 _TEMPLATES = {"tools": "prompt.md", "fenced": "fenced.md"}
@@ -50,15 +51,19 @@ def lesson(mount: Mount) -> str:
 @dataclass(frozen=True)
 class Prompt:
     built_in: Sequence[Mount]
+    own: Sequence[Mount]
+    """The user's."""
     unusable: Collection[str]
     """Functions and systems that this session cannot use, and so is not told of."""
     about_the_project: Callable[[], Awaitable[str]]
+    instructions: Callable[[], list[str]]
+    """As they are now. It blocks."""
 
     async def first(self, protocol: Protocol) -> tuple[str, dict[str, Any]]:
         """The text and the data of a new conversation's system message."""
         teaching = self._teaching(protocol)
         data = {"protocol": protocol, "teaching": len(teaching)}
-        return teaching + await self.about_the_project(), data
+        return teaching + mask(await self.about_the_project()), data
 
     def under(self, protocol: Protocol, stored: Message) -> Message:
         if stored.data.get("protocol", "tools") == protocol:

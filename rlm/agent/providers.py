@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -17,23 +18,47 @@ if TYPE_CHECKING:
 class _Provider(NamedTuple):
     keys: tuple[str, ...]
     default: str | None
+    url: str
     base_url_variable: str = ""
 
 
-_PROVIDERS = {
-    "anthropic": _Provider(("ANTHROPIC_API_KEY",), "claude-sonnet-5-5", "ANTHROPIC_BASE_URL"),
-    "openai": _Provider(("OPENAI_API_KEY",), "gpt-5.5", "OPENAI_BASE_URL"),
-    "google": _Provider(("GOOGLE_API_KEY", "GEMINI_API_KEY"), "gemini-3.1-pro-preview"),
-    "openrouter": _Provider(("OPENROUTER_API_KEY",), "openai/gpt-5.5"),
-    "ollama": _Provider(("OLLAMA_API_KEY",), None, "OLLAMA_BASE_URL"),
-}
 _LOCAL_OLLAMA = "http://127.0.0.1:11434/v1"
+_PROVIDERS = {
+    "anthropic": _Provider(
+        ("ANTHROPIC_API_KEY",),
+        "claude-sonnet-5-5",
+        "https://api.anthropic.com",
+        "ANTHROPIC_BASE_URL",
+    ),
+    "openai": _Provider(
+        ("OPENAI_API_KEY",), "gpt-5.5", "https://api.openai.com/v1", "OPENAI_BASE_URL"
+    ),
+    "google": _Provider(
+        ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
+        "gemini-3.1-pro-preview",
+        "https://generativelanguage.googleapis.com",
+        "GOOGLE_GEMINI_BASE_URL",
+    ),
+    "openrouter": _Provider(
+        ("OPENROUTER_API_KEY",), "openai/gpt-5.5", "https://openrouter.ai/api/v1"
+    ),
+    "ollama": _Provider(("OLLAMA_API_KEY",), None, "https://ollama.com/v1", "OLLAMA_BASE_URL"),
+}
+_OUR_KEY = "RLM_API_KEY"
+
+
+class Address(NamedTuple):
+    url: str | None
+    """`None` stands for the provider's own."""
+    takes_our_key: bool
+    """Whether it is the base URL, for which RLM_API_KEY is meant."""
 
 
 class Choice(NamedTuple):
     provider: str
     name: str
     base_url: str | None
+    takes_our_key: bool = False
 
     def __str__(self) -> str:
         return f"{self.provider}/{self.name}"
@@ -53,39 +78,79 @@ class Choice(NamedTuple):
 
     @property
     def key_variable(self) -> str:
-        keys = _PROVIDERS[self.provider].keys
-        return next(filter(os.environ.get, keys), keys[0])
+        """A provider's key goes only to that provider, or to the address in its own variable."""
+        provider, url = _PROVIDERS[self.provider], self.base_url
+        its_own = os.environ.get(provider.base_url_variable, "").strip().rstrip("/")
+        if not url or same_host(url, provider.url) or url.rstrip("/") == its_own:
+            keys = (*provider.keys, _OUR_KEY) if self.takes_our_key else provider.keys
+            return next(filter(os.environ.get, keys), keys[0])
+        return _OUR_KEY if self.takes_our_key else ""
 
     @property
     def key(self) -> str:
         return os.environ.get(self.key_variable, "").strip()
 
+    @property
+    def advice_on_keys(self) -> str:
+        """For a server that has refused the key."""
+        if self.key_variable not in ("", _OUR_KEY):
+            return f"Check {self.key_variable}."
+        own = _PROVIDERS[self.provider].keys[0]
+        advice = "Check" if self.key else "Set" if self.key_variable else "Pass --base-url, and set"
+        return f"{advice} {_OUR_KEY}, which is the key for a base URL; {own} is not sent there."
 
-def choose(model: str | None, base_url: str | None, served: str | None = None) -> Choice:
-    """Settle which model is meant, and refuse now if it could never be called.
 
-    If `base_url` was given for the model `served`, it is for that model's provider alone.
-    """
-    if model is None and base_url:
-        raise ModelError("name the model that the server has, as in --model openai/NAME")
-    model = model or _default()
+def choose(
+    model: str | None,
+    base_url: str | None,
+    served: str | None = None,
+    addresses: Mapping[str, Address] | None = None,
+) -> Choice:
+    """Settle which model is meant, and refuse now if it could never be called."""
+    model = model or default_model(base_url)
+    choice = Choice(*_split(model), *address_of(model, base_url, served, addresses or {}))
+    if not (choice.base_url or choice.key):
+        raise ModelError(f"{choice} needs a key: set {choice.key_variable}")
+    if not (choice.key.isascii() and choice.key.isprintable()):
+        raise ModelError(f"{choice.key_variable} holds characters that no key has; copy it again")
+    return choice
+
+
+def address_of(
+    model: str, base_url: str | None, served: str | None, addresses: Mapping[str, Address]
+) -> Address:
+    """If `base_url` was given for the model `served`, it is for that model's provider alone."""
     provider, name = _split(model)
-    if served and _split(served)[0] != provider:
-        base_url = None
     if provider not in _PROVIDERS or not name:
         raise UsageError(
             f"{model!r} is not a model name. Write provider/model, with one of "
             f"{', '.join(_PROVIDERS)}. For a compatible server, use openai/NAME with --base-url."
         )
-    base_url = base_url or os.environ.get(_PROVIDERS[provider].base_url_variable)
-    choice = Choice(provider, name, base_url or (_LOCAL_OLLAMA if provider == "ollama" else None))
-    if choice.base_url:
-        _check_url(choice.base_url)
-    elif not choice.key:
-        raise ModelError(f"{choice} needs a key: set {choice.key_variable}")
-    if not (choice.key.isascii() and choice.key.isprintable()):
-        raise ModelError(f"{choice.key_variable} holds characters that no key has; copy it again")
-    return choice
+    if provider in addresses:
+        return Address(*addresses[provider])
+    if served and provider_of(served) != provider:
+        base_url = None
+    url = base_url or os.environ.get(_PROVIDERS[provider].base_url_variable, "").strip()
+    if url := url or (_LOCAL_OLLAMA if provider == "ollama" else ""):
+        _check_url(url)
+    return Address(url or None, bool(base_url))
+
+
+def provider_of(model: str) -> str:
+    return _split(model)[0]
+
+
+def same_host(one: str | None, other: str | None) -> bool:
+    """The scheme and the port count."""
+    hosts = [re.match(r"(\w+://)(?:[^/?#]*@)?([^/?#]*)", url or "") for url in (one, other)]
+    found = [(host[1] + host[2]).lower() for host in hosts if host]
+    return len(found) == 2 and found[0] == found[1]
+
+
+def unless_default(provider: str, url: str | None) -> str | None:
+    if provider == "ollama":
+        return url or _LOCAL_OLLAMA
+    return None if provider in _PROVIDERS and same_host(url, _PROVIDERS[provider].url) else url
 
 
 def _split(model: str) -> tuple[str, str]:
@@ -93,7 +158,9 @@ def _split(model: str) -> tuple[str, str]:
     return provider.lower(), name
 
 
-def _default() -> str:
+def default_model(base_url: str | None) -> str:
+    if base_url:
+        raise ModelError("name the model that the server has, as in --model openai/NAME")
     candidates = {name: provider for name, provider in _PROVIDERS.items() if provider.default}
     for name, provider in candidates.items():
         if any(map(os.environ.get, provider.keys)):
@@ -116,7 +183,9 @@ def _check_url(url: str) -> None:
 
 
 def connect(choice: Choice, over: "Connection | None" = None) -> "Model[Any]":
-    options: dict[str, Any] = {"api_key": choice.key or "none", "base_url": choice.base_url}
+    # Given no address, an SDK would take one from the environment.
+    url = choice.base_url or _PROVIDERS[choice.provider].url
+    options: dict[str, Any] = {"api_key": choice.key or "none", "base_url": url}
     if over:
         options |= {"base_url": over.root, "http_client": over}
     # Without this, a stream that was cut off would pass for a whole reply.

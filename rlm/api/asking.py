@@ -4,6 +4,8 @@ import dataclasses
 from functools import partial
 from typing import Any
 
+import anyio
+
 from rlm.agent.answer import Answer
 from rlm.agent.context import gather
 from rlm.agent.events import OnEvent
@@ -11,6 +13,7 @@ from rlm.agent.loop import Stop
 from rlm.api.assembly import Live
 from rlm.session.threads import offload
 from rlm_namespace.errors import UsageError
+from rlm_subagents import allowance
 from rlm_subagents.errors import ModelError
 from rlm_subagents.handle import text_of
 from rlm_subagents.usage import Usage
@@ -19,12 +22,31 @@ from rlm_subagents.usage import Usage
 async def ask(
     live: Live, task: str | None, context: Any, returns: Any, steps: int | None, emit: OnEvent
 ) -> Answer:
+    """The children that it starts share its allowance, and stop if it is stopped."""
+    stopped = False
+    with allowance.granted():
+        try:
+            answer = await _ask(live, task, context, returns, steps, emit)
+            stopped = answer.status == "cancelled"
+        except anyio.get_cancelled_exc_class():
+            stopped = True
+            raise
+        finally:
+            if stopped:
+                with anyio.CancelScope(shield=True):
+                    await live.link("pause")
+    return answer
+
+
+async def _ask(
+    live: Live, task: str | None, context: Any, returns: Any, steps: int | None, emit: OnEvent
+) -> Answer:
     if task is not None and not (isinstance(task, str) and task.strip()):
         raise UsageError("the task is empty, or is not text")
     task = task and text_of(task, "task")
     if steps is not None and steps < 1:
         raise UsageError("max_steps is at least 1")
-    model, as_given = live.options.choose(), task
+    model, as_given = live.choose(), task
     if returns is not None:
         from rlm_subagents.returns import Mismatch, Shape
 
@@ -33,8 +55,10 @@ async def ask(
     async with live.talking:
         live.agent.interrupted = False
         before, notes = await _spent(live), []
+        if task is None:
+            await live.link("carry_on")
         if context is not None:
-            gathered = await offload(gather, context)
+            gathered = await offload(gather, context, live.options.links)
             await live.bind({"context": gathered.plain})
             notes.append(gathered.note)
             live.agent.context = gathered

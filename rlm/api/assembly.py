@@ -18,8 +18,9 @@ from rlm.agent.loop import Agent, Stop
 from rlm.agent.models import Models
 from rlm.agent.news import News
 from rlm.agent.providers import Choice
-from rlm.api import confinement, environment
+from rlm.api import confinement, environment, stored_settings
 from rlm.api.delegation import Delegation
+from rlm.api.kin import Kin
 from rlm.api.mounts import BUILT_IN
 from rlm.api.options import Options, Seat
 from rlm.api.systems.base import System
@@ -49,9 +50,11 @@ class Live:
         self.store, self.options, self.seat, self.tasks = store, options, seat, tasks
         self.link = seat.link
         self.talking = anyio.Lock()
+        self._kept: set[Choice] = set()
         sizes = options.settings.max_output_tokens, options.settings.context_window
         self.models = Models(seat.clients, seat.link, seat.limits, *sizes)
         self.conversation = Conversation(store)
+        self.kin = Kin(store)
         self.delegation = Delegation(self)
         self.esr, self.memory = EsrSystem(self), MemorySystem(self)
         self.plan, self.goal = PlanSystem(self), GoalSystem(self)
@@ -75,8 +78,10 @@ class Live:
             python_version=lambda: confinement.python_version(self.options),
         )
         self.evaluator: Evaluator = Evaluator(store, blueprint, tasks)
-        self.news = News(self.evaluator, seat.link, options.mounts, self.briefing)
-        self.prompt = prompt.Prompt(BUILT_IN, self._unusable(), self._about_the_project)
+        self.prompt = prompt.Prompt(
+            BUILT_IN, options.mounts, self._unusable(), self._about_the_project, self._instructions
+        )
+        self.news = News(self.evaluator, seat.link, self.prompt, self.briefing)
         protocol = options.settings.protocol
         self.agent = Agent(
             self.evaluator,
@@ -108,6 +113,8 @@ class Live:
             await offload(environment.keep, options, self.store)
         except StoreError as error:  # The cell may be the one that makes room on the disk.
             _log.warning("the session's interpreter is not stored: %s", error)
+        if options.settings.sandbox:
+            await offload(self.store.begin_showing_chunks)
         fell_back = options.settings.python != before.settings.python
         if options.python_note and (fell_back or not self.seat.depth):
             self.evaluator.add_notice(options.python_note)
@@ -128,14 +135,16 @@ class Live:
             names.add("rlm.require")
         return names
 
+    def _instructions(self) -> list[str]:
+        return list(project.instructions(self.options.cwd, self.options.links))
+
     async def _about_the_project(self) -> str:
         options = self.options
         sandboxed = bool(options.settings.sandbox)
 
         def read() -> list[str]:
             python = confinement.python_version(options), environment.package_folders(options)
-            instructions = project.instructions(options.cwd, sandboxed=sandboxed)
-            return [*instructions, *project.surroundings(options.cwd, *python)]
+            return [*self._instructions(), *project.surroundings(options.cwd, *python)]
 
         own = "\n".join(prompt.function_lines(options.mounts))
         parts = [f"These are preloaded too:\n{own}\n"] if own else []
@@ -143,6 +152,7 @@ class Live:
         if sandboxed:
             offline = "" if options.settings.allow_network else ", with no network"
             parts.append(f"Cells run in a sandbox{offline}, and can write only here and in /tmp.")
+            parts.append("The user's .git is read-only: you can look, but not stage or commit.")
         return "\n".join([*parts, *await self._about_the_sub_model(), *await self.esr.facts()])
 
     async def _about_the_sub_model(self) -> list[str]:
@@ -186,10 +196,36 @@ class Live:
         """One whose values may be loaded. It blocks."""
         return parcels.read(path, None if self.options.trust else self.store.signer)
 
+    def choose(self, model: str | None = None, *, for_child: bool = False) -> Choice:
+        """A model that is about to be called. From now on the session is held to its address."""
+        choice = self.options.choose(model, for_child=for_child)
+        if choice not in self._kept:
+            try:
+                stored_settings.keep_models(self.options, self.store, choice)
+                self._kept.add(choice)
+            except StoreError as error:  # The answer may be what makes room on the disk.
+                _log.warning("the session's model is not stored: %s", error)
+        return choice
+
     def use_model(self, name: str) -> None:
-        choice = self.options.choose(name)
-        settings = replace(self.options.settings, model=str(choice), base_url=choice.base_url)
-        self.options = replace(self.options, settings=settings)
+        """As if it had been given as a flag."""
+        choice, old = self.options.choose(name), self.options
+        addresses = {**old.settings.addresses, choice.provider: choice[2:]}
+        with contextlib.suppress(RLMError):  # There may have been no model.
+            left = old.choose()
+            addresses.setdefault(left.provider, left[2:])
+        window = old.settings.context_window if old.settings.model == str(choice) else None
+        settings = replace(
+            old.settings,
+            model=str(choice),
+            base_url=choice.base_url if choice.takes_our_key else None,
+            addresses=addresses,
+            context_window=window,
+        )
+        given = {k: v for k, v in old.given.items() if k not in ("base_url", "context_window")}
+        self.options = replace(old, settings=settings, given=given | {"model": str(choice)})
+        self.models.given_window = window
+        stored_settings.keep_flags(self.options, self.store)
 
     def interrupt(self) -> None:
         self.agent.interrupt()

@@ -11,6 +11,7 @@ import anyio
 from rlm.agent.answer import Answer
 from rlm.agent.events import OnEvent, ignore
 from rlm.api import asking
+from rlm.api.callbacks import awaited
 from rlm.api.core import Core
 from rlm.api.handles import AsyncChild
 from rlm.api.mounts import user_mounts
@@ -86,8 +87,9 @@ class AsyncSession:
     async def execute(
         self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
     ) -> CellResult:
-        result = await self._core.live.evaluator.execute(code, timeout, on_output)
-        await settle_cell(self, lambda text: on_output and on_output("progress", text))
+        async with awaited(on_output or _ignore_output) as show:
+            result = await self._core.live.evaluator.execute(code, timeout, on_output and show)
+            await settle_cell(self, partial(show, "progress"))
         return result
 
     async def ask(
@@ -99,13 +101,13 @@ class AsyncSession:
         max_steps: int | None = None,
         on_event: OnEvent | None = None,
     ) -> Answer:
-        emit = on_event or ignore
-        try:
-            answer = await asking.ask(self._core.live, task, context, returns, max_steps, emit)
-        except ModelError as error:
-            await settle_turn(self, error, emit)
-            raise
-        await settle_turn(self, answer, emit)
+        async with awaited(on_event or ignore) as emit:
+            try:
+                answer = await asking.ask(self._core.live, task, context, returns, max_steps, emit)
+            except ModelError as error:
+                await settle_turn(self, error, emit)
+                raise
+            await settle_turn(self, answer, emit)
         return answer
 
     async def run(
@@ -192,6 +194,10 @@ class AsyncSession:
         return None if self._core.closed else display.session_html(self._core.store)
 
 
+def _ignore_output(stream: str, text: str) -> None:
+    pass
+
+
 def open_in_host(
     name: str, *, cwd: Path | None = None, create: bool = True, trust: bool = False, **given: Any
 ) -> Opening:
@@ -216,7 +222,7 @@ def _opening(
     def options() -> Options:
         if not folder.is_dir():
             raise UsageError(f"the working directory {folder} does not exist")
-        settings = load_settings(state.path, given, trust=trust)
+        settings = load_settings(state.path, given, trust=trust, cwd=folder)
         mounts = user_mounts(functions)
         return Options(folder, settings, mounts, trust, given=given, in_host=in_host)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import anyio
 
 from rlm.agent.events import ignore
+from rlm.api import stored_settings
 from rlm.api.assembly import Live, assemble
 from rlm.api.options import Options, Seat
 from rlm.session import parcels
@@ -82,6 +83,10 @@ async def _work(live: Live, job: Job) -> Ending:
     begun = bool(store.transcript.first_task())
     task = None if begun else (store.folder / frames.TASK).read_bytes().decode()
     model = live.options.choose(job.model)
+    own = dataclasses.replace(live.options.settings, model=job.model, base_url=None)
+    own = dataclasses.replace(own, addresses={**own.addresses, model.provider: model[2:]})
+    # Whoever opens the child's session later goes on with the child's model.
+    stored_settings.keep_models(dataclasses.replace(live.options, settings=own), store, model)
     stop = await live.ask(task, (), model, None, ignore)
     if stop.status != "completed":
         raise (BudgetError if stop.status == "out_of_budget" else ChildError)(stop.text)

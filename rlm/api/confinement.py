@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rlm import repository
-from rlm.api import environment
+from rlm.api import environment, stored_settings
 from rlm.api.options import Options
-from rlm.config import config_dir
 from rlm.session.reader import Reader
 from rlm.session.root import StateRoot
 from rlm.session.writer import Writer
-from rlm.settings import Settings
+from rlm.settings import Settings, size_in_bytes
+from rlm.trust import config_dir
 from rlm_esr import packs
 from rlm_kernel.ceilings import Ceilings
 from rlm_kernel.host import sandbox
@@ -76,7 +76,7 @@ def checked_for(options: Options, store: Reader) -> Options:
 
 def for_a_root(options: Options, store: Reader) -> Options:
     """An interpreter that the user named is tried now, so that its refusal comes at once."""
-    options = checked_for(options, store)
+    options = checked_for(stored_settings.applied(options, store), store)
     chosen = environment.chosen_for(options, store)
     is_named = chosen.settings.python == options.settings.python
     return prepared(chosen) if is_named else chosen
@@ -133,7 +133,8 @@ def confined(birth: Birth, options: Options, root: StateRoot, store: Writer | No
         # Read-only even in the workspace, because commands outside the sandbox load them too.
         shown = list(_packs(options.workspace))
         state |= {place: False for place in shown if place != options.workspace}
-        box = _sandbox(options, root, birth.cwd, python, state)
+        views = {root.chunks.folder.resolve(): store.shown_chunks.folder.resolve()} if store else {}
+        box = _sandbox(options, root, birth.cwd, python, state, views)
         command = (*box.command(birth.folder, birth.cwd), *command)
         active = {k: v for k, v in variables.items() if executable and k == "VIRTUAL_ENV"}
         variables = box.environment(variables) | active | {"RLM_CACHE_DIR": str(packages)}
@@ -163,11 +164,16 @@ def _packs(workspace: Path) -> Iterator[Path]:
 
 def _kernel_state(store: Writer) -> dict[Path, bool]:
     outboxes = store.outbox.resolve(), store.folder.resolve() / OUTBOX
-    return {store.root.chunks.folder.resolve(): False} | dict.fromkeys(outboxes, True)
+    return dict.fromkeys(outboxes, True)
 
 
 def _sandbox(
-    options: Options, root: StateRoot, cwd: Path, python: Interpreter, state: Mapping[Path, bool]
+    options: Options,
+    root: StateRoot,
+    cwd: Path,
+    python: Interpreter,
+    state: Mapping[Path, bool],
+    views: Mapping[Path, Path],
 ) -> sandbox.Sandbox:
     own = workspace(options, root, cwd)
     needed = [*python.imports, python.executable.parent, python.executable.resolve().parent]
@@ -181,6 +187,7 @@ def _sandbox(
         protected=[path for path in environments if own in path.parents],
         hidden=[root.path, config_dir()],
         state=state,
+        replaced=views,
         network=options.settings.allow_network,
         pass_env=options.settings.pass_env,
     )
@@ -212,12 +219,7 @@ def _interpreter(options: Options) -> Interpreter:
 def _memory_mb(settings: Settings) -> int:
     if (limit := settings.memory_limit) is None:
         return 0
-    from pydantic import ByteSize, TypeAdapter, ValidationError
-
-    try:
-        megabytes = TypeAdapter(ByteSize).validate_python(limit) >> 20
-    except ValidationError:
-        megabytes = 0
+    megabytes = int(size_in_bytes(limit)) >> 20
     if megabytes < _LEAST_MEMORY_MB:
         raise UsageError(
             f"memory_limit cannot be {limit!r}: write a size of at least {_LEAST_MEMORY_MB} MiB "

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self, TypeVar
 
 import anyio
 
-from rlm.api import confinement
+from rlm.api import confinement, stored_settings
 from rlm.api.assembly import Live
 from rlm.api.handles import ScriptPort
 from rlm.api.options import Options
@@ -139,5 +139,6 @@ def _prepare(root: StateRoot, name: str, options: Options, create: bool) -> tupl
         store = Writer(root, name, create=create, trust=options.trust)
         undo.callback(store.close)
         options = confinement.remembered(confinement.for_a_root(options, store), store)
+        stored_settings.keep_flags(options, store)
         undo.pop_all()
     return store, options

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,24 +15,31 @@ from rlm.session.transcript import Message
 from rlm.session.writer import Writer
 from rlm.wording import counted, spend
 from rlm_kernel.mounts import AnyFunction, caller, waits
+from rlm_namespace import masking
 from rlm_namespace.errors import RLMError, StoreError
-from rlm_namespace.records import pack
+from rlm_namespace.records import Group, pack
 from rlm_subagents import frames
 from rlm_subagents.errors import ModelError
 from rlm_subagents.fanout import Item, fan_out
 from rlm_subagents.ledger import Ledger
+from rlm_subagents.parcel import RETURNS
 from rlm_subagents.usage import Usage
 
 if TYPE_CHECKING:
     from rlm.api.assembly import Live
 
-_RELAYED = ("frame", "children", "send", "cancel", "resume", "delete", "budget")
+_NAMING_CHILDREN = ("frame", "wait", "text", "value", "returns")
+SCRIPTS_OUTBOX = "parcels-from-host"
+_FROM_A_SCRIPT = "script"
+_RELAYED = ("frame", "children", "send", "cancel", "resume", "delete", "budget", "reject")
 
 
-def ledger_of(store: Writer) -> Ledger:
+def ledger_of(store: Writer, ended: Sequence[str] = ("ok",)) -> Ledger:
+    """A cell that has `ended` in one of these ways keeps its entries."""
+
     def failed(cell: int) -> bool:
         row = store.cells.find("number", cell)
-        return row is not None and (row.status != "ok" or row.saved is None)
+        return row is not None and (row.status not in ended or row.saved is None)
 
     return Ledger(store.database, failed)
 
@@ -42,6 +49,7 @@ class Delegation:
         self._live = live
         self._store, self._seat, self._models = live.store, live.seat, live.models
         self._ledger = ledger_of(live.store)
+        self._children_ledger = ledger_of(live.store, ended=("ok", "error"))
         self._cell_spent: Usage | None = None
         self._children_charged: dict[str, Usage] = {}
 
@@ -52,17 +60,31 @@ class Delegation:
         async def relay(method: str, *args: Any) -> Any:
             return await link(method, *args)
 
-        return {method: partial(relay, method) for method in _RELAYED} | {
+        functions: dict[str, Any] = {method: partial(relay, method) for method in _RELAYED} | {
             "wait": waits(partial(self._wait)),
             "query": waits(partial(self._query)),
             "delegate": self._delegate,
             "give_back": self._give_back,
+            "heard": partial(self._give_back, ()),
+            "returns": self._returns,
             "spawn": partial(self._spawn, outbox),
             "answer": partial(self._answer, outbox),
             "folder": self._folder,
             "text": self._text,
             "value": self._value,
         }
+        if self._live.options.settings.sandbox and outbox.name != SCRIPTS_OUTBOX:
+            functions |= {name: self._only_kin(functions[name]) for name in _NAMING_CHILDREN}
+        return functions
+
+    def _only_kin(self, function: AnyFunction) -> AnyFunction:
+        @wraps(function)
+        async def checked(ids: str | Sequence[str], *args: Any) -> Any:
+            for id in [ids] if isinstance(ids, str) else ids:
+                self._live.kin.check(id)
+            return await function(ids, *args)
+
+        return checked
 
     def _charge_the_cell(self, usage: Usage) -> None:
         """The running cell says at its end what its calls cost."""
@@ -84,9 +106,9 @@ class Delegation:
     async def _query(
         self, conversations: Sequence[Sequence[str]], model: str | None, fresh: bool
     ) -> list[Item]:
-        choice, cell = self._live.options.choose(model, for_child=True), caller.get().cell
+        choice, cell = self._live.choose(model, for_child=True), caller.get().cell
         keys = [_key("query", choice, turns) for turns in conversations]
-        claimed = self._claim(keys, cell, fresh)
+        claimed = self._claim(self._ledger, keys, cell, fresh)
         items = {position: Item(*found) for position, found in claimed.items()}
         missing = [position for position in range(len(keys)) if position not in items]
 
@@ -107,7 +129,10 @@ class Delegation:
         items |= await fan_out(
             missing, ask, self._live.options.settings.query_concurrency, progress
         )
-        return [items[position] for position in range(len(keys))]
+        return [
+            items[n]._replace(text=masking.restored(items[n].text, turns[0]))
+            for n, turns in enumerate(conversations)
+        ]
 
     async def _delegate(
         self, tasks: Sequence[str], model: str | None, fresh: bool
@@ -115,9 +140,9 @@ class Delegation:
         """The journal holds each child's id, so that asking again finds the same child."""
         if self._seat.depth >= self._live.options.settings.max_depth:
             return None
-        choice, cell = self._live.options.choose(model, for_child=True), caller.get().cell
+        choice, cell = self._live.choose(model, for_child=True), caller.get().cell
         keys = [_key("child", choice, [task]) for task in tasks]
-        claimed = self._claim(keys, cell, fresh)
+        claimed = self._claim(self._children_ledger, keys, cell, fresh)
         if len(tasks) - len(claimed) > 1:
             await self._models.afford(choice, [t for p, t in enumerate(tasks) if p not in claimed])
         for position, task in enumerate(tasks):
@@ -129,8 +154,10 @@ class Delegation:
                 claimed[position] = self._ledger.add(keys[position], id, cell), id
         return [claimed[position] for position in range(len(tasks))]
 
-    def _claim(self, keys: Sequence[bytes], cell: int, fresh: bool) -> dict[int, tuple[int, str]]:
-        claimed = self._ledger.claim(keys, cell)
+    def _claim(
+        self, ledger: Ledger, keys: Sequence[bytes], cell: int, fresh: bool
+    ) -> dict[int, tuple[int, str]]:
+        claimed = ledger.claim(keys, cell)
         if fresh:  # The caller has turned these down.
             self._ledger.discard(entry for entry, _ in claimed.values())
         return {} if fresh else claimed
@@ -158,15 +185,22 @@ class Delegation:
                 f"children go no deeper than {options.settings.max_depth} (RLM_MAX_DEPTH). Do "
                 "the work here, or use llm_query."
             )
-        choice = options.choose(model, for_child=True)
+        choice = self._live.choose(model, for_child=True)
         folder = confinement.child_folder(options, store.root, cwd)
         if max_cost or seat.limits.cost < math.inf:
             await self._models.priced(choice)
         id = frames.new_id(store.name)
-        if records:
-            path, parcel = store.root.folder(id) / parcels.INPUTS, parcels.Parcel(records)
-            await offload(parcels.store, store.root, path, parcel, outbox, store.signer)
         cell, line = caller.get((0, 0))
+        returns, inputs = parcels.split(records, RETURNS)
+        # Only the host knows this outbox, so no cell can pass for a script.
+        maker = _FROM_A_SCRIPT if outbox.name == SCRIPTS_OUTBOX else ""
+        for file, parcel in (
+            (parcels.INPUTS, parcels.Parcel(inputs)),
+            (parcels.RETURNS, parcels.Parcel(returns, maker)),
+        ):
+            if parcel.records:
+                path = store.root.folder(id) / file
+                await offload(parcels.store, store.root, path, parcel, outbox, store.signer)
         fields = {
             "id": id,
             "name": name or id.rpartition(".")[2],
@@ -176,6 +210,7 @@ class Delegation:
             "cell": cell,
             "line": line,
             "max_cost": max_cost,
+            "typed": bool(returns),
         }
         await seat.link("spawn", task, fields)
         return id
@@ -205,7 +240,16 @@ class Delegation:
 
     async def _value(self, id: str) -> Sequence[bytes]:
         name = (await self._seat.link("frame", id))["value"]
-        return (await offload(self._live.read_parcel, self._store.root.folder(id) / name)).records
+        return (await self._parcel(id, name)).records
+
+    async def _returns(self, id: str) -> tuple[Sequence[bytes], bool]:
+        parcel = await self._parcel(id, parcels.RETURNS)
+        return parcel.records, parcel.text == _FROM_A_SCRIPT
+
+    async def _parcel(self, id: str, name: str) -> parcels.Parcel:
+        parcel = await offload(self._live.read_parcel, self._store.root.folder(id) / name)
+        await offload(self._store.show_chunks, map(Group.unpack, parcel.records))
+        return parcel
 
 
 def _key(kind: str, choice: Choice, turns: Sequence[str]) -> bytes:

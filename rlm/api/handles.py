@@ -9,6 +9,7 @@ from typing import Any
 import anyio
 from anyio.lowlevel import current_token
 
+from rlm.api.delegation import SCRIPTS_OUTBOX
 from rlm.api.tree import Tree
 from rlm.session.root import SessionClosedError
 from rlm_subagents import frames
@@ -21,7 +22,7 @@ class ScriptPort:
 
     def __init__(self, tree: Tree) -> None:
         store = tree.live.store
-        outbox = store.folder / "parcels-from-host"
+        outbox = store.folder / SCRIPTS_OUTBOX
         self.closed = False
         self._root = store.root
         self._member = tree.member

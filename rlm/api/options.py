@@ -9,6 +9,7 @@ from rlm.agent.clients import Clients, Lender
 from rlm.agent.providers import Choice, choose
 from rlm.session.calls import Playback
 from rlm.settings import Settings
+from rlm.trust import Links
 from rlm_kernel.host.process import Launcher
 from rlm_kernel.mounts import Mount
 from rlm_namespace.errors import UsageError
@@ -44,6 +45,10 @@ class Options:
     def workspace(self) -> Path:
         return self.started_in or self.cwd
 
+    @property
+    def links(self) -> Links:
+        return Links(self.workspace, self.trust, bool(self.settings.sandbox))
+
     def environment_of(self, session: str) -> dict[str, str]:
         matching = (
             found for start, found in self.environments.items() if session.startswith(start)
@@ -57,7 +62,7 @@ class Options:
         model = model or (settings.subagent_model if for_child else None) or settings.model
         if self.lender:
             return self.lender.choose(model)
-        return choose(model, settings.base_url, served=settings.model)
+        return choose(model, settings.base_url, settings.model, settings.addresses)
 
 
 @dataclass(frozen=True)

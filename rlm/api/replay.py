@@ -15,8 +15,10 @@ from rlm.session.calls import Playback
 from rlm.session.cells import Row
 from rlm.session.evaluator import Evaluator
 from rlm.session.reader import Reader
+from rlm_namespace import masking
+from rlm_namespace.chunks import ChunkStore
 from rlm_namespace.errors import UsageError
-from rlm_namespace.records import Records, difference, groups_in
+from rlm_namespace.records import Binding, Records, difference, groups_in
 
 _ADDRESS = re.compile(r"\b0x[0-9a-fA-F]{6,}")
 _MAX_DIFF_LINES = 20
@@ -49,10 +51,11 @@ async def replay(
     name = f"{original.name[:40]}-replay-{os.urandom(2).hex()}"
     original.fork(name, rows[0].parent)
     fork = await Core.start(original.root, name, options, create=False)
+    equal: set[tuple[bytes, bytes]] = set()
     async with AsyncSession(fork):
         for row in rows:
             on_cell(row)
-            if differences := await _again(original, row, fork.live.evaluator):
+            if differences := await _again(original, row, fork.live.evaluator, equal):
                 # The user never chose this fork, so `-c` must not take it for the last used.
                 await fork.live.evaluator.flush()
                 fork.store.database.query("UPDATE session SET used = ?", original.field("used") - 1)
@@ -61,7 +64,9 @@ async def replay(
     return None
 
 
-async def _again(original: Reader, row: Row, evaluator: Evaluator) -> list[str]:
+async def _again(
+    original: Reader, row: Row, evaluator: Evaluator, equal: set[tuple[bytes, bytes]]
+) -> list[str]:
     before, after = original.history.state(row.base).records, original.state(row.number).records
     # What `set` and `--context` bound between two cells.
     given = groups_in(difference(original.state(row.parent).records, before))
@@ -74,13 +79,13 @@ async def _again(original: Reader, row: Row, evaluator: Evaluator) -> list[str]:
     evaluator.store.number_next_cell(row.number)
     result = await evaluator.execute(row.code, timeout=max(300, 10 * row.duration))
     await evaluator.caught_up()
-    stdout, _, value, error, *_ = original.database.unpacked(row.details)
+    stdout, _, value, error, *_ = masking.within(original.database.unpacked(row.details))
     return [
         *([f"status: {row.status} → {result.status}"] if result.status != row.status else []),
         *_text_differences("stdout", stdout, result.stdout),
         *_text_differences("result", value, result.result),
         *_text_differences("error", error and error[2], result.error and result.error.traceback),
-        *_variable_differences(after, evaluator.store.current.records),
+        *_variable_differences(after, evaluator.store.current.records, original.root.chunks, equal),
     ]
 
 
@@ -96,23 +101,27 @@ def _text_differences(what: str, old: object, new: object) -> Iterator[str]:
         yield "\n  ".join([f"{what}:", *(line[:200] for line in lines if line[:2] != "@@")])
 
 
-def _variable_differences(old: Records, new: Records) -> Iterator[str]:
-    was, now = _summaries(old), _summaries(new)
-    # What a restart cost the original, the replay still has.
-    lost = {
-        name for records in (old, new) for name, b in reports.bindings_in(records).items() if b.lost
-    }
-    for name in sorted((was.keys() ^ now.keys()) | (was.keys() - lost)):
-        if was.get(name) != now.get(name):
-            yield f"{name}: {was.get(name, 'unbound')} → {now.get(name, 'unbound')}"
+def _variable_differences(
+    old: Records, new: Records, chunks: ChunkStore, equal: set[tuple[bytes, bytes]]
+) -> Iterator[str]:
+    """`equal` has the digests that are known to stand for equal values."""
+    was, now = reports.bindings_in(old), reports.bindings_in(new)
+    for name in sorted(was.keys() | now.keys()):
+        before, after = was.get(name), now.get(name)
+        if not (before and after):
+            yield f"{name}: {_summary(before)} → {_summary(after)}"
+            continue
+        digests = before.digest, after.digest
+        # What a restart cost the original, the replay still has.
+        if before.lost or after.lost or before.digest == after.digest or digests in equal:
+            continue
+        if _summary(before) != _summary(after):
+            yield f"{name}: {_summary(before)} → {_summary(after)}"
+        elif place := reports.where_they_part(name, old, new, chunks):
+            yield place
+        else:
+            equal.add(digests)
 
 
-def _summaries(records: Records) -> dict[str, str]:
-    """A size says little of a container, whose pickle depends on which equal parts are shared."""
-    alone = {group.names[0] for group in groups_in(records) if group.slots == 1}
-    summaries = {}
-    for name, binding in reports.bindings_in(records).items():
-        cut_text = binding.type in ("str", "bytes") and "…" in binding.preview
-        size = f", {binding.size:,} bytes" if cut_text and name in alone else ""
-        summaries[name] = f"{_ADDRESS.sub('0x…', binding.preview)} ({binding.type}{size})"
-    return summaries
+def _summary(binding: Binding | None) -> str:
+    return f"{_ADDRESS.sub('0x…', binding.preview)} ({binding.type})" if binding else "unbound"

@@ -56,7 +56,9 @@ async def grow(
             from rlm.api.remote import cluster_runner
 
             runner = await cluster_runner(store, options, resources)
-        budget = Budget(limits, ledger.spent, ledger.record_spend)
+        budget = Budget(
+            limits, ledger.spent, ledger.record_spend, stops_tasks=not settings.capped_by_user
+        )
         async with anyio.create_task_group() as tasks:
             home = Home(
                 name=store.name,

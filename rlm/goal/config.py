@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlm.config import option
+from rlm.config import limit, option
 from rlm_kernel.ceilings import Ceilings
 
 _TOKENS_WITHOUT_PRICES = 5_000_000
@@ -15,13 +15,13 @@ CAPS = ("max_cost", "max_tokens", "max_time")
 
 @dataclass(frozen=True)
 class RoleModels:
-    planner: str | None = None
-    worker: str | None = None
-    reviewer: str | None = None
-    merger: str | None = None
-    goal_reviewer: str | None = None
-    refactor: str | None = None
-    arbiter: str | None = None
+    planner: str | None = option(None, trust=True)
+    worker: str | None = option(None, trust=True)
+    reviewer: str | None = option(None, trust=True)
+    merger: str | None = option(None, trust=True)
+    goal_reviewer: str | None = option(None, trust=True)
+    refactor: str | None = option(None, trust=True)
+    arbiter: str | None = option(None, trust=True)
 
     def of(self, role: str) -> str | None:
         """`None` stands for the session's model."""
@@ -33,9 +33,9 @@ ROLES = tuple(one.name for one in dataclasses.fields(RoleModels))
 
 @dataclass(frozen=True)
 class Limit:
-    memory_mb: int | None = option(None, gt=0, lt=1 << 40)
-    cpu_seconds: int | None = option(None, gt=0, lt=1 << 31)
-    max_processes: int | None = option(None, gt=0)
+    memory_mb: int | None = limit(None, lt=1 << 40)
+    cpu_seconds: int | None = limit(None, lt=1 << 31)
+    max_processes: int | None = limit(None)
 
 
 @dataclass(frozen=True)
@@ -55,17 +55,17 @@ class RoleLimits:
 @dataclass(frozen=True)
 class GoalConfig:
     models: RoleModels = field(default_factory=RoleModels)
-    max_cost: float = option(10.0, gt=0, lt=math.inf)
-    max_tokens: int | None = option(None, gt=0)
-    max_time: float = option(7200.0, gt=0, lt=math.inf)
-    max_parallel: int = option(4, gt=0)
-    max_tasks: int = option(20, gt=0)
-    max_rework: int = option(2, ge=0)
-    max_amendments: int = option(3, ge=0)
-    targeted_replans: int = option(1, ge=0)
-    full_replans: int = option(1, ge=0)
-    check_timeout: float = option(600.0, gt=0, lt=math.inf)
-    agent_timeout: float = option(1800.0, gt=0, lt=math.inf)
+    max_cost: float = limit(10.0, lt=math.inf)
+    max_tokens: int | None = limit(None, unset=_TOKENS_WITHOUT_PRICES)
+    max_time: float = limit(7200.0, lt=math.inf)
+    max_parallel: int = limit(4)
+    max_tasks: int = limit(20)
+    max_rework: int = limit(2, ge=0)
+    max_amendments: int = limit(3, ge=0)
+    targeted_replans: int = limit(1, ge=0)
+    full_replans: int = limit(1, ge=0)
+    check_timeout: float = limit(600.0, lt=math.inf)
+    agent_timeout: float = limit(1800.0, lt=math.inf)
     setup: str | None = option(None, trust=True)
     generated: dict[str, str] = field(default_factory=dict, metadata={"trust": True})
     limits: RoleLimits = field(default_factory=RoleLimits)

@@ -6,6 +6,7 @@ from pathlib import Path
 from rlm.goal.decisions import cap_named
 from rlm.goal.markdown import bullets, code, fenced, plain, sections, table
 from rlm.goal.state import Check, Checkpoint, Meter
+from rlm.wording import dollars
 
 
 def render(run: Checkpoint, meter: Meter, folder: Path) -> str:
@@ -51,7 +52,7 @@ def _debt(run: Checkpoint) -> str:
 
 def _spend(run: Checkpoint, meter: Meter) -> str:
     rows = (
-        (role, used.requests, f"{used.total_tokens:,}", f"{used.cost:.4f}")
+        (role, used.requests, f"{used.total_tokens:,}", dollars(used).removeprefix("$"))
         for role, used in (meter.spend | {"total": meter.total}).items()
     )
     shown = table(("Role", "Calls", "Tokens", "USD"), rows)

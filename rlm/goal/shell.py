@@ -9,6 +9,7 @@ import anyio
 from rlm.goal.state import Check
 from rlm.settings import Settings
 from rlm_kernel.host.process import Birth, Process, kernel_environment, launch_plain
+from rlm_namespace.masking import mask
 
 INSIDE_A_RUN = "RLM_IN_GOAL"
 _KEPT_BYTES = 6000
@@ -47,4 +48,4 @@ async def run_command(
     if clock.cancelled_caught:
         failure = f"was stopped after {timeout:g} s (check_timeout)"
     cut = f"[{size - len(tail):,} bytes left out]\n" if size > len(tail) else ""
-    return Check(command, failure, cut + tail.decode(errors="replace").strip())
+    return Check(command, failure, cut + mask(tail.decode(errors="replace")).strip())

@@ -15,6 +15,7 @@ from rlm.goal.state import Checkpoint, Meter
 from rlm.session.root import StateRoot
 from rlm_namespace.database import Database
 from rlm_namespace.errors import UntrustedError, UsageError
+from rlm_namespace.masking import mask
 from rlm_namespace.signing import Signer
 from rlm_subagents import frames
 
@@ -135,7 +136,7 @@ class Store:
         path = self.folder(id) / name
         with self._root.explaining():
             path.parent.mkdir(parents=True, exist_ok=True)
-        frames.replace_file(path, text)
+        frames.replace_file(path, mask(text))
 
     def _export(self, run: Checkpoint) -> None:
         tasks = [

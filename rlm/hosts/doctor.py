@@ -37,7 +37,7 @@ def examine(root: StateRoot, given: dict[str, Any], *, trust: bool) -> Iterator[
     version = importlib.metadata.version("rlm-kernel")
     yield Finding("rlm", "ok", f"{version} on Python {platform.python_version()}")
     try:
-        settings = load_settings(root.path, given, trust=trust)
+        settings = load_settings(root.path, given, trust=trust, cwd=Path.cwd())
         settings.memory.read(MemorySettings)
         settings.esr.read(EsrSettings)
         settings.goal.read(GoalConfig)

@@ -11,13 +11,15 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
+from rlm_namespace.masking import mask
+
 Context = ServerRequestContext[Any]
 OnCall = Callable[[Context, types.CallToolRequestParams], Awaitable[types.CallToolResult]]
 
 
 def result(text: str, *images: types.ImageContent, failed: bool = False) -> types.CallToolResult:
     # The SDK cannot serialise a lone surrogate, such as a file's name may hold.
-    words = types.TextContent(text=text.encode(errors="replace").decode())
+    words = types.TextContent(text=mask(text).encode(errors="replace").decode())
     return types.CallToolResult(content=[words, *images], is_error=failed)
 
 

@@ -4,13 +4,15 @@ import re
 import time
 from collections.abc import Sequence
 
+from rlm_namespace.masking import mask
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PREAMBLE = re.compile(r"\s|import |from |#|@|[)\]}]|(else|finally|try):")
 _DELEGATES = re.compile(r"\b(llm_query|rlm_query|rlm\.run|rlm\.answer|sh\(|tools\.(write|edit))")
 
 
 def inert(text: str) -> str:
-    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text.replace("\r\n", "\n"))
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], mask(text).replace("\r\n", "\n"))
 
 
 def one_line(text: str, width: int) -> str:

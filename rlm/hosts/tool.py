@@ -12,6 +12,7 @@ from rlm.api.asynchronous import AsyncSession
 from rlm.api.core import core_of
 from rlm_kernel.results import CellResult
 from rlm_namespace.errors import RLMError
+from rlm_namespace.masking import mask
 
 _TICK = 0.1
 _QUIET_TICKS = 10
@@ -25,6 +26,7 @@ async def execute(
     session: AsyncSession, code: str, timeout: float | None, report: Report
 ) -> CellResult:
     """Reports come at a bounded rate, and also from a silent cell, lest a client give it up."""
+    core_of(session).reader.refuse_markers(code)
     output = progress = ""
 
     def collect(stream: str, text: str) -> None:
@@ -55,7 +57,7 @@ async def execute(
     if isinstance(result, RLMError):
         raise result
     notes = [f"[{note}]" for note in await core_of(session).live.link("news")]
-    return dataclasses.replace(result, text="\n\n".join([result.text, *notes]))
+    return dataclasses.replace(result, text=mask("\n\n".join([result.text, *notes])))
 
 
 async def close_on_signal(close: Callable[[], Awaitable[None]]) -> None:

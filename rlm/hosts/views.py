@@ -12,9 +12,9 @@ from rlm.wording import listing, spend
 from rlm_kernel.results import CellResult
 from rlm_kernel.toolbox.records import Variable
 from rlm_kernel.toolbox.session import variable
+from rlm_namespace.errors import StoreError
 from rlm_subagents import frames
 from rlm_subagents.frames import Frame
-from rlm_subagents.ledger import spent_in
 
 FILES_STAY = "Files, and all else outside the session, stay as they are."
 _MARKS = dict(zip(Changes._fields, "+~-", strict=True))
@@ -25,6 +25,8 @@ class Difference(NamedTuple):
     name: str
     before: Variable | None
     after: Variable | None
+    where: str
+    """The first place at which a changed value differs."""
 
 
 def variables(found: Sequence[Variable], width: int | None) -> str:
@@ -60,12 +62,21 @@ def cell_facts(code: str, result: CellResult) -> list[str]:
 
 
 def differences(store: Reader, old: int, new: int | None) -> list[Difference]:
-    before, after = (reports.bindings_in(store.state(number).records) for number in (old, new))
+    was, now = (store.state(number).records for number in (old, new))
+    before, after = reports.bindings_in(was), reports.bindings_in(now)
+
+    def where(name: str) -> str:
+        try:
+            return reports.where_they_part(name, was, now, store.root.chunks)
+        except StoreError as error:
+            return f"{name} cannot be compared: {error}"
+
     return [
         Difference(
             change,
             name,
             *(variable(s[name], "saved") if name in s else None for s in (before, after)),
+            where(name) if change == "changed" else "",
         )
         for change, names in reports.compare(before, after)._asdict().items()
         for name in names
@@ -74,15 +85,19 @@ def differences(store: Reader, old: int, new: int | None) -> list[Difference]:
 
 def diff(store: Reader, old: int, new: int | None) -> str:
     lines = []
-    for change, name, *sides in differences(store, old, new):
+    for change, name, before, after, where in differences(store, old, new):
+        sides = before, after
         shown = (f"{v.preview} ({v.type}, {text.size(v.size)})" for v in sides if v)
         lines.append(f"{_MARKS[change]} {name}: {' → '.join(shown)}")
+        # A whole number, say, is already in full view.
+        if where and before and after and where != f"{name}: {before.preview} → {after.preview}":
+            lines.append(f"    {where}")
     return text.inert("\n".join(lines))
 
 
 def stack(store: Reader, width: int | None) -> str:
     state = "in use" if store.root.in_use(store.name) else "idle"
-    rows = [(store.name, state, "", spend(spent_in(store.database)), "", "", "")]
+    rows = [(store.name, state, "", spend(store.spent), "", "", "")]
     found = frames.descendants(store.folder.parent, store.name)
     for branch, frame in tree(found, store.name):
         rows.append(

@@ -1,6 +1,5 @@
 """Raw history and observations, as cells call them. The host has the transcript and the models."""
 
-import json
 import os
 from datetime import date
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 from rlm.memory import records
 from rlm.memory.records import Hit, MemoryStatus, Observations, Page
 from rlm_kernel.mounts import Runtime
+from rlm_namespace.exports import write_json
 
 
 class Recall:
@@ -77,14 +77,16 @@ class Recall:
         """Switch observation off for this session. Compaction then writes a plain summary."""
         self._call("switch", False)
 
-    def export(self, path: str | os.PathLike[str]) -> None:
-        """Write the observations, their originals and their ranges as JSON."""
-        write_export(path, self._call("export"))
+    def export(self, path: str | os.PathLike[str], force: bool = False) -> None:
+        """Write the observations, their originals and their ranges as JSON.
+
+        Only `force` replaces another kind of file.
+        """
+        write_export(path, self._call("export"), force=force)
 
     def _call(self, function: str, *args: Any) -> Any:
         return self._runtime.call(f"memory._{function}", *args)
 
 
-def write_export(path: str | os.PathLike[str], data: dict[str, Any]) -> None:
-    text = json.dumps(data, ensure_ascii=False, indent=2)
-    Path(path).expanduser().write_text(text + "\n", encoding="utf-8")
+def write_export(path: str | os.PathLike[str], data: dict[str, Any], *, force: bool) -> None:
+    write_json(Path(path).expanduser(), data, ("format", "originals", "generations"), force=force)

@@ -15,7 +15,7 @@ class Compaction:
 @dataclass(frozen=True, kw_only=True)
 class MemorySettings:
     enabled: bool = True
-    model: str | None = None
+    model: str | None = option(None, trust=True)
     message_tokens: int = option(30_000, gt=0)
     observation_tokens: int = option(40_000, gt=0)
     buffer_tokens: float | bool = option(0.2, ge=0)
@@ -31,4 +31,4 @@ class MemorySettings:
     # These two are also read outside `compaction`.
     reserve_tokens: int | None = option(None, gt=0, alias="reserveTokens")
     keep_recent_tokens: int | None = option(None, ge=0, alias="keepRecentTokens")
-    provider: str = "sqlite"
+    provider: str = option("sqlite", trust=True)

@@ -10,7 +10,8 @@ from rlm.plan.records import PlanError
 from rlm.session.reader import Reader
 from rlm_namespace.chunks import sync
 from rlm_namespace.database import Database
-from rlm_subagents.ledger import Ledger, spent_in
+from rlm_subagents.ledger import Ledger
+from rlm_subagents.usage import Usage
 
 _FILE = "checkpoint.db"
 
@@ -42,10 +43,13 @@ def reopen(session: Reader) -> contextlib.closing[Reader]:
     if oldest > then.history.head:
         then.close()
         raise PlanError("session_changed", f"`rlm gc --keep` dropped the checkpoint; {cure}")
-    # What `gc` took, what was spent and the choice of a sandbox do not go back in time.
+    # What `gc` took, what was spent, and the settings with the sandbox do not go back in time.
     with then.database.transaction():
         then.history.thin(oldest)
         update = "UPDATE session SET oldest = ?, sandboxed = ?"
         then.database.query(update, oldest, session.field("sandboxed"))
-        Ledger(then.database, failed=lambda cell: False).record_spend(spent_in(session.database))
+        then.database.query("DELETE FROM settings")
+        for row in session.settings_rows():
+            then.database.query("INSERT INTO settings VALUES (?, ?)", *row)
+        Ledger(then.database, failed=lambda cell: False).record_spend(session.spent, Usage())
     return contextlib.closing(then)

@@ -18,6 +18,8 @@ Function = Callable[..., Awaitable[Any]]
 # Their last argument is pickled, and equal values need not give equal bytes.
 _CARRY_PICKLES = ("spawn",)
 _POLLS = ("frame", "children", "folder", "budget")
+# They return nothing, and change only what a replay does not have.
+_UNRECORDED = ("heard", "reject")
 
 
 def _key(name: str, args: tuple[Any, ...]) -> bytes:
@@ -30,6 +32,9 @@ class Recorder:
         self._polled: dict[bytes, tuple[int, bytes]] = {}
 
     def wrap(self, name: str, function: Function) -> Function:
+        if name in _UNRECORDED:
+            return function
+
         @functools.wraps(function)
         async def call(*args: Any) -> Any:
             try:
@@ -61,6 +66,8 @@ class Playback:
 
     def wrap(self, name: str, function: Function) -> Function:
         async def call(*args: Any) -> Any:
+            if name in _UNRECORDED:
+                return None
             if not (replies := self._replies[caller.get().cell, _key(name, args)]):
                 raise RLMError(f"the recorded run made no such call ({name}), so this one cannot")
             repeats = name in _POLLS and len(replies) == 1

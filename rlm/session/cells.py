@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from rlm_kernel.results import CellResult
 from rlm_namespace.database import Database
 from rlm_namespace.errors import UsageError
+from rlm_namespace.masking import mask
 from rlm_namespace.records import pack
 
 
@@ -118,6 +119,9 @@ class CellLog:
             number = self.get(number).parent
         return number == ancestor
 
+    def has_shown(self, text: str) -> bool:
+        return bool(self._database.value("SELECT 1 FROM cells WHERE instr(text, ?) LIMIT 1", text))
+
     def records(self, *, writer_lives: bool) -> list[CellRecord]:
         rows = self._database.query(
             "SELECT number, parent, time, code, status, duration, text, saved, changes "
@@ -128,10 +132,10 @@ class CellLog:
                 number,
                 parent,
                 time,
-                code,
+                mask(code),
                 "crashed" if status == "running" and not writer_lives else status,
                 duration,
-                text,
+                mask(text),
                 saved is not None,
                 *(map(list, self._database.unpacked(changes)) if changes else ()),
             )

@@ -2,15 +2,15 @@
 
 from rlm.session import reports
 from rlm.session.reader import Reader
+from rlm.wording import dollars
 from rlm_namespace.tables import html_table
 from rlm_subagents import frames
 from rlm_subagents.display import tree_html
-from rlm_subagents.ledger import spent_in
 
 
 def session_html(store: Reader) -> str:
-    spent = spent_in(store.database)
-    row = store.name, store.cells.highest, f"{spent.total_tokens:,}", f"${spent.cost:.4f}"
+    spent = store.spent
+    row = store.name, store.cells.highest, f"{spent.total_tokens:,}", dollars(spent)
     parts = [html_table(("Session", "Cells", "Tokens", "Cost"), [row])]
     if variables := reports.variables_in(store.state(), {}):
         parts.append(variables._repr_html_())

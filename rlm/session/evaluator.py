@@ -22,9 +22,11 @@ from rlm_kernel.host.clock import DEFAULT_TIMEOUT, Clock
 from rlm_kernel.host.kernel import Blueprint, Kernel, Outcome
 from rlm_kernel.host.process import KernelDied
 from rlm_kernel.results import CellResult
+from rlm_namespace import masking
 from rlm_namespace.chunks import DamagedChunkError
 from rlm_namespace.errors import StoreError
 from rlm_namespace.records import Binding, Group, pack
+from rlm_subagents import allowance
 
 _RETRYING = "Its variables are still in the kernel, and saving is tried again after each cell."
 
@@ -83,7 +85,8 @@ class Evaluator:
         self._clocks[clock] = visiting
         try:
             run = partial(self._run, code, clock, on_output, call, on_display)
-            return await self._turns.take(run)
+            with allowance.granted():
+                return await self._turns.take(run)
         except anyio.get_cancelled_exc_class():
             clock.interrupt()
             raise
@@ -183,6 +186,7 @@ class Evaluator:
             self._notices.append(f"The kernel died between cells ({self._kernel.death}).")
             await self._retire_kernel(unexpectedly=True)
         if self._kernel is None:
+            masking.learn()
             self.store.empty_outbox()
             self._report, records = None, self.store.current.records
             self._kernel = await Kernel.start(

@@ -11,6 +11,7 @@ from rlm_namespace.records import Group, pack, unpack
 from rlm_namespace.signing import Signer, intact
 
 INPUTS = "inputs.parcel"
+RETURNS = "returns.parcel"
 _LABEL = "parcel"
 _FORMAT = 1
 
@@ -56,3 +57,11 @@ def chunks_in(paths: Iterable[Path]) -> Iterator[bytes]:
 
 def _chunks(parcel: Parcel) -> Iterator[bytes]:
     return (address for record in parcel.records for address in Group.unpack(record).chunks())
+
+
+def split(records: Sequence[bytes], name: str) -> tuple[list[bytes], list[bytes]]:
+    """The records of one name, and those of all the others."""
+    groups = list(map(Group.unpack, records))
+    own = [group.without({*group.names} - {name}) for group in groups if name in group.names]
+    others = (group.without([name]) for group in groups)
+    return list(map(pack, own)), [pack(group) for group in others if group.bindings]

@@ -8,16 +8,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rlm.config import config_dir
 from rlm.session import reports
 from rlm.session.cells import CellLog, CellRecord, Row
 from rlm.session.root import DATABASE, StateRoot
 from rlm.session.transcript import Transcript
+from rlm.trust import config_dir
+from rlm_namespace import masking
 from rlm_namespace.chunks import sync
 from rlm_namespace.database import Database
 from rlm_namespace.errors import UntrustedError, UsageError
 from rlm_namespace.history import History, State
 from rlm_namespace.signing import Signer, intact
+from rlm_subagents.ledger import spent_in
+from rlm_subagents.usage import Usage
 
 _MIGRATIONS = [
     """
@@ -48,6 +51,7 @@ class Reader:
     """Takes no lock, and sees each commit as the writer makes it."""
 
     def __init__(self, root: StateRoot, name: str, database: Database) -> None:
+        masking.learn()
         self.root = root
         self.folder = root.folder(name)
         self.name = self.folder.name
@@ -83,12 +87,15 @@ class Reader:
             commit = None if cell is None else self._kept(cell).commit
             return self.history.state(commit, signer=self.signer if signed else None)
 
-    def stored_settings(self, *, trust: bool) -> dict[str, Any]:
-        """They name programs to run, so they are signed."""
+    def settings_rows(self) -> list[Any]:
+        """It has no such table if no writer has opened it since it was stored in format 1."""
         query = self.database.query
-        if not query("SELECT 1 FROM sqlite_master WHERE name = 'settings'"):
-            return {}  # No writer has opened it since it was stored in format 1.
-        for body, seal in query("SELECT body, seal FROM settings"):
+        has_table = query("SELECT 1 FROM sqlite_master WHERE name = 'settings'")
+        return query("SELECT body, seal FROM settings") if has_table else []
+
+    def stored_settings(self, *, trust: bool) -> dict[str, Any]:
+        """They name programs to run and servers to talk to, so they are signed."""
+        for body, seal in self.settings_rows():
             if not (isinstance(body, bytes) and intact(SETTINGS_LABEL, body, seal)):
                 raise self.database.damaged("its settings do not match their seal")
             if not (trust or self.signer.made(SETTINGS_LABEL, body, seal)):
@@ -115,6 +122,10 @@ class Reader:
         missing = self.cells.unsaved_up_to(last.parent if running else last.number)
         return reports.restore_report(state, missing)
 
+    @property
+    def spent(self) -> Usage:
+        return spent_in(self.database, running=self.root.in_use(self.name))
+
     def log(self) -> list[CellRecord]:
         return self.cells.records(writer_lives=self.root.in_use(self.name))
 
@@ -124,9 +135,19 @@ class Reader:
     def output(self, cell: int) -> str:
         row = self.cells.get(cell)
         try:
-            return self.output_file(cell).read_bytes().decode(errors="replace")
+            return masking.mask(self.output_file(cell).read_bytes().decode(errors="replace"))
         except FileNotFoundError:
-            return row.output
+            return masking.mask(row.output)
+
+    def refuse_markers(self, code: str) -> None:
+        """For a model's cell, which would write the marker where the secret was."""
+        for found in masking.markers_in(code):
+            if self.cells.has_shown(found[0]) or self.transcript.has_shown(found[0]):
+                raise UsageError(
+                    f"This cell was not run. {found[0]} only stands for a secret in what you are "
+                    "shown; files and variables hold its real value. Use "
+                    f"os.environ[{found[1]!r}], or an edit that leaves that line of a file alone."
+                )
 
     def fork(self, name: str, at: int | None = None) -> None:
         """Copy the records up to a cell into a new session. The values stay where they are."""

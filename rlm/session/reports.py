@@ -7,8 +7,12 @@ from rlm.session.cells import Changes
 from rlm.wording import listing
 from rlm_kernel.toolbox.records import Variables
 from rlm_kernel.toolbox.session import variable
+from rlm_namespace.blobs import Blobs
+from rlm_namespace.chunks import ChunkStore
+from rlm_namespace.comparing import first_difference
 from rlm_namespace.history import State
-from rlm_namespace.records import PYTHON, Binding, groups_in
+from rlm_namespace.masking import mask
+from rlm_namespace.records import PYTHON, Binding, Records, groups_in
 
 
 @dataclass(frozen=True)
@@ -84,3 +88,9 @@ def revival_notice(report: RestoreReport, untold: Sequence[str], *, restarted: b
         reasons = (f"{name} ({report.lost[name]})" for name in untold)
         sentences.append(f"Lost in the restart: {listing(reasons)}.")
     return " ".join(sentences)
+
+
+def where_they_part(name: str, old: Records, new: Records, chunks: ChunkStore) -> str:
+    """For a name that both states have. It is empty if the values are equal."""
+    before, after = (next(g for g in groups_in(side) if name in g.names) for side in (old, new))
+    return mask(first_difference(name, before, after, Blobs(chunks, chunks.folder)))

@@ -16,6 +16,7 @@ from rlm_namespace.chunks import ChunkStore
 from rlm_namespace.errors import RLMError, StoreError, UsageError
 
 DATABASE = "session.db"
+SHOWN_CHUNKS = "shown-chunks"
 _NAME = re.compile(r"\w[\w.-]*")
 _MAX_NAME_BYTES = 200
 _LOCK_PATIENCE = 0.3

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from time import time as now
 from typing import Any, Literal
 
+from rlm_namespace import masking
 from rlm_namespace.database import Database
 from rlm_namespace.records import pack
 
@@ -25,6 +26,14 @@ class Message:
     """The SDK's form of it, kept so that a turn costs the same however long the history is."""
     tokens: int | None = field(default=None, compare=False, repr=False)
     """Memory's estimate, kept for the same reason."""
+
+    def __post_init__(self) -> None:
+        """All that any model is sent, and all that the conversation stores, is a message first."""
+        self.text = masking.mask(self.text)
+        if self.data:
+            self.data = masking.within(self.data)
+            if native := self.data.get("native"):
+                self.data["native"] = masking.mask(native.decode()).encode()
 
     @property
     def content(self) -> str:
@@ -62,14 +71,14 @@ class Transcript:
     ) -> Message:
         """Returns once it is on disk. `cell` is the one whose result this is."""
         # A lone surrogate, as from a file name that is not UTF-8, could be neither stored nor sent.
-        database, text, time = self._database, text.encode(errors="replace").decode(), time or now()
-        with database.transaction():
-            number = database.value(
+        message = Message(0, role, text.encode(errors="replace").decode(), data, time or now())
+        with (database := self._database).transaction():
+            message.id = database.value(
                 "INSERT INTO messages VALUES (NULL, ?, ?, ?, ?, ?, ?) RETURNING id",
-                *(self.head, time, role, cell, text, pack(data)),
+                *(self.head, message.time, role, cell, message.text, pack(message.data)),
             )
-            database.query("UPDATE session SET message = ?, used = ?", number, now())
-        return Message(number, role, text, data, time)
+            database.query("UPDATE session SET message = ?, used = ?", message.id, now())
+        return message
 
     def move_to(self, message: int) -> None:
         """Go on from another message. Those that leave the branch stay in the tree."""
@@ -82,6 +91,12 @@ class Transcript:
 
     def first_task(self) -> str:
         return self._database.value("SELECT text FROM messages WHERE role = 'user' LIMIT 1") or ""
+
+    def has_shown(self, text: str) -> bool:
+        """Whether it is in anything that the model was sent."""
+        found = "instr(text, ?1) OR instr(data, CAST(?1 AS BLOB))"
+        select = f"SELECT 1 FROM messages WHERE role != 'assistant' AND ({found}) LIMIT 1"
+        return bool(self._database.value(select, text))
 
     def line(self, head: int | None = None) -> Line:
         """The branch that ends at `head`, or else the present one."""

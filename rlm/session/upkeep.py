@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rlm.session import parcels
 from rlm.session.reader import Reader, connect
-from rlm.session.root import DATABASE, SessionInUseError, StateRoot
+from rlm.session.root import DATABASE, SHOWN_CHUNKS, SessionInUseError, StateRoot
 from rlm_namespace.chunks import DamagedChunkError, waiting_in
 from rlm_namespace.errors import StoreError
 from rlm_subagents import frames
@@ -89,8 +89,10 @@ def collect(root: StateRoot, *, keep: int | None = None, thin: Sequence[str] = (
 def _empty_outbox(root: StateRoot, name: str) -> list[int]:
     """Delete what a killed writer left half saved, and return the sizes."""
     outbox, sizes = root.folder(name) / "outbox", []
-    if waiting_in(outbox) and not root.in_use(name):
+    shown = root.folder(name) / SHOWN_CHUNKS
+    if (waiting_in(outbox) or shown.exists()) and not root.in_use(name):
         with contextlib.suppress(SessionInUseError), root.lock(name), root.explaining():
+            shutil.rmtree(shown, ignore_errors=True)  # Its links would keep freed chunks on disk.
             for file in (outbox / address.hex() for address in waiting_in(outbox)):
                 sizes.append(file.lstat().st_size)
                 file.unlink()

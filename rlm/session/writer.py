@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import shutil
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,8 +13,8 @@ from typing import Any
 from rlm.session import reports
 from rlm.session.cells import Changes, Row
 from rlm.session.reader import SETTINGS_LABEL, Reader, connect, drafting
-from rlm.session.root import StateRoot
-from rlm_namespace.chunks import waiting_in
+from rlm.session.root import SHOWN_CHUNKS, StateRoot
+from rlm_namespace.chunks import ChunkStore, waiting_in
 from rlm_namespace.errors import StoreError, UntrustedError
 from rlm_namespace.records import (
     GROUP_PREFIX,
@@ -58,6 +59,9 @@ class Writer(Reader):
                 self.current = self.state(signed=True)
             self.history.mend_index()
             self.outbox = folder / "outbox"
+            self.shown_chunks = ChunkStore(folder / SHOWN_CHUNKS)
+            """All of the store that a sandboxed kernel sees."""
+            self._shows_chunks = False
             self._committing = threading.Lock()
             self.head, self.cell = self.history.head, self.field("cell")
             self._highest = self.cells.highest
@@ -73,6 +77,22 @@ class Writer(Reader):
             self.database.query("DELETE FROM settings")
             seal = self.signer.seal(SETTINGS_LABEL, body)
             self.database.query("INSERT INTO settings VALUES (?, ?)", body, seal)
+
+    def begin_showing_chunks(self) -> None:
+        """For a new kernel."""
+        shutil.rmtree(self.shown_chunks.folder, ignore_errors=True)
+        with self.root.explaining():
+            self.shown_chunks.folder.mkdir()
+        self._shows_chunks = True
+        self.show_chunks(groups_in(self.current.records))
+
+    def show_chunks(self, groups: Iterable[Group]) -> None:
+        self._show({address for group in groups for address in group.chunks()})
+
+    def _show(self, addresses: Iterable[bytes]) -> None:
+        if self._shows_chunks:
+            with self.root.explaining():
+                self.root.chunks.lend(self.shown_chunks, addresses)
 
     def empty_outbox(self) -> None:
         """A kernel that was killed half-way through a save leaves chunks there."""
@@ -168,6 +188,7 @@ class Writer(Reader):
         waiting = waiting_in(self.outbox)
         # One that is both held and waiting is a fresh copy of a damaged chunk.
         self.root.chunks.adopt(self.outbox, wanted - (held - waiting))
+        self._show(wanted - (held - waiting))
         if waiting:
             self.empty_outbox()
 
@@ -213,6 +234,9 @@ class Writer(Reader):
         return [name for name, reason in lost.items() if told.get(name) != reason]
 
     def close(self) -> None:
+        if self._shows_chunks:
+            self._shows_chunks = False
+            shutil.rmtree(self.shown_chunks.folder, ignore_errors=True)
         super().close()
         self._lock.close()
 

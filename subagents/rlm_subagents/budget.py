@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import anyio
 
+from rlm_subagents import allowance
+from rlm_subagents.allowance import Allowance
 from rlm_subagents.errors import BudgetError
 from rlm_subagents.usage import Usage
 
@@ -21,12 +23,14 @@ class Limits(NamedTuple):
 
 
 class Need(NamedTuple):
-    """Upper bounds on one call."""
+    """Upper bounds on one call. With no cap, only an estimate of its input."""
 
     input_tokens: int
     output_tokens: int
     input_cost: float = 0.0
     cost_per_output_token: float = 0.0
+    stoppable: bool = False
+    """Whether it counts against a task's allowance."""
 
     def usage(self) -> Usage:
         cost = self.input_cost + self.output_tokens * self.cost_per_output_token
@@ -36,6 +40,7 @@ class Need(NamedTuple):
 @dataclass(eq=False)
 class Reservation:
     need: Need
+    allowance: Allowance | None
 
 
 def longest_reply(need: Need, limits: Limits, used: Usage) -> float:
@@ -54,9 +59,16 @@ class Budget:
         self,
         limits: Limits,
         spent: Usage,
-        record: Callable[[Usage], object],
+        record: Callable[[Usage, Usage], object],
         parent: "Budget | None" = None,
+        *,
+        stops_tasks: bool = False,
     ) -> None:
+        """`record` stores what is spent, and what is reserved for the calls in flight."""
+        self.last_stop = ""
+        """Why an allowance last refused a call."""
+        self._stops_tasks = stops_tasks
+        self._in_flight = Usage()
         self.limits = limits
         self.spent = spent
         self._record = record
@@ -103,6 +115,13 @@ class Budget:
 
     async def reserve(self, need: Need) -> Reservation:
         """Wait until the call fits. The last calls are granted a shorter reply."""
+        task = allowance.current.get() if need.stoppable and self._root._stops_tasks else None
+        if task:
+            try:
+                await task.admit_call()
+            except BudgetError as error:
+                self._root.last_stop = str(error)
+                raise
         while not self.ran_out:
             crowded, longest = False, float(need.output_tokens)
             for budget in self._line():
@@ -110,29 +129,32 @@ class Budget:
                 if alone < min(_SMALLEST_REPLY, need.output_tokens):
                     budget._ran_out = budget._explain(need)
                 elif budget._held and min(budget.limits[:2]) < math.inf:
-                    used = sum((held.need.usage() for held in budget._held), budget.spent)
+                    used = budget.spent + budget._in_flight
                     crowded |= longest_reply(need, budget.limits, used) < need.output_tokens
                 longest = min(longest, alone)
             if self.ran_out:
                 break
             if not crowded:
-                reservation = Reservation(need._replace(output_tokens=int(longest)))
+                reservation = Reservation(need._replace(output_tokens=int(longest)), task)
                 for budget in self._line():
                     budget._held.add(reservation)
+                    budget._in_flight += reservation.need.usage()
+                    budget._record(budget.spent, budget._in_flight)
                 return reservation
             await self._root._settled.wait()
         raise BudgetError(self.ran_out)
 
     def settle(self, reservation: Reservation, usage: Usage | None) -> None:
         """A call that ended without a count is taken to have used all that it reserved."""
-        if usage is None:
-            capped = min(self.left()[:2]) < math.inf
-            usage = reservation.need.usage() if capped else Usage(requests=1)
+        reserved = reservation.need.usage()
+        usage = reserved if usage is None else usage
+        if reservation.allowance:
+            reservation.allowance.spent += usage.cost
         for budget in self._line():
             budget._held.discard(reservation)
-            if usage.requests:
-                budget.spent += usage
-                budget._record(budget.spent)
+            budget._in_flight = budget._in_flight - reserved if budget._held else Usage()
+            budget.spent += usage
+            budget._record(budget.spent, budget._in_flight)
         self._root._settled.set()
         self._root._settled = anyio.Event()
 

@@ -15,7 +15,7 @@ from rlm_subagents.usage import Usage
 FRAME = "frame.json"
 TASK = "task.md"
 OUTPUT = "output.md"
-_FORMAT = 1
+_FORMAT = 2
 
 Status = Literal["queued", "running", "completed", "failed", "cancelled", "lost"]
 ACTIVE = ("queued", "running")
@@ -41,7 +41,13 @@ class Frame:
     ended: float | None = None
     usage: Usage = field(default_factory=Usage)
     """Its descendants' included."""
+    in_flight: Usage = field(default_factory=Usage)
+    """What is reserved for calls that have not ended. After a kill it counts as spent."""
     error: str = ""
+    paused: bool = False
+    """Whether it was stopped only because the task that started it was."""
+    typed: bool = False
+    """Whether it was given a `returns`."""
     out_of_budget: bool = False
     value: str = ""
     """The file that holds what it gave to `rlm.answer`."""
@@ -56,7 +62,9 @@ class Frame:
         return self.status in ACTIVE
 
     def data(self) -> dict[str, Any]:
-        return vars(self) | {"usage": vars(self.usage)}
+        return {k: v for k, v in vars(self).items() if k != "in_flight"} | {
+            "usage": vars(self.usage)
+        }
 
 
 def new_id(parent: str) -> str:
@@ -77,7 +85,8 @@ def replace_file(path: Path, text: str, *, durable: bool = False) -> None:
 
 
 def write(folder: Path, frame: Frame) -> None:
-    replace_file(folder / FRAME, json.dumps({"format": _FORMAT} | frame.data()))
+    data = {"format": _FORMAT} | frame.data() | {"in_flight": vars(frame.in_flight)}
+    replace_file(folder / FRAME, json.dumps(data))
 
 
 def read(folder: Path) -> Frame | None:
@@ -88,6 +97,7 @@ def read(folder: Path) -> Frame | None:
         if data.pop("format") > _FORMAT:
             raise StoreError(f"{path} was written by a newer rlm. Upgrade rlm-kernel to open it.")
         frame = Frame(**data | {"usage": Usage(**data["usage"])})
+        frame.in_flight = Usage(**data.get("in_flight", {}))
     except FileNotFoundError:
         return None
     except (ValueError, KeyError, TypeError, AttributeError):
@@ -96,6 +106,7 @@ def read(folder: Path) -> Frame | None:
         return dataclasses.replace(damaged, status="lost", error=f"{path} is damaged")
     if frame.active and not lives(*frame.owner):
         frame.status, frame.error = "lost", "its process died"
+        frame.usage, frame.in_flight = frame.usage + frame.in_flight, Usage()
     return frame
 
 

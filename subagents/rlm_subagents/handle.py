@@ -10,6 +10,7 @@ from rlm_namespace.errors import UsageError
 from rlm_subagents import frames
 from rlm_subagents.display import tree_html
 from rlm_subagents.errors import BudgetError, ChildError
+from rlm_subagents.parcel import RETURNS
 from rlm_subagents.usage import Usage
 
 _MAX_TEXT = 100_000_000
@@ -23,7 +24,7 @@ class Port(Protocol):
     def hand_over(self, values: Mapping[str, Any], method: str, /, *args: Any) -> Any:
         """Store the values, and call `method` with their records after its other arguments."""
 
-    def load(self, records: Sequence[bytes]) -> Any: ...
+    def load(self, records: Sequence[bytes], name: str = ..., *, own: bool = ...) -> Any: ...
 
 
 class Child:
@@ -69,23 +70,29 @@ class Child:
         """Wait for its answer, or the value that it gave to `rlm.answer`."""
         started = time.monotonic()
         (frame,) = self._host.call("wait", [self.id], timeout)
+        # A replay of format 1 gets frames that lack the newer keys.
+        if frame.get("paused"):
+            (frame,) = self._host.call("wait", [self.resume().id], timeout)
         _check_completed(frame, timeout)
         if frame["value"]:
             answer = self._host.load(self._host.call("value", self.id))
         else:
             answer = self._host.call("text", self.id)
-        if self._returns is None:
+        returns = self._returns
+        if returns is None and frame.get("typed"):
+            records, from_a_script = self._host.call("returns", self.id)
+            returns = self._host.load(records, RETURNS, own=from_a_script)
+        if returns is None:
             return answer
         from rlm_subagents.returns import Mismatch, Shape
 
-        shape = Shape(self._returns)
+        shape = Shape(returns)
         try:
             return shape.from_value(answer) if frame["value"] else shape.from_text(answer)
         except Mismatch as mismatch:
             if self._corrected:
-                raise ChildError(
-                    f"child {frame['name']} answered wrongly twice: {mismatch}"
-                ) from None
+                self._host.call("reject", self.id, why := f"answered wrongly twice: {mismatch}")
+                raise ChildError(f"child {frame['name']} {why}") from None
             self._corrected = True
             self.send(str(mismatch))
         return self.result(timeout and max(0, timeout - (time.monotonic() - started)))
@@ -185,7 +192,8 @@ def spawn(
         raise TypeError('`vars` maps names to values, as in vars={"df": df}')
     name = None if name is None else text_of(name, "name")
     folder = None if cwd is None else os.fspath(cwd)
-    return str(port.hand_over(vars or {}, "spawn", task, name, model, folder, _dollars(max_cost)))
+    values = {**(vars or {}), **({} if returns is None else {RETURNS: returns})}
+    return str(port.hand_over(values, "spawn", task, name, model, folder, _dollars(max_cost)))
 
 
 def wait(port: Port, children: Child | Iterable[Child], timeout: float | None) -> list[Child]:

@@ -28,10 +28,11 @@ class Ledger:
 
     @property
     def spent(self) -> Usage:
-        return spent_in(self._database)
+        return spent_in(self._database, running=False)
 
-    def record_spend(self, usage: Usage) -> None:
-        self._write("INSERT OR REPLACE INTO spend VALUES (1, ?)", [(pack(vars(usage)),)])
+    def record_spend(self, usage: Usage, in_flight: Usage) -> None:
+        rows = [(1, pack(vars(usage))), (2, pack(vars(in_flight)))]
+        self._write("INSERT OR REPLACE INTO spend VALUES (?, ?)", rows)
 
     def claim(self, keys: Sequence[bytes], cell: int) -> dict[int, tuple[int, str]]:
         """The entry and answer for each position that the journal can serve."""
@@ -76,7 +77,9 @@ class Ledger:
                     self._database.query(statement, *row)
 
 
-def spent_in(database: Database) -> Usage:
+def spent_in(database: Database, *, running: bool) -> Usage:
+    """If the session is not running, the calls that were in flight count as spent."""
     if not database.query("SELECT 1 FROM sqlite_master WHERE name = 'spend'"):
         return Usage()
-    return Usage(**unpack(database.value("SELECT usage FROM spend") or pack({})))
+    rows = database.query("SELECT usage FROM spend WHERE id = 1 OR NOT ?", running)
+    return sum((Usage(**unpack(usage)) for (usage,) in rows), Usage())

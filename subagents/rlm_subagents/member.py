@@ -11,6 +11,7 @@ from typing import Any, Self
 import anyio
 
 from rlm_namespace.errors import UsageError
+from rlm_subagents import allowance
 from rlm_subagents.budget import Budget, Need, Reservation
 from rlm_subagents.frames import Frame
 from rlm_subagents.registry import Registry
@@ -108,6 +109,17 @@ class Member:
 
     def resume(self, id: str, max_cost: float | None) -> None:
         self._registry.resume(id, max_cost)
+
+    def carry_on(self) -> None:
+        self._registry.carry_on(self._id)
+
+    async def pause(self) -> None:
+        """Stop the children of the present task."""
+        if task := allowance.current.get():
+            await self._registry.pause(task)
+
+    def reject(self, id: str, reason: str) -> None:
+        self._registry.reject(id, reason)
 
     async def cancel(self, id: str) -> None:
         await self._registry.cancel(id)

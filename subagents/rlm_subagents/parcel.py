@@ -14,10 +14,13 @@ from rlm_namespace.errors import UsageError
 from rlm_namespace.grouping import export
 from rlm_namespace.inert import load_inert
 from rlm_namespace.loading import load_alone
+from rlm_namespace.own_classes import Reach
 from rlm_namespace.records import Group, pack
 
 _T = TypeVar("_T")
 VALUE = "value"
+RETURNS = "_rlm_returns"
+"""Travels with a child's `vars`, but stays with its parent."""
 
 
 def variable_name(name: str) -> str:
@@ -31,8 +34,10 @@ def variable_name(name: str) -> str:
 class Packer:
     """It remembers the chunks that it sent, so the second child of fifty costs only a hash."""
 
-    def __init__(self, chunks: ChunkStore, outbox: Path, *, inert: bool = False) -> None:
-        self._load = load_inert if inert else load_alone
+    def __init__(
+        self, chunks: ChunkStore, outbox: Path, *, inert: bool = False, reach: Reach | None = None
+    ) -> None:
+        self._inert, self._reach = inert, reach
         self._shop = Workshop({}, Blobs(chunks, outbox))
         self._lock = threading.Lock()
 
@@ -59,6 +64,10 @@ class Packer:
                 raise UsageError(f"{binding.name} cannot leave this process: {binding.lost}")
         return [pack(group) for group in groups]
 
-    def load(self, records: Sequence[bytes]) -> Any:
-        blobs = self._shop.blobs
-        return self._load(VALUE, map(Group.unpack, records), Blobs(blobs.store, blobs.outbox))
+    def load(self, records: Sequence[bytes], name: str = VALUE, *, own: bool = False) -> Any:
+        """`own` records were not made by a cell, and so are safe even if cells are not."""
+        groups = map(Group.unpack, records)
+        blobs = Blobs(self._shop.blobs.store, self._shop.blobs.outbox)
+        if self._inert and not own:
+            return load_inert(name, groups, blobs)
+        return load_alone(name, groups, blobs, self._reach)

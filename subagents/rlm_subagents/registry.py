@@ -12,7 +12,9 @@ import anyio
 from anyio.abc import TaskGroup
 
 from rlm_namespace.errors import StoreError, UsageError, describe
-from rlm_subagents import frames
+from rlm_namespace.masking import mask
+from rlm_subagents import allowance, frames
+from rlm_subagents.allowance import Allowance
 from rlm_subagents.budget import Budget, Limits
 from rlm_subagents.errors import BudgetError
 from rlm_subagents.frames import Frame, Status
@@ -20,15 +22,18 @@ from rlm_subagents.link import Job, Link, Runner, WorkerLost
 from rlm_subagents.slots import Slots
 from rlm_subagents.usage import Usage
 
+_PAUSED = "its task was interrupted, and result() resumes it"
 _POLL_SECONDS = 0.2
 _LULL_SECONDS, _LONGEST_HOLD_SECONDS = 0.1, 2.0
 
 
 @dataclass
 class _Run:
+    allowance: Allowance
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
     ended: anyio.Event = field(default_factory=anyio.Event)
     stopped_as: Status = "lost"
+    paused: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,13 +107,13 @@ class Registry:
         folder = self._home.folder(frame.id)
         with contextlib.suppress(OSError):  # Writing the task says why.
             folder.mkdir(exist_ok=True)
-        frames.replace_file(folder / frames.TASK, task)
+        frames.replace_file(folder / frames.TASK, mask(task))
         self._start(frame)
 
     def send(self, id: str, message: str) -> None:
         """A child that has ended takes up its work again."""
         frame = self._ours(id)
-        frame.inbox.append(message)
+        frame.inbox.append(mask(message))
         if frame.active:
             self.save(frame)
         else:
@@ -120,6 +125,22 @@ class Registry:
                 frame.max_cost = max_cost
                 self._budget_of(id).cap_cost(max_cost)
             self._start(frame)
+            self.carry_on(id)
+
+    def carry_on(self, id: str) -> None:
+        """Resume those of its children that were stopped with a task."""
+        for frame in self.descendants(id):
+            if frame.parent == id and frame.paused:
+                self.resume(frame.id, None)
+
+    async def pause(self, task: Allowance) -> None:
+        """Stop all that a task has started."""
+        await self._stop(lambda id: self._runs[id].allowance is task, "cancelled", paused=True)
+
+    def reject(self, id: str, reason: str) -> None:
+        if (frame := self.frame(id)).status == "completed" and id.startswith(f"{self._home.name}."):
+            frame.status, frame.error = "failed", f"it {reason}"
+            self.save(frame)
 
     def started(self, id: str) -> None:
         """On a cluster, that may be long after it got its slot."""
@@ -128,7 +149,9 @@ class Registry:
         self.save(frame)
 
     async def cancel(self, id: str) -> None:
-        self._ours(id)
+        if (frame := self._ours(id)).paused:
+            frame.paused, frame.error = False, ""
+            self.save(frame)
         await self._stop(lambda other: f"{other}.".startswith(f"{id}."), "cancelled")
 
     async def delete(self, id: str) -> None:
@@ -157,10 +180,12 @@ class Registry:
             )
         return frame
 
-    async def _stop(self, chosen: Callable[[str], bool], status: Status) -> None:
+    async def _stop(
+        self, chosen: Callable[[str], bool], status: Status, *, paused: bool = False
+    ) -> None:
         while runs := [run for id, run in self._runs.items() if chosen(id)]:
             for run in runs:
-                run.stopped_as = status
+                run.stopped_as, run.paused = status, paused
                 run.scope.cancel()
             for run in runs:
                 await run.ended.wait()
@@ -172,17 +197,18 @@ class Registry:
             raise UsageError("the session is closing, and starts no more children")
         frame.status, frame.owner = "queued", frames.owner(os.getpid())
         frame.ended, frame.error, frame.out_of_budget, frame.told = None, "", False, False
+        frame.paused = False
         frames.write(self._home.folder(frame.id), frame)
         self._frames[frame.id] = frame
-        self._runs[frame.id] = run = _Run()
+        self._runs[frame.id] = run = _Run(allowance.current.get() or Allowance())
         self._last_admission = time.monotonic()
         self._tasks.start_soon(self._run, frame, run)
 
     def _budget_of(self, id: str) -> Budget:
         if id not in self._budgets:
 
-            def record(usage: Usage) -> None:
-                self._frames[id].usage = usage
+            def record(usage: Usage, in_flight: Usage) -> None:
+                self._frames[id].usage, self._frames[id].in_flight = usage, in_flight
                 self.save(self._frames[id])
 
             frame = self.frame(id)
@@ -192,7 +218,7 @@ class Registry:
 
     async def _run(self, frame: Frame, run: _Run) -> None:
         try:
-            with run.scope:
+            with run.scope, allowance.granted(run.allowance):
                 await self.slots.take(frame.id, 2 * frame.depth)
                 await self._lull()
                 await self._work(frame)
@@ -200,13 +226,14 @@ class Registry:
         except WorkerLost as error:
             frame.status, frame.error = "lost", str(error)
         except Exception as error:
-            frame.status, frame.error = "failed", describe(error)
+            frame.status, frame.error = "failed", mask(describe(error))
             frame.out_of_budget = isinstance(error, BudgetError)
         finally:
             if frame.active:
                 frame.status, frame.out_of_budget = run.stopped_as, run.stopped_as == "failed"
                 reasons = {"lost": "its session was closed", "failed": self._home.budget.ran_out}
-                frame.error = reasons.get(run.stopped_as, "")
+                frame.error = _PAUSED if run.paused else reasons.get(run.stopped_as, "")
+                frame.paused = run.paused
             frame.ended = time.time()
             self.save(frame)
             self.slots.leave(frame.id)

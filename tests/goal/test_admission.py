@@ -8,9 +8,9 @@ import pytest
 
 from rlm.api.options import Options
 from rlm.api.systems.goal.settings import at_start, on_resume
-from rlm.config import config_dir
 from rlm.goal.config import GoalConfig
 from rlm.settings import load_settings
+from rlm.trust import config_dir
 from rlm_namespace.errors import RLMError
 from tests.goal.harness import call, commit, git, write
 from tests.support import cli

@@ -5,6 +5,7 @@ import inspect
 import os
 import typing
 from collections.abc import Mapping
+from contextvars import Context, copy_context
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,9 @@ from rlm_kernel import wire
 from rlm_kernel.host.clock import Clock
 from rlm_kernel.mounts import AnyFunction, Caller, brief, caller, check_call
 
+_KEPT_CONTEXTS = 1000
+"""A cell's thread may call long after the cell. Past this many, it gets an empty context."""
+
 
 class Bridge:
     def __init__(self, functions: Mapping[str, AnyFunction], folder: Path, context: Any) -> None:
@@ -24,6 +28,7 @@ class Bridge:
         self.key = os.urandom(32)
         self.clocks: dict[int, Clock] = {}
         self._functions = functions
+        self._contexts: dict[int, Context] = {}
         self._socket = context.socket(zmq.ROUTER)
         self._socket.maxmsgsize = wire.MAX_PAYLOAD
         self._socket.bind(self.address)
@@ -36,6 +41,12 @@ class Bridge:
 
     def start(self, tasks: TaskGroup) -> None:
         tasks.start_soon(self._serve)
+
+    def begin(self, cell: int, clock: Clock) -> None:
+        """The cell's calls will run in the context of whoever has asked for the cell."""
+        self.clocks, self._contexts[cell] = {cell: clock}, copy_context()
+        if len(self._contexts) > _KEPT_CONTEXTS:
+            del self._contexts[next(iter(self._contexts))]
 
     def cancel(self, cell: int) -> None:
         """End a stopped cell's calls, and refuse any more from its threads."""
@@ -55,7 +66,8 @@ class Bridge:
                     while True:
                         sender, *frames = await self._socket.recv_multipart()
                         if call := self._admit(sender, frames):
-                            calls.start_soon(self._answer, sender, call)
+                            context = self._contexts.get(call.cell) or Context()
+                            context.run(calls.start_soon, self._answer, sender, call)
         finally:
             self._socket.close(linger=0)
             self._closed.set()

@@ -8,6 +8,7 @@ from typing import Any
 
 from rlm_kernel.host.screen import Screen, as_seen
 from rlm_kernel.results import MODEL_LIMIT, Image
+from rlm_namespace.masking import mask
 
 STREAM_LIMIT = 1_000_000
 FILE_LIMIT = 64 << 20
@@ -133,7 +134,8 @@ class Capture:
         room = MODEL_LIMIT - len(footer) - bool(footer)
         body = self._seen.render(self._where, room, self.cell).rstrip("\n")
         self.streams = {}
-        return "\n".join(filter(None, (body, footer))) or "[no output]"
+        # Pieces of a secret may have come together only now, as from two streams.
+        return mask("\n".join(filter(None, (body, footer)))) or "[no output]"
 
     def stream_text(self, stream: str) -> str:
         return self.streams[stream].render(self._where)

@@ -28,6 +28,7 @@ from rlm_kernel.host.watchdog import move_on_after_silence
 from rlm_kernel.messages import Report, Settings
 from rlm_kernel.mounts import Mount, caller, parameters_of
 from rlm_kernel.results import CellError, Image, Status
+from rlm_namespace import masking
 from rlm_namespace.errors import StoreError
 from rlm_namespace.records import Delta, Records
 
@@ -171,7 +172,7 @@ class Kernel:
         return self._process.how_it_ended()
 
     async def execute(self, code: str, capture: Capture, clock: Clock) -> Outcome:
-        self._bridge.clocks = {capture.cell: clock}
+        self._bridge.begin(capture.cell, clock)
         try:
             outcome = await self._process.unless_dead(partial(self._run, code, capture, clock))
         except KernelDied as death:
@@ -212,7 +213,7 @@ class Kernel:
         return outcome
 
     async def _report(self, request: str) -> Report:
-        return Report(*await self._channel.reply(request))
+        return Report(*masking.within(await self._channel.reply(request)))
 
     async def _stop(self, cell: int, request: str) -> Report | None:
         with anyio.move_on_after(GRACE_SECONDS):
@@ -268,9 +269,9 @@ class Kernel:
         self._output.drain()  # What the cell printed before comes first.
         capture = self._output.capture_of(caller.get().cell)
         if message and capture.on_display and not capture.finished:
-            capture.on_display(*json.loads(message))
+            capture.on_display(*masking.within(json.loads(message)))
         if text:
-            capture.write("stdout", text, shown=bool(message))
+            capture.write("stdout", masking.mask(text), shown=bool(message))
         for mime_type, data in images:
             capture.show(Image(mime_type, data))
 
@@ -280,7 +281,7 @@ class Kernel:
     async def _job_ended(self, pid: int, notice: str) -> None:
         del self.jobs[pid]
         if notice:
-            self._notices.append(notice)
+            self._notices.append(masking.mask(notice))
 
     async def _note_loading(self, names: list[str]) -> None:
         if self._blueprint.quarantine.intersection(names):

@@ -10,6 +10,7 @@ import termios
 from pathlib import Path
 
 from rlm_kernel.host.capture import Capture
+from rlm_namespace import masking
 
 _READ = 1 << 16
 
@@ -20,6 +21,7 @@ class _Pipe:
         self.capture = capture
         self._stream = stream
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._masker = masking.Stream()
         self.open = True
         os.set_blocking(descriptor, False)
         asyncio.get_running_loop().add_reader(descriptor, self.read)
@@ -29,8 +31,7 @@ class _Pipe:
             data = os.read(self.descriptor, size)
         except BlockingIOError:
             return
-        if text := self._decoder.decode(data, final=not data):
-            self.capture.write(self._stream, text)
+        self._pass_on(data, final=not data)
         if not data:
             self.close()
 
@@ -41,7 +42,11 @@ class _Pipe:
         count = fcntl.ioctl(self.descriptor, termios.FIONREAD, bytes(4))
         if waiting := int.from_bytes(count, sys.byteorder):
             self.read(waiting)
-        if final and (text := self._decoder.decode(b"", final=True)):
+        if final:
+            self._pass_on(b"", final=True)
+
+    def _pass_on(self, data: bytes, *, final: bool) -> None:
+        if text := self._masker.feed(self._decoder.decode(data, final), final=final):
             self.capture.write(self._stream, text)
 
     def close(self) -> None:

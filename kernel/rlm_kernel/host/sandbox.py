@@ -15,6 +15,8 @@ _SYSTEM = (
 )
 _HARMLESS = ("PATH", "LANG", "LANGUAGE", "TZ", "TERM", "USER", "LOGNAME", "LD_LIBRARY_PATH")
 _OURS = ("RLM_DEPTH", "RLM_IN_GOAL", *UNATTENDED)
+_A_CELLS_OWN = "made-in-the-sandbox"
+_NOT_ENTERED = (".git", ".rlm", "node_modules", "__pycache__")
 
 
 def bubblewrap() -> str:
@@ -42,6 +44,8 @@ class Sandbox:
     hidden: Sequence[Path]
     state: Mapping[Path, bool]
     """What is shown of the hidden folders, and whether it is writable."""
+    replaced: Mapping[Path, Path]
+    """Folders in whose place another is shown, read-only."""
     network: bool
     pass_env: Collection[str]
 
@@ -52,19 +56,30 @@ class Sandbox:
         if self.network:
             command.append("--share-net")
         command += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
-        hidden = [path for path in (one.resolve() for one in self.hidden) if path.is_dir()]
+        private = list(_private_places(self.workspace))
+        states = (path for path in private if path.name == ".rlm")
+        hidden = [*{path.resolve() for path in (*self.hidden, *states) if path.is_dir()}]
+        guarded = [file for git in private if git.name == ".git" for file in _git_files(git)]
+        mounts = self._mounts(folder, hidden, guarded) | dict.fromkeys(self.replaced, "--ro-bind")
         # A later mount covers an earlier one, so the outer folders go first.
-        for path, kind in sorted(self._mounts(folder, hidden).items(), key=lambda m: m[0].parts):
-            command += [kind, str(path)] if kind == "--tmpfs" else [kind, str(path), str(path)]
+        for path, kind in sorted(mounts.items(), key=lambda mount: mount[0].parts):
+            source = [] if kind == "--tmpfs" else [str(self.replaced.get(path, path))]
+            command += [kind, *source, str(path)]
         for path in (*hidden, Path("/")):
             command += ["--remount-ro", str(path)]
+        # git copies this into each repository that it makes. The user's have no room for it.
+        (template := folder / "git-template").mkdir(exist_ok=True)
+        (template / _A_CELLS_OWN).touch()
+        for name in ("hooks", "info"):
+            (template / name).mkdir(exist_ok=True)
+        command += ["--setenv", "GIT_TEMPLATE_DIR", str(template)]
         return [*command, "--chdir", str(cwd), "--"]
 
-    def _mounts(self, folder: Path, hidden: Sequence[Path]) -> dict[Path, str]:
+    def _mounts(self, folder: Path, hidden: Sequence[Path], git: Sequence[Path]) -> dict[Path, str]:
         workspace = self.workspace
         shown = [*map(Path, _SYSTEM), Path("/etc/resolv.conf").resolve(), *self.readable]
         mounts = {path: "--ro-bind-try" for path in shown if not path.is_relative_to(workspace)}
-        guarded = dict.fromkeys((*self.protected, *_git_files(workspace)), "--ro-bind-try")
+        guarded = dict.fromkeys((*self.protected, *git), "--ro-bind-try")
         guarded |= dict.fromkeys(hidden, "--tmpfs")
         for path in guarded:
             # Only a mount point cannot be renamed, and replaced with a copy.
@@ -83,17 +98,22 @@ class Sandbox:
         } | {"HOME": "/tmp"}
 
 
-def _git_files(workspace: Path) -> Iterator[Path]:
-    """Those that name programs for git to run, and a linked worktree's repository."""
-    git = workspace / ".git"
-    if git.is_symlink():
-        return
+def _private_places(workspace: Path) -> Iterator[Path]:
+    """Each `.git` and `.rlm`, those of submodules and nested projects too."""
+    for folder, folders, files in os.walk(workspace):
+        for name in {".git", ".rlm"}.intersection([*folders, *files]):
+            if not (path := Path(folder, name)).is_symlink():
+                yield path
+        is_a_venv = "pyvenv.cfg" in files and folder != str(workspace)
+        folders[:] = [name for name in folders if not (is_a_venv or name in _NOT_ENTERED)]
+
+
+def _git_files(git: Path) -> Iterator[Path]:
+    """Almost any file of a repository can have git run a program, so all are read-only."""
+    workspace = git.parent
     if git.is_dir():
-        (git / "hooks").mkdir(exist_ok=True)
-        named = [git / "hooks", git / "config", git / "config.worktree"]
-        for pattern in ("modules/*/hooks", "modules/*/config", "worktrees/*/commondir"):
-            named += git.glob(pattern)
-        yield from (path for path in named if path.resolve() == path)
+        if not (git / _A_CELLS_OWN).exists():
+            yield git
     elif git.is_file():
         yield git
         own = workspace / os.fsdecode(git.read_bytes()).removeprefix("gitdir:").strip()

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import mimetypes
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -13,8 +14,8 @@ from rlm_kernel.mounts import Runtime
 from rlm_kernel.toolbox import display, text
 from rlm_kernel.toolbox.globs import compile_glob, expand_braces
 from rlm_kernel.toolbox.records import Definition, Entry, ImageData, Listing, Match
+from rlm_kernel.toolbox.selection import Wanted, select
 from rlm_kernel.toolbox.textfile import NEWLINES, TextFile, encoded, with_newline
-from rlm_kernel.toolbox.walk import walk
 
 _log = logging.getLogger(__name__)
 _Path = str | os.PathLike[str]
@@ -124,11 +125,12 @@ class Tools:
 
         It honours .gitignore. A glob with no slash matches a file's name.
         """
-        return Listing(_entry(file, False) for file, is_dir in _matching(glob, path) if not is_dir)
+        found = self._selected(path, _matcher(glob, path))
+        return Listing(_entry(file, False) for file, is_dir in found if not is_dir)
 
     def ls(self, path: _Path = ".") -> list[Entry]:
         """What a folder holds: .path, .is_dir, .size. Honours .gitignore."""
-        return Listing(_entry(*found) for found in walk(Path(path).expanduser(), recursive=False))
+        return Listing(_entry(*found) for found in self._selected(path, bool, recursive=False))
 
     def outline(self, path: _Path) -> list[Definition]:
         """A Python file's classes and functions: .name, .kind, .line, .end_line, .signature."""
@@ -186,17 +188,34 @@ class Tools:
         cure = f"To change that, pass {', '.join(kept.values())} to tools.write."
         return data, f"{file} kept its {' and its '.join(kept)}. {cure}" if kept else ""
 
+    def _selected(
+        self, path: _Path, wanted: Wanted, *, recursive: bool = True
+    ) -> list[tuple[Path, bool]]:
+        selection = select(Path(path).expanduser(), wanted, recursive=recursive)
+        if selection.ignored:
+            self._runtime.notice(f"Left out: {selection.left_out}. Give one as `path` to see it.")
+        return selection.found
+
     def _texts_under(self, glob: str, path: _Path) -> Iterator[TextFile]:
-        for file, is_dir in _matching(glob, path):
-            if file == Path(path).expanduser():
-                yield self._load(file)
-            elif not is_dir and file.is_file():
-                try:
+        if (named := Path(path).expanduser()).is_file():
+            yield self._load(named)
+            return
+        unread = []
+        for file, is_dir in self._selected(path, _matcher(glob, path)):
+            try:
+                if not is_dir and file.is_file():
                     if b"\0" in (start := text.read(file, 8192)):
                         decode(start)  # It refuses a large binary file before that is read.
                     yield self._load(file)
-                except (NotTextError, OSError) as error:
-                    _log.debug("grep skips %s: %s", file, error)
+            except (NotTextError, OSError) as error:
+                _log.debug("grep skips %s: %s", file, error)
+                if (mimetypes.guess_type(file)[0] or "text").startswith("text"):
+                    unread.append(str(file))
+        if unread:
+            names = ", ".join(unread[:5]) + f" and {len(unread) - 5:,} more" * bool(unread[5:])
+            self._runtime.notice(
+                f"Not searched, as binary or unreadable: {names}. Try sh('grep -a')."
+            )
 
 
 def _version(file: Path) -> tuple[Path, int]:
@@ -208,15 +227,17 @@ def _diverted(file: Path, content: str | bytes, *, editing: bool) -> str | None:
     return next(filter(None, (divert(file, content, editing) for divert in diversions)), None)
 
 
-def _matching(glob: str, path: _Path) -> Iterator[tuple[Path, bool]]:
+def _matcher(glob: str, path: _Path) -> Wanted:
     if glob.startswith(("/", "~/", "../")):
         raise ValueError(f"a glob is relative to `path`, so give the folder of {glob!r} there")
     top = Path(path).expanduser()
     patterns = [compile_glob(re.sub(r"^\./", "/", one)) for one in expand_braces(glob)]
-    for found, is_dir in walk(top):
+
+    def matches(found: Path) -> bool:
         name = found.name if found == top else str(found.relative_to(top))
-        if any(pattern.fullmatch(name) for pattern in patterns):
-            yield found, is_dir
+        return any(pattern.fullmatch(name) for pattern in patterns)
+
+    return matches
 
 
 def _entry(path: Path, is_dir: bool) -> Entry:

@@ -5,6 +5,7 @@ import os
 from rlm_kernel.mounts import Runtime
 from rlm_kernel.toolbox import display, text
 from rlm_kernel.toolbox.records import Variable, Variables
+from rlm_namespace.masking import mask
 from rlm_namespace.rebuild import Lost
 from rlm_namespace.records import Binding
 from rlm_namespace.summary import preview, type_name
@@ -13,7 +14,7 @@ from rlm_namespace.summary import preview, type_name
 def variable(binding: Binding, state: str, failure: str = "") -> Variable:
     lost = failure or binding.lost
     return Variable(
-        binding.name, binding.type, binding.size, binding.preview, binding.cell, state, lost
+        binding.name, binding.type, binding.size, mask(binding.preview), binding.cell, state, lost
     )
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,12 +19,17 @@ class _Rule(NamedTuple):
     ignores: bool
 
 
-def walk(top: Path, *, recursive: bool = True) -> Iterator[tuple[Path, bool]]:
+OnIgnored = Callable[[Path, bool], object]
+
+
+def walk(
+    top: Path, *, recursive: bool = True, on_ignored: OnIgnored = lambda path, is_dir: None
+) -> Iterator[tuple[Path, bool]]:
     """Each path that is not ignored, in order, and whether it is a folder."""
     if top.is_file():
         return iter([(top, False)])
     absolute = top.resolve(strict=True)
-    return _walk(top, absolute, _inherited(absolute), recursive)
+    return _walk(top, absolute, _inherited(absolute), recursive, on_ignored)
 
 
 def _inherited(folder: Path) -> list[_Rule] | None:
@@ -43,19 +48,22 @@ def _inherited(folder: Path) -> list[_Rule] | None:
 
 
 def _walk(
-    top: Path, absolute: Path, rules: list[_Rule] | None, recursive: bool
+    top: Path, absolute: Path, rules: list[_Rule] | None, recursive: bool, on_ignored: OnIgnored
 ) -> Iterator[tuple[Path, bool]]:
     rules = None if rules is None else rules + _read_rules(absolute)
     with os.scandir(absolute) as scan:
         entries = sorted(scan, key=lambda entry: entry.name)
     for entry in entries:
         is_dir = entry.is_dir(follow_symlinks=False)
-        if entry.name in _ALWAYS_HIDDEN or _ignored(entry.path, is_dir, rules or []):
+        if entry.name in _ALWAYS_HIDDEN:
+            continue
+        if _ignored(entry.path, is_dir, rules or []):
+            on_ignored(top / entry.name, is_dir)
             continue
         yield top / entry.name, is_dir or (entry.is_symlink() and os.path.isdir(entry.path))
         if is_dir and recursive:
             with contextlib.suppress(OSError):  # It is closed to us, or has just gone.
-                yield from _walk(top / entry.name, Path(entry.path), rules, recursive)
+                yield from _walk(top / entry.name, Path(entry.path), rules, recursive, on_ignored)
 
 
 def _read_rules(folder: Path, name: str = ".gitignore") -> list[_Rule]:

@@ -39,7 +39,7 @@ class MemorySystem(System):
             self.store,
             self.settings,
             live.models,
-            lambda name: live.options.choose(name),
+            live.choose,
             live.tasks,
         )
         self.policy.window = live.options.settings.context_window  # Until a request settles it.
@@ -108,8 +108,12 @@ class MemorySystem(System):
         search = Search(query, limit, regex, before, after)
         with contextlib.suppress(StoreError):  # What is not indexed is read instead.
             self.store.index_messages()
-        names = self.live.store.root.names() if session == "all" else [session]
+        names = self._visible() if session == "all" else [session]
         return [asdict(hit) for hit in search.run(self._each(names))]
+
+    def _visible(self) -> list[str]:
+        names, live = self.live.store.root.names(), self.live
+        return [name for name in names if not live.options.settings.sandbox or name in live.kin]
 
     def _each(self, names: Sequence[str | None]) -> Iterator[Store]:
         for name in names:
@@ -124,5 +128,7 @@ class MemorySystem(System):
         elif own.database.shared_disk:
             raise UsageError("a child on a cluster can read only its own session")
         else:
+            if self.live.options.settings.sandbox:
+                self.live.kin.check(str(name))
             with contextlib.closing(Reader.read(own.root, name)) as other:
                 yield Store(other)

@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from rlm.hosts.text import inert
+from rlm_namespace.masking import mask
 
 
 def say(text: str) -> None:
@@ -15,7 +16,7 @@ def say(text: str) -> None:
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, default=dataclasses.asdict), flush=True)
+    print(mask(json.dumps(value, default=dataclasses.asdict)), flush=True)
 
 
 def width() -> int | None:

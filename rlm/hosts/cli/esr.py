@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from rlm.hosts import esr_views
 from rlm.hosts.cli import display
-from rlm.hosts.cli.options import Exit, Json, state_root
+from rlm.hosts.cli.options import Exit, Force, Json, state_root
 from rlm.hosts.cli.project import folder, search_upward
 from rlm.hosts.text import inert, table
 from rlm_namespace.errors import UsageError
@@ -35,11 +35,14 @@ class Format(enum.StrEnum):
 
 def _project() -> "Project":
     from rlm.api.systems.esr.project import Project
-    from rlm.settings import load_settings
+    from rlm.settings import Settings, config_table
 
     root = state_root()
     # The settings that need trust, such as a server's address, are not used here.
-    return Project.of(root, folder(), load_settings(root.path, {}, trust=True))
+    table = config_table(root.path, {}, trust=False, cwd=folder())
+    return Project.of(
+        root, folder(), Settings(esr=table.below("esr"), memory=table.below("memory"))
+    )
 
 
 @contextlib.contextmanager
@@ -132,13 +135,14 @@ def report_import(counts: dict[str, int], json: bool) -> None:
 
 def export(
     file: Annotated[Path | None, Argument(help="Standard output unless given.")] = None,
+    force: Force = False,
 ) -> None:
     """Write the graph as an esr-state.json."""
     with opened() as graph:
         if file is None or str(file) == "-":
             display.print_json(backend(graph).dump())
         else:
-            graph.export_state(file)
+            graph.export_state(file, force)
 
 
 def mem(query: Annotated[list[str] | None, Argument()] = None, json: Json = False) -> None:

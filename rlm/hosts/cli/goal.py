@@ -77,7 +77,7 @@ def goal(words: Annotated[list[str] | None, typer.Argument(hidden=True)] = None)
     given = _take_settings(phrase.flags)
 
     def options() -> Options:
-        settings = load_settings(root.path, given, trust=trust)
+        settings = load_settings(root.path, given, trust=trust, cwd=cwd)
         return Options(cwd, settings, (), trust, given=given, in_host=True)
 
     with contextlib.closing(Goals(root, options)) as goals:

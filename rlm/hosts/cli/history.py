@@ -100,7 +100,7 @@ def stack(session: Name = None, latest: Continue = False, json: Json = False) ->
 
     with reading(looked_at(session)) as store:
         if json:
-            private = ("owner", "inbox", "told", "value")
+            private = ("owner", "inbox", "told", "value", "typed")
             found = (frame.data() for frame in frames.descendants(store.folder.parent, store.name))
             display.print_json([{k: v for k, v in f.items() if k not in private} for f in found])
         else:

@@ -44,11 +44,12 @@ def _stored(session: str | None) -> Iterator["Store"]:
 def _state(store: "Store") -> "tuple[View, MemoryStatus]":
     from rlm.memory import reports
     from rlm.memory.settings import MemorySettings
-    from rlm.settings import load_settings
+    from rlm.settings import config_table
     from rlm_esr import providers
 
     # Looking runs no program that the project's config names.
-    settings = load_settings(store.session.root.path, {}, trust=True).memory.read(MemorySettings)
+    table = config_table(store.session.root.path, {}, trust=False, cwd=project.folder())
+    settings = table.below("memory").read(MemorySettings)
     view = reports.stored_view(store, settings)
     choice = providers.choose(settings.provider)
     return view, reports.status(store, view, (choice.name, choice.why))
@@ -211,10 +212,15 @@ def raw(
         display.say(f"[more follows on page {page + 1 or 1}]")
 
 
-def export(path: Path, session: flags.Name = None, latest: flags.Continue = False) -> None:
+def export(
+    path: Path,
+    session: flags.Name = None,
+    latest: flags.Continue = False,
+    force: flags.Force = False,
+) -> None:
     """Write the observations, their originals and their ranges as JSON."""
     from rlm.memory import reports
     from rlm.memory.guest import write_export
 
     with _stored(session) as store:
-        write_export(path, reports.export(store))
+        write_export(path, reports.export(store), force=force)

@@ -1,5 +1,6 @@
 """Commands that turn a session into something to read."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,7 @@ from typer import Option
 
 from rlm.hosts.cli import display, project
 from rlm.hosts.cli.history import At
-from rlm.hosts.cli.options import Continue, Exit, Name, Trust, for_a_fork, looked_at, reading
+from rlm.hosts.cli.options import Continue, Exit, Force, Name, Trust, for_a_fork, looked_at, reading
 from rlm.hosts.cli.settings import ALL, Given, taking
 from rlm_namespace.errors import UsageError
 
@@ -22,12 +23,13 @@ def export(
     variable: Annotated[
         str | None, Option("--for", metavar="VAR", help="Keep only the cells that made this.")
     ] = None,
+    force: Force = False,
 ) -> None:
     """Write a session as a notebook, a web page or a script."""
     from rlm.hosts.jupyter.export import export as write
 
     with reading(looked_at(session)) as store:
-        first, *children = write(store, output, variable)
+        first, *children = write(store, output, variable, force=force)
     more = f", and its children's notebooks in {children[0].parent}" if children else ""
     display.say(f"Wrote {first}{more}.")
 
@@ -46,7 +48,9 @@ def notebook(
     trust: Trust = False,
 ) -> None:
     """Open a session in JupyterLab, on a fork of its variables."""
+    from rlm.api import stored_settings
     from rlm.hosts.jupyter import lab
+    from rlm.session.writer import Writer
     from rlm.settings import as_variables
 
     chosen = [name for name, value in ({"at": at} | given).items() if value is not None]
@@ -59,8 +63,10 @@ def notebook(
             path = lab.prepare_to_attach(store, project.folder())
             did = f"Attaching to {store.name}"
         else:
-            for_a_fork(store, given, trust=trust)
+            options = for_a_fork(store, given, trust=trust)
             path = lab.prepare(store, at, project.folder(), trust=trust)
+            with contextlib.closing(Writer(store.root, path.stem, trust=trust)) as fork:
+                stored_settings.keep_flags(options, fork)
             did = f"Forked {store.name} into {path.stem}"
     display.say(f"{did}, and wrote {path.name}. Ctrl-C stops.")
     variables = as_variables(given) | {

@@ -29,6 +29,7 @@ class Exit(enum.IntEnum):
 
 Name = Annotated[str | None, Option("-s", "--session", metavar="NAME", help="The session.")]
 Continue = Annotated[bool, Option("-c", "--continue", help="Use the session that was used last.")]
+Force = Annotated[bool, Option("--force", help="Replace a file that is no earlier export.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Trust = Annotated[bool, Option("--trust", help="Accept another's session or project config.")]
 ContextPaths = Annotated[
@@ -97,13 +98,25 @@ def print_change(
     print(anyio.run(in_session))
 
 
-def for_a_fork(store: "Reader", given: dict[str, Any], *, trust: bool) -> "Options":
-    """Refuses settings that could not run it, before there is a fork to leave behind."""
-    from rlm.api import confinement
+def options_for(name: str, given: dict[str, Any], *, trust: bool) -> "Options":
+    """What a session would open with, so that a refusal leaves no new session behind."""
+    from rlm.api import confinement, stored_settings
     from rlm.api.options import Options
     from rlm.settings import load_settings
 
-    settings = load_settings(store.root.path, given, trust=trust)
-    options = Options(project.folder(), settings, (), trust, given=given, in_host=True)
+    root, cwd = state_root(), project.folder()
+    settings = load_settings(root.path, given, trust=trust, cwd=cwd)
+    options = Options(cwd, settings, (), trust, given=given, in_host=True)
+    if not root.has(name):
+        return options
+    with reading(name) as store:
+        return confinement.checked_for(stored_settings.applied(options, store), store)
+
+
+def for_a_fork(store: "Reader", given: dict[str, Any], *, trust: bool) -> "Options":
+    """Refuses settings that could not run it, before there is a fork to leave behind."""
+    from rlm.api import confinement
+
+    options = options_for(store.name, given, trust=trust)
     confinement.check(options)
     return confinement.for_a_root(options, store)

@@ -18,12 +18,13 @@ from rlm.hosts.cli import options as flags
 from rlm.hosts.cli.options import Exit
 from rlm.hosts.cli.settings import ALL, Given, taking
 from rlm.hosts.text import duration, inert
-from rlm.wording import counted, spend
+from rlm.wording import counted, dollars
 from rlm_namespace.errors import UsageError
 
 if TYPE_CHECKING:
     from rlm.agent.context import Context
     from rlm.api.blocking import Session
+    from rlm.trust import Links
 
 _EXITS = {
     "completed": Exit.DONE,
@@ -31,7 +32,6 @@ _EXITS = {
     "out_of_budget": Exit.OUT_OF_BUDGET,
     "cancelled": Exit.INTERRUPTED,
 }
-_CURES = {"halted": "", "out_of_budget": " and a higher cap"}
 
 
 @taking(ALL)
@@ -49,20 +49,17 @@ def run(
     json: Annotated[bool, Option("--json", help="Print one event a line.")] = False,
 ) -> None:
     """Run the agent. The answer goes to stdout, and progress to stderr."""
-    from rlm.agent.providers import choose
     from rlm.api.core import core_of
     from rlm.session.catalog import fresh_name
-    from rlm.settings import load_settings
 
     name = flags.named(session, latest)
     if not (task or "").strip() and (task is not None or name is None):
         raise UsageError('give a task, as in rlm run "count the lines", or -c to carry on')
     # A run that cannot begin should leave no empty session behind.
-    root, name = flags.state_root(), fresh_name() if name is None else name
-    root.folder(name)
-    settings = load_settings(root.path, given, trust=trust)
-    choice = choose(settings.model, settings.base_url)
-    data = _context(context, encoding, piped=_is_piped())
+    name = fresh_name() if name is None else name
+    options = flags.options_for(name, given, trust=trust)
+    choice = options.choose()
+    data = _context(context, encoding, options.links, piped=_is_piped())
 
     began, spent = time.monotonic(), None
     try:
@@ -77,13 +74,14 @@ def run(
                 status, reason = _ask(live, task, data, max_steps, json=json)
             finally:
                 spent = budget.spent - before
-        if status in _CURES:
+        if status in ("halted", "out_of_budget"):
+            cure = " and a higher cap" if budget.ran_out else ""
             command = project.command("run", "-s", name)
-            display.say(f"rlm: {reason}. Carry on with `{command}`{_CURES[status]}.")
+            display.say(f"rlm: {reason}. Carry on with `{command}`{cure}.")
     finally:
         if spent and spent.requests:  # Also what a failed or interrupted run has cost.
-            unpriced = "" if spent.cost else ", no known price"
-            display.say(f"[{spend(spent)}{unpriced}, {duration(time.monotonic() - began)}]")
+            tokens, took = counted(spent.total_tokens, "token"), duration(time.monotonic() - began)
+            display.say(f"[{tokens}, {dollars(spent)}, {took}]")
     raise typer.Exit(_EXITS[status])
 
 
@@ -137,7 +135,10 @@ def exec_(
 
     source, name = _source(code, file), flags.named(session, latest)
     check_cell(source, timeout)  # A cell that cannot run should leave no empty session behind.
-    data = _context(context, encoding, piped=False)
+    name = "default" if name is None else name
+    data = context and _context(
+        context, encoding, flags.options_for(name, given, trust=trust).links, piped=False
+    )
     ends_line, unwritable = True, list[OSError]()
 
     def echo(stream: str, text: str) -> None:
@@ -152,7 +153,7 @@ def exec_(
             unwritable.append(error)
             live.interrupt()
 
-    with _open("default" if name is None else name, trust=trust, **given) as live:
+    with _open(name, trust=trust, **given) as live:
         if data:
             live.set("context", data.plain)
         result = live.execute(source, timeout=timeout, on_output=None if json else echo)
@@ -169,7 +170,7 @@ def exec_(
                 display.say(f"[{remark}]")
         ran_out = _wait_for_children(live)
     if ran_out:
-        display.say(f"rlm: {ran_out}. Run it again with a higher cap.")
+        display.say(f"rlm: {ran_out}.")
     if ran_out or (result.error and result.error.type == "BudgetError"):
         raise typer.Exit(Exit.OUT_OF_BUDGET)
     raise typer.Exit(Exit.DONE if result.status == "ok" else Exit.FAILED)
@@ -189,7 +190,10 @@ def _wait_for_children(live: "Session") -> str:
         for child in (core.port.call("frame", id) for id in waited):
             if child["status"] != "completed":
                 display.say(f"[child {child['name']} {child['status']}: {child['error']}]")
-    return core.tree.budget.ran_out
+    budget = core.tree.budget
+    return (
+        f"{budget.ran_out}. Run it again with a higher cap" if budget.ran_out else budget.last_stop
+    )
 
 
 def _is_piped() -> bool:
@@ -197,7 +201,9 @@ def _is_piped() -> bool:
     return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
 
 
-def _context(paths: list[Path] | None, encoding: str | None, *, piped: bool) -> "Context | None":
+def _context(
+    paths: list[Path] | None, encoding: str | None, links: "Links", *, piped: bool
+) -> "Context | None":
     from rlm.agent import context
 
     files = [path for path in paths or () if str(path) != "-"]
@@ -207,7 +213,7 @@ def _context(paths: list[Path] | None, encoding: str | None, *, piped: bool) -> 
     data = sys.stdin.buffer.read(context.MAX_BYTES + 1) if piped else b""
     if not files and not data:
         return None
-    found = context.read(files, data, encoding)
+    found = context.read(files, links, data, encoding)
     for remark in found.remarks:
         display.say(f"[{remark}]")
     return found

@@ -18,6 +18,7 @@ def _flag(kind: Any, metavar: str | None, help: str, *names: str) -> Any:
 
 MODEL = {
     "model": _flag(str, "PROVIDER/NAME", "The model.", "--model"),
+    "subagent_model": _flag(str, "PROVIDER/NAME", "The model for queries and children."),
     "base_url": _flag(str, "URL", "A compatible server to send requests to."),
     "context_window": _flag(int, "TOKENS", "The model's window, where it is not a known one."),
     "protocol": _flag(str, "NAME", "How the model runs code: auto, tools or fenced."),

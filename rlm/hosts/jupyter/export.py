@@ -6,9 +6,12 @@ from pathlib import Path
 from rlm.hosts.jupyter import story
 from rlm.session.reader import Reader
 from rlm_namespace.errors import UsageError
+from rlm_namespace.exports import write_stamped
 
 
-def export(store: Reader, path: Path, variable: str | None = None) -> list[Path]:
+def export(
+    store: Reader, path: Path, variable: str | None = None, *, force: bool = False
+) -> list[Path]:
     """Returns the files that it wrote."""
     kind = path.suffix.lower()
     if kind not in (".ipynb", ".html", ".py"):
@@ -19,23 +22,17 @@ def export(store: Reader, path: Path, variable: str | None = None) -> list[Path]
     if kind == ".py":
         from rlm.hosts.jupyter import script
 
-        return write([(path, script.render(store, variable))])
+        return write([(path, script.render(store, variable))], force=force)
     if kind == ".html":
         from rlm.hosts.jupyter import page
 
-        return write([(path, page.render(story.read(store)))])
+        return write([(path, page.render(story.read(store)))], force=force)
     from rlm.hosts.jupyter import ipynb
 
-    return write(ipynb.files(story.read(store), path))
+    return write(ipynb.files(story.read(store), path), force=force)
 
 
-def write(files: Iterable[tuple[Path, str]]) -> list[Path]:
-    written = []
-    for path, content in files:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content.encode(errors="backslashreplace"))
-        except OSError as error:
-            raise UsageError(f"cannot write {error.filename or path}: {error.strerror}") from None
-        written.append(path)
-    return written
+def write(files: Iterable[tuple[Path, str]], *, force: bool = False) -> list[Path]:
+    contents = dict(files)
+    write_stamped(contents, force=force)
+    return list(contents)

@@ -13,6 +13,7 @@ from nbformat import v4
 from rlm.hosts.jupyter import kernelspec, markup
 from rlm.hosts.jupyter.story import Ran, Said, Story
 from rlm.wording import spend
+from rlm_namespace.exports import STAMP
 
 
 def files(story: Story, path: Path) -> Iterator[tuple[Path, str]]:
@@ -48,6 +49,7 @@ def _notebook(story: Story, places: dict[str, Path]) -> str:
     metadata = {
         "kernelspec": {"name": kernelspec.NAME} | kernelspec.LABELS,
         "language_info": kernelspec.LANGUAGE,
+        "rlm_checksum": STAMP,
         "rlm": {"session": story.name},
     }
     notebook = v4.new_notebook(metadata=metadata)

@@ -74,7 +74,8 @@ def serve(
         command.append(f"--LabApp.workspaces_dir={Path(data, 'workspaces')}")
         # A kernelspec of its own needs no set-up, and no `env` in the user's can redirect it.
         spec = kernelspec.spec(f"--SessionKernel.trust={trust}", f"--SessionKernel.attach={attach}")
-        export.write([(kernelspec.file_in(Path(data)), spec)])
+        (file := kernelspec.file_in(Path(data))).parent.mkdir(parents=True)
+        file.write_text(spec, encoding="utf-8")
         search = os.pathsep.join(filter(None, (data, os.environ.get("JUPYTER_PATH"))))
         environment = os.environ | variables | {"JUPYTER_PATH": search}
         with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) as server:

@@ -9,6 +9,7 @@ from rlm.hosts import text, views
 from rlm.hosts.jupyter import markup
 from rlm.hosts.jupyter.story import Ran, Said, Story
 from rlm.wording import spend
+from rlm_namespace.exports import STAMP
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _COLUMNS = ("Session", "State", "Cells", "In cells", "Elapsed", "Spend, with children")
@@ -24,7 +25,7 @@ def render(story: Story) -> str:
         f"<h1>{escape(story.name)}</h1>",
         *_tree(story),
         *_body(story),
-        "</body>\n</html>\n",
+        f"<!-- {STAMP} -->\n</body>\n</html>\n",
     )
     return "\n".join(parts)
 

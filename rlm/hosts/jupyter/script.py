@@ -14,6 +14,7 @@ from rlm.session import reports
 from rlm.session.cells import CellRecord
 from rlm.session.reader import Reader
 from rlm_namespace.errors import UsageError
+from rlm_namespace.exports import STAMP
 from rlm_namespace.records import PROCESS_PREFIX, as_text
 
 _MOUNTED = {path.partition(".")[0] for mount in BUILT_IN for path, _, _ in mount.signatures()}
@@ -38,7 +39,7 @@ def render(store: Reader, variable: str | None) -> str:
         notes.append("It uses what a session provides, so run it with `rlm exec -f`.")
     futures = {ast.unparse(node) for cell in cells for node in _futures(cell.step.tree)}
     head = "\n".join([*(f"# {note}" for note in notes), *sorted(futures)])
-    return "\n\n".join([head, *map(_section, cells)]) + "\n"
+    return "\n\n".join([head, *map(_section, cells), f"# {STAMP}"]) + "\n"
 
 
 def _that_made(variable: str, cells: list[_Cell], store: Reader) -> tuple[list[_Cell], list[str]]:

@@ -10,10 +10,10 @@ from rlm.session.cells import CellRecord
 from rlm.session.reader import Reader
 from rlm.session.transcript import Message
 from rlm_kernel.results import CellError, Image
+from rlm_namespace import masking
 from rlm_namespace.errors import StoreError
 from rlm_subagents import frames
 from rlm_subagents.frames import Frame
-from rlm_subagents.ledger import spent_in
 from rlm_subagents.usage import Usage
 
 
@@ -24,6 +24,9 @@ class Said:
     text: str
     literal: bool = False
     """Whether the text is a printed value rather than Markdown."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "text", masking.mask(self.text))
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ def read(store: Reader, last: int | None = None) -> Story:
     families: dict[str, list[Frame]] = {}
     for frame in frames.descendants(store.folder.parent, store.name):
         families.setdefault(frame.parent, []).append(frame)
-    return Story(store.name, spent_in(store.database), list(_entries(store, families, last)))
+    return Story(store.name, store.spent, list(_entries(store, families, last)))
 
 
 def _entries(
@@ -112,7 +115,9 @@ def _ran(store: Reader, record: CellRecord, details: bytes) -> Ran:
         running = record.status == "running"
         why = "It is still running." if running else "The session was killed while it ran."
         return Ran(record, notices=[why])
-    stdout, stderr, result, error, images, notices = store.database.unpacked(details)[:6]
+    stdout, stderr, result, error, images, notices = masking.within(
+        store.database.unpacked(details)[:6]
+    )
     figures = [Image(*image) for image in images]
     return Ran(record, stdout, stderr, result, error and CellError(*error), figures, notices)
 

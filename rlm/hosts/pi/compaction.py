@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Sequence
 import anyio
 
 from rlm.agent.events import Event
-from rlm.agent.news import notes_in
 from rlm.api.assembly import Live
 from rlm.hosts.pi.mirror import Mirror
 from rlm.hosts.pi.models import Json
@@ -56,7 +55,7 @@ class Compaction:
         if task is None:
             return []
         notes += self._live.evaluator.take_notices()
-        return notes + await self._live.briefing(notes_in(view.context))
+        return notes + await news.standing(view.context)
 
     def interrupt(self) -> None:
         self._scope.cancel()

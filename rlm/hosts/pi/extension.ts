@@ -30,6 +30,15 @@ function lastMark(ctx: ExtensionContext) {
   return marks.findLast(Boolean) ?? null;
 }
 
+/** Each provider has its own name for the limit. */
+function withReplyLimit(payload: any, most: number) {
+  const names = ["max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens", "maxTokens"];
+  for (const holder of [payload, payload.config, payload.generationConfig, payload.inferenceConfig]) {
+    for (const name of names) if (holder?.[name] > most) holder[name] = most;
+  }
+  return payload;
+}
+
 function say(ctx: ExtensionContext, text: string, level: "info" | "warning" | "error") {
   if (ctx.hasUI) ctx.ui.notify(text, level);
   else console.error(text);
@@ -46,6 +55,8 @@ export function install(pi: ExtensionAPI, python: string) {
   let synced: string[] = [];
   /** Why rlm cannot serve. Prompts are then refused, not handed to stock pi. */
   let failure: unknown;
+  /** What a cap has left for pi's next reply. */
+  let longestReply: number | null = null;
   let onUpdate: ((result: any) => void) | undefined;
   let onSettled: (() => void) | undefined;
 
@@ -105,7 +116,7 @@ export function install(pi: ExtensionAPI, python: string) {
   function sync(ctx: ExtensionContext) {
     const named = (model: any) => `${model.provider}/${model.id}`;
     const models = [...ctx.modelRegistry.getAvailable(), ...(ctx.model ? [ctx.model] : [])];
-    const rates = (model: any) => ({ ...model.cost, window: model.contextWindow });
+    const rates = (model: any) => ({ ...model.cost, window: model.contextWindow, longest: model.maxTokens });
     const branch = ctx.sessionManager.getBranch();
     const shared = branch.findLastIndex((entry, index) => entry.id === synced[index]) + 1;
     synced = branch.map((entry) => entry.id);
@@ -225,11 +236,17 @@ export function install(pi: ExtensionAPI, python: string) {
   pi.on("context", async (_event, ctx) => {
     if (!peer) return;
     try {
-      return { messages: messagesInView(ctx, await callInStep(ctx, ctx.signal, "context")) };
+      const view = await callInStep(ctx, ctx.signal, "context");
+      longestReply = view.longest;
+      return { messages: messagesInView(ctx, view) };
     } catch (error) {
       if (!ctx.signal?.aborted) fail(ctx, error);
       ctx.abort();
     }
+  });
+
+  pi.on("before_provider_request", ({ payload }) => {
+    if (peer && longestReply) return withReplyLimit(payload, longestReply);
   });
 
   pi.on("session_before_compact", async (event, ctx) => {

@@ -18,6 +18,7 @@ from rlm_subagents.usage import Usage
 Json = dict[str, Any]
 EXECUTE = {"name": "execute", "description": DESCRIPTION, "parameters": PARAMETERS}
 _COUNTS = ("input", "output", "cacheRead", "cacheWrite")
+_USUAL_REPLY = 8192
 
 
 class PiModels:
@@ -42,6 +43,9 @@ class PiModels:
             )
         provider, _, name = found[0].partition("/")
         return Choice(provider, name, None)
+
+    def longest_reply(self, choice: Choice) -> int:
+        return int(self._rates.get(str(choice), {}).get("longest") or _USUAL_REPLY)
 
     def client(self, choice: Choice) -> "_Client":
         return _Client(self._peer, choice, self._rates.get(str(choice), {}))

@@ -18,6 +18,7 @@ from rlm.hosts.pi.compaction import Compaction
 from rlm.hosts.pi.mirror import Mirror
 from rlm.hosts.pi.models import Json, PiModels, content
 from rlm.hosts.pi.peer import Handler, Peer
+from rlm.hosts.pi.spending import Spending
 from rlm.session import upkeep
 from rlm.session.root import StateRoot
 from rlm.session.threads import offload
@@ -25,7 +26,9 @@ from rlm.settings import Settings, load_settings
 from rlm.wording import spend
 from rlm_kernel.results import CellResult
 from rlm_namespace.errors import UsageError
+from rlm_namespace.masking import mask
 from rlm_subagents import frames
+from rlm_subagents.allowance import granted
 
 # pi has these commands itself, and the session follows them.
 _PIS_OWN = ("fork", "model", "compact")
@@ -40,6 +43,7 @@ class _Host:
         self._desk: commands.Desk | None = None
         self._mirror: Mirror
         self.compaction: Compaction
+        self._spending: Spending
         self.stage: workstream.PiStage
         self._syncing = anyio.Lock()
 
@@ -56,7 +60,9 @@ class _Host:
         """`mark` is the last session and cell that pi's conversation has seen."""
         cwd, name = Path.cwd(), f"pi-{id}"
         root = StateRoot.locate(None, cwd)
-        options = Options(cwd, _settings(root), (), trust=False, lender=self._models, in_host=True)
+        options = Options(
+            cwd, _settings(root, cwd), (), trust=False, lender=self._models, in_host=True
+        )
         warning = ""
         if handoff:
             await offload(workstream.fork, root, name, handoff)
@@ -69,6 +75,7 @@ class _Host:
         core = await Core.start(root, name, options, create=True)
         session = AsyncSession(core)
         self._desk = commands.Desk(session, self, without=_PIS_OWN)
+        self._spending = Spending(core.live, self._models, self.confirm)
         prompt, _ = await core.live.prompt.first("tools")
         self._mirror = await offload(Mirror, core.live.store, prompt)
         self.compaction = Compaction(core.live, self._mirror, self._peer)
@@ -86,6 +93,18 @@ class _Host:
         self._models.update(model, rates)
         async with self._syncing:
             await offload(self._mirror.follow, after, entries)
+            await self._spending.follow(entries)
+
+    async def briefing(self, task: str | None) -> list[str]:
+        if task is not None:
+            self._spending.begin_task()
+        return list(map(mask, await self.compaction.briefing(task)))
+
+    async def context(self) -> Json:
+        """What pi's next request holds, and how long its reply may be."""
+        with granted(self._spending.allowance):
+            view = await self.compaction.context()
+        return view | {"longest": await self._spending.reserve()}
 
     async def confirm(self, question: str) -> bool:
         return bool(await self._peer.call("confirm", question=question))
@@ -107,7 +126,8 @@ class _Host:
             details = await self._looks(code, [progress], earlier)
             self._peer.send(method="update", params={"content": content(tail), "details": details})
 
-        result = await tool.execute(session, code, timeout, report)
+        with granted(self._spending.allowance):
+            result = await tool.execute(session, code, timeout, report)
         details = await self._looks(code, views.cell_facts(code, result), earlier) | {
             "status": result.status,
             "why": text.one_line(_why(result), _WIDEST),
@@ -138,6 +158,7 @@ class _Host:
     async def interrupt(self) -> None:
         self._session.interrupt()
         self.compaction.interrupt()
+        await self._spending.stop_task()
 
     async def command(self, line: str, width: int | None, idle: bool) -> Json:
         command, arguments = commands.find(line)
@@ -159,12 +180,13 @@ class _Host:
         if self._desk and not self._core.closed:
             store = self._core.store
             used = store.cells.highest or store.transcript.head or store.history.names()
+            await self._spending.settle(None)
             await self._session.close()
             if not used:
                 upkeep.remove(store.root, store.name)
 
 
-def _settings(root: StateRoot) -> Settings:
+def _settings(root: StateRoot, cwd: Path) -> Settings:
     depth = os.environ.get("PI_RLM_MAX_DEPTH", "").strip()
     if depth and not depth.isdecimal():
         raise UsageError(f"PI_RLM_MAX_DEPTH should be a whole number, not {depth!r}")
@@ -172,7 +194,7 @@ def _settings(root: StateRoot) -> Settings:
     given = {"max_depth": depth or None, "subagent_model": model or None}
     # The model is pi's, which a cluster's workers could not reach.
     return dataclasses.replace(
-        load_settings(root.path, given, trust=False), model=None, cluster=None
+        load_settings(root.path, given, trust=False, cwd=cwd), model=None, cluster=None
     )
 
 
@@ -188,8 +210,8 @@ async def serve() -> None:
     handlers: dict[str, Handler] = {
         "start": host.start,
         "sync": host.sync,
-        "briefing": lambda **params: host.compaction.briefing(**params),
-        "context": lambda: host.compaction.context(),
+        "briefing": host.briefing,
+        "context": host.context,
         "compact": lambda **params: host.compaction.compact(**params),
         "execute": host.execute,
         "interrupt": host.interrupt,

@@ -33,6 +33,7 @@ from rlm.hosts.terminal.screen import Screen
 from rlm.hosts.terminal.stage import TerminalStage
 from rlm.wording import counted
 from rlm_namespace.errors import RLMError
+from rlm_subagents.allowance import Allowance, granted
 from rlm_subagents.frames import Frame
 
 _KEYS = """\
@@ -86,7 +87,10 @@ class Terminal:
 
         self._screen.remark(f"{question} [y/N]", "yellow")
         self._reply = reply
-        await answered.wait()
+        try:
+            await answered.wait()
+        finally:
+            self._reply = None
         return answer[0] in ("y", "yes")
 
     async def browse(self, tabs: Tabs) -> bool:
@@ -242,7 +246,8 @@ class Terminal:
     async def _run_cell(self, code: str) -> None:
         screen = self._screen
         screen.begin_cell(code, typed=True)
-        screen.end_cell(await self.session.execute(code, on_output=screen.on_output))
+        with granted(Allowance(self.confirm)):
+            screen.end_cell(await self.session.execute(code, on_output=screen.on_output))
 
     async def _run_command(self, line: str) -> None:
         command, arguments = commands.find(line)
@@ -266,9 +271,10 @@ class Terminal:
 
         screen.busy_since, self._asking = time.monotonic(), True
         try:
-            answer = await session.ask(task, on_event=on_event)
-            while answer.status == "completed" and self._tree.member.inbox:
-                answer = await session.ask(on_event=on_event)
+            with granted(Allowance(self.confirm)):
+                answer = await session.ask(task, on_event=on_event)
+                while answer.status == "completed" and self._tree.member.inbox:
+                    answer = await session.ask(on_event=on_event)
         finally:
             self._asking = False
             screen.end_turn()

@@ -19,7 +19,9 @@ class CellPort:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         blobs = runtime.namespace.shop.blobs
-        self._packer = Packer(blobs.store, blobs.outbox.with_name(OUTBOX))
+        self._packer = Packer(
+            blobs.store, blobs.outbox.with_name(OUTBOX), reach=runtime.namespace.reach
+        )
         self.load = self._packer.load
 
     def call(self, method: str, /, *args: Any) -> Any:

@@ -43,13 +43,14 @@ class Queries:
 
     def rlm_query(self, prompt: str, model: str | None = None, fresh: bool = False) -> Any:
         """Give a task to a child agent with a kernel of its own, and wait for its answer."""
-        return _only(*self._delegate([handle.text_of(prompt, "prompt")], model, fresh))
+        prompts = [handle.text_of(prompt, "prompt")]
+        return _only(*self._delegate(prompts, model, fresh, batch=False))
 
     def rlm_query_batched(
         self, prompts: Iterable[str], model: str | None = None, fresh: bool = False
     ) -> list[Any]:
         """Many rlm_query at once, with the answers in order."""
-        return _whole(*self._delegate(_texts(prompts, MAX_ACTIVE), model, fresh))
+        return _whole(*self._delegate(_texts(prompts, MAX_ACTIVE), model, fresh, batch=True))
 
     def _ask(
         self, prompts: list[str], model: str | None, returns: Any, fresh: bool
@@ -89,7 +90,7 @@ class Queries:
         return answers, errors
 
     def _delegate(
-        self, prompts: list[str], model: str | None, fresh: bool
+        self, prompts: list[str], model: str | None, fresh: bool, *, batch: bool
     ) -> tuple[list[Any], dict[int, RLMError]]:
         if (admitted := self._port.call("delegate", prompts, model, fresh)) is None:
             return self._ask(prompts, model, None, fresh)  # This is as deep as children go.
@@ -102,8 +103,12 @@ class Queries:
                 answers[index] = child.result()
             except RLMError as error:
                 errors[index] = error
+        entries = [entry for entry, _ in admitted]
         if errors:
-            self._port.call("give_back", [entry for entry, _ in admitted], [])
+            self._port.call("give_back", entries, [])
+        # A child's answer depends on the files as they were, so once heard it never serves again.
+        if not (errors and (batch or isinstance(errors[0], BudgetError))):
+            self._port.call("heard", entries)
         return answers, errors
 
 

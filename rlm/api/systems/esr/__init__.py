@@ -31,6 +31,11 @@ _log = logging.getLogger(__name__)
 _FEATURED = ("create_entity", "update_state", "link_relation", "complete_task", "get_context")
 _LESSON = files(__package__).joinpath("lesson.md").read_text(encoding="utf-8").strip()
 _EMPTIED = f"{context.MARK}\nThe graph is now empty."
+_IRREVERSIBLE = ("clear", "remove_entity")
+_NOT_IN_THE_SANDBOX = (
+    "that cannot be undone, so the sandbox refuses it. Set an entity's state to deprecated, or "
+    "leave it to the user."
+)
 _AUTO_EXPAND_ABOVE = 0.5
 _STATUS_SECONDS = 0.5
 _GRAPH = Mount(
@@ -70,6 +75,9 @@ class EsrSystem(System):
 
     def functions(self) -> dict[str, Function]:
         async def call(op: str, arguments: Mapping[str, Any], transaction: int | None) -> Any:
+            destroys = op in _IRREVERSIBLE or (op == "load" and arguments.get("replace"))
+            if destroys and self.live.options.settings.sandbox:
+                raise ESRError("invalid_value", _NOT_IN_THE_SANDBOX)
             return await self._ask("call", op, arguments, transaction, "cell")
 
         async def end(transaction: int, commit: bool) -> None:

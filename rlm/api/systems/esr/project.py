@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from rlm.config import option
 from rlm.memory.settings import MemorySettings
 from rlm.session.reader import Reader
 from rlm.session.root import DATABASE, StateRoot
@@ -25,6 +26,12 @@ _ALL_CHANGES = "SELECT at, revision, op, args FROM esr_changes"
 
 @dataclass(frozen=True, kw_only=True)
 class EsrSettings(Policy):
+    # An untrusted file may only ask for more evidence.
+    require_artifact_for_stable: bool = option(True, trust=True, harmless=True)
+    require_evaluation_for_stable: bool = option(True, trust=True, harmless=True)
+    require_memory_ref_for_stable: bool = option(False, trust=True, harmless=True)
+    require_constraints_satisfied_for_stable: bool = option(False, trust=True, harmless=True)
+    strict: bool = option(False, trust=True, harmless=True)
     auto_expand: bool = False
     include_memory: bool = False
 

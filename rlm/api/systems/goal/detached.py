@@ -8,11 +8,11 @@ import threading
 
 import psutil
 
-from rlm.config import config_dir
 from rlm.goal.git.runner import REDIRECTS
 from rlm.goal.state import Checkpoint
 from rlm.goal.store import Lease, Store
 from rlm.session.root import StateRoot
+from rlm.trust import config_dir
 from rlm_kernel.host.process import OWN_PYTHON
 
 

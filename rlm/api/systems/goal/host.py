@@ -16,6 +16,7 @@ from rlm.api import confinement
 from rlm.api.options import Options
 from rlm.api.systems.goal.agents import Children, RunClients, environments
 from rlm.api.systems.goal.runs import open_store
+from rlm.api.systems.goal.settings import of_run
 from rlm.api.tree import grow
 from rlm.goal.config import ROLES
 from rlm.goal.engine import Engine, conclude
@@ -27,7 +28,7 @@ from rlm.goal.store import Store
 from rlm.session.root import StateRoot
 from rlm.session.threads import offload
 from rlm.session.writer import Writer
-from rlm.settings import Settings, load_settings
+from rlm.settings import Settings
 from rlm_namespace.errors import RLMError, describe
 
 _BEAT_SECONDS = 0.25
@@ -58,7 +59,7 @@ async def _serve(
     options = dataclasses.replace(
         caller,
         cwd=run.origin.folder,
-        settings=load_settings(root.path, run.settings, trust=caller.trust),
+        settings=of_run(run, root, trust=caller.trust),
         environments=environments(run, root),
         started_in=None,
     )
@@ -69,6 +70,7 @@ async def _serve(
     settings = dataclasses.replace(
         options.settings,
         max_cost=run.config.max_cost,
+        capped_by_user=True,
         max_tokens=run.config.max_tokens,
         max_time=None,  # `_watch` keeps the time, which runs on across resumes.
         concurrency=max(options.settings.concurrency, run.config.max_parallel),

@@ -2,13 +2,13 @@
 
 import contextlib
 
-from rlm.config import config_dir
 from rlm.goal import report
 from rlm.goal.engine import conclude
 from rlm.goal.records import RUNS, Status
 from rlm.goal.state import Checkpoint, Meter
 from rlm.goal.store import Event, Store
 from rlm.session.root import StateRoot
+from rlm.trust import config_dir
 from rlm_namespace.errors import UntrustedError, UsageError
 from rlm_namespace.signing import Signer
 

@@ -7,13 +7,17 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from rlm.agent.providers import Address, provider_of, same_host
 from rlm.api.options import Options
 from rlm.config import Table
 from rlm.goal.config import CAPS, ROLES, GoalConfig, leaves
 from rlm.goal.state import Checkpoint
-from rlm.settings import Settings
+from rlm.session.root import StateRoot
+from rlm.settings import Settings, load_settings
 from rlm_kernel.host.interpreter import locate
 from rlm_namespace.errors import RLMError, UsageError
+
+_NOT_CARRIED = (*CAPS, "cluster", "goal", "capped_by_user", "addresses")
 
 
 def config(options: Options, overrides: Mapping[str, Any]) -> GoalConfig:
@@ -55,8 +59,16 @@ def on_resume(
     mine = options.settings
     if not model and run.borrowed == bool(options.lender):  # It keeps its own model.
         model = run.settings["model"]
-        moved = mine.base_url if mine.model in (None, model) else None
-        mine = dataclasses.replace(mine, model=model, base_url=moved or run.settings["base_url"])
+        addresses = dict(run.settings.get("addresses", {}))
+        base_url = run.settings["base_url"]
+        if moved := options.given.get("base_url"):
+            addresses.pop(provider_of(model), None)
+        elif mine.base_url and not same_host(mine.base_url, base_url):
+            # RLM_API_KEY is meant for that other address.
+            addresses[provider_of(model)] = Address(base_url, takes_our_key=False)
+        mine = dataclasses.replace(
+            mine, model=model, base_url=moved or base_url, addresses=addresses
+        )
     options = dataclasses.replace(options, settings=mine)
     if in_session and mine.sandbox:  # It must not gain the network or the keys that the run had.
         return at_start(options, model, run.config)
@@ -69,7 +81,7 @@ def on_resume(
 
 def _given(settings: Settings) -> dict[str, Any]:
     """A run has caps of its own, and no cluster."""
-    kept = {k: v for k, v in vars(settings).items() if k not in (*CAPS, "cluster", "goal")}
+    kept = {k: v for k, v in vars(settings).items() if k not in _NOT_CARRIED}
     tables = {name: value.given for name, value in kept.items() if isinstance(value, Table)}
     return {name: value for name, value in (kept | tables).items() if value not in (None, {})}
 
@@ -86,8 +98,16 @@ def _models(options: Options, model: str | None, goal: GoalConfig) -> dict[str, 
     """Refuses now a role whose model could never be called."""
     named = [goal.models.of(role) for role in ROLES]
     default = options.choose(model or options.settings.model or (named[0] if all(named) else None))
+    addresses = {**options.settings.addresses, default.provider: default[2:]}
     chosen: dict[str, Any] = {"model": str(default), "base_url": default.base_url}
-    run = dataclasses.replace(options, settings=dataclasses.replace(options.settings, **chosen))
-    for name in named:
-        run.choose(name)
-    return chosen
+    settings = dataclasses.replace(options.settings, **chosen, addresses=addresses)
+    for choice in map(dataclasses.replace(options, settings=settings).choose, named):
+        addresses[choice.provider] = choice[2:]
+    return chosen | {"addresses": {name: list(address) for name, address in addresses.items()}}
+
+
+def of_run(run: Checkpoint, root: StateRoot, *, trust: bool) -> Settings:
+    given = dict(run.settings)
+    addresses = given.pop("addresses", {})
+    found = load_settings(root.path, given, trust=trust, cwd=run.origin.folder)
+    return dataclasses.replace(found, addresses=addresses)

@@ -13,7 +13,7 @@ _SHARE_OF_WINDOW = 0.6
 
 async def summarise(live: Live, work: Sequence[Message]) -> str:
     """What memory has observed of a long batch stands for it here too."""
-    model, log = live.options.choose(), live.memory.policy.view().log
+    model, log = live.choose(), live.memory.policy.view().log
     observed = [replies.tagged("earlier", g.text) for g in log.groups if g.last > work[0].id]
     raw = [work[0], *(message for message in work[1:] if message.id > log.cursor)]
     room = (await live.models.window(model) or math.inf) * _SHARE_OF_WINDOW

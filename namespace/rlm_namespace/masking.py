@@ -1,0 +1,128 @@
+"""Shows `<secret:NAME>` for the value of an inherited variable whose name marks it as a secret.
+
+Only text that is logged, exported or sent to a model comes here. Values and files never do.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import quote
+
+MARKER = re.compile(r"<secret:(\w+)>")
+_SECRET_NAME = re.compile(
+    r"(TOKEN|SECRETS?|PASSW(OR)?D|PASSPHRASE|CREDENTIALS?|API_?KEY|(^|_)(KEY|PASS|PAT|AUTH))(_|\d|$)"
+    r"|_PWD$",
+    re.I,
+)
+_ABOUT_A_SECRET = re.compile(r"_(FILE|PATH|DIR|SOCK|UR[LI]|HOST|ENDPOINT|NAME|TYPE|METHOD)$", re.I)
+_BASE64 = re.compile(r"(?=.*[A-Z])(?=.*\d)[A-Za-z0-9+/=]{32,}")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
+_SHORTEST, _SHORTEST_WORD = 10, 16
+_RECOGNISABLE = 16
+"""So much of a secret's start is masked where a display has cut off the rest."""
+
+_names: dict[str, str] = {}
+"""By each form that a secret takes, the longest first. It is replaced, and never changed."""
+
+
+def learn() -> None:
+    """Call it whenever the environment may have changed. No secret is forgotten."""
+    global _names
+    found = {
+        form: name
+        for name in sorted(filter(_is_a_secrets_name, os.environ), reverse=True)
+        for form in _forms(os.environ.get(name, "").strip())
+    }
+    if found.items() - _names.items():
+        _names = dict(sorted((_names | found).items(), key=lambda pair: -len(pair[0])))
+
+
+def _is_a_secrets_name(name: str) -> bool:
+    return bool(
+        name.isidentifier() and _SECRET_NAME.search(name) and not _ABOUT_A_SECRET.search(name)
+    )
+
+
+def _forms(value: str) -> Iterator[str]:
+    is_a_word = value.isalpha() or value.isdecimal()
+    if len(value) < (_SHORTEST_WORD if is_a_word else _SHORTEST) or _is_a_path(value):
+        return
+    escaped = repr(value)[1:-1], json.dumps(value)[1:-1], quote(os.fsencode(value), safe="")
+    yield from (value, *escaped)
+    # A key of many lines may be shown with their numbers, or in part.
+    lines = (line.strip() for line in value.splitlines()) if "\n" in value else ()
+    yield from (line for line in lines if _BASE64.fullmatch(line))
+
+
+def _is_a_path(value: str) -> bool:
+    looks_like_one = value.startswith(("/", "~/", "./", "../")) and not _BASE64.fullmatch(value)
+    return looks_like_one or os.path.exists(value)
+
+
+def mask(text: str) -> str:
+    if "\x1b" in text and _names and any(map((plain := _COLOUR.sub("", text)).count, _names)):
+        text = plain  # grep may have coloured a part of it.
+    for secret, name in _names.items():
+        if (start := secret[:_RECOGNISABLE]) in text:
+            text = text.replace(secret, f"<secret:{name}>")
+            if start in text:
+                text = _without_cut_copies(text, secret, name)
+    return text
+
+
+def _without_cut_copies(text: str, secret: str, name: str) -> str:
+    start = re.escape(secret[:_RECOGNISABLE])
+    cut = re.compile(rf"{start}.{{0,{len(secret)}}}?(?=…|\.\.\.)")
+    return cut.sub(lambda m: f"<secret:{name}>" if secret.startswith(m[0]) else m[0], text)
+
+
+def within(value: Any) -> Any:
+    """Plain data, with all its text masked."""
+    if not _names:
+        return value
+    if isinstance(value, str):
+        return mask(value)
+    if type(value) in (list, tuple):
+        return type(value)(map(within, value))
+    if isinstance(value, tuple):
+        return type(value)(*map(within, value))
+    return {within(k): within(v) for k, v in value.items()} if isinstance(value, dict) else value
+
+
+def restored(answer: str, prompt: str) -> str:
+    """An answer becomes a value, so it gets back the secrets that its own prompt held."""
+    if "<secret:" in answer:
+        for secret, name in _names.items():
+            if secret in prompt:
+                answer = answer.replace(f"<secret:{name}>", secret)
+    return answer
+
+
+def markers_in(text: str) -> Iterator[re.Match[str]]:
+    return (found for found in MARKER.finditer(text) if _is_a_secrets_name(found[1]))
+
+
+class Stream:
+    """Holds back the end of each piece for as long as that may be the start of a secret."""
+
+    def __init__(self) -> None:
+        self._held = ""
+
+    def feed(self, piece: str, *, final: bool = False) -> str:
+        text = mask(self._held + piece)
+        cut = len(text) if final else min((_start_of(s, text) for s in _names), default=len(text))
+        self._held = text[cut:]
+        return text[:cut]
+
+
+def _start_of(secret: str, text: str) -> int:
+    position = max(len(text) - len(secret), -1)
+    while (position := text.find(secret[0], position + 1)) >= 0:
+        if secret.startswith(text[position:]):
+            return position
+    return len(text)
+
+
+learn()

@@ -1,0 +1,38 @@
+"""The sessions that a sandboxed cell may look into: its own tree, and that tree's origins."""
+
+import contextlib
+from collections.abc import Iterator
+
+from rlm.session.reader import Reader
+from rlm_namespace.errors import UsageError
+from rlm_subagents import frames
+
+
+class Kin:
+    def __init__(self, store: Reader) -> None:
+        self._store = store
+        self._roots: set[str] = set()
+
+    def __contains__(self, name: str) -> bool:
+        self._roots = self._roots or set(self._origins(self._root_of(self._store.name)))
+        return self._root_of(name) in self._roots
+
+    def check(self, name: str) -> None:
+        if name not in self:
+            raise UsageError(f"in the sandbox, there is no session or child {name!r}")
+
+    def _root_of(self, name: str) -> str:
+        """A name alone does not tell: a user's own session may be called `name.v2`."""
+        while "." in name and frames.read(self._store.root.folder(name)):
+            name = name.rpartition(".")[0]
+        return name
+
+    def _origins(self, name: str) -> Iterator[str]:
+        root, forked = self._store.root, float("inf")
+        while name and root.has(name):
+            with contextlib.closing(Reader.read(root, name)) as store:
+                created, origin = store.field("created"), store.field("forked_from")
+            if created >= forked:  # The origin was deleted, and its name used again.
+                return
+            yield name
+            name, forked = origin, created
