@@ -132,6 +132,9 @@ class ModelServer(ThreadingHTTPServer):
         self.requests = [] if keep_requests else deque(maxlen=0)
         self.tokens = 0
         """All that it would bill, in and out."""
+        self.ollama = None
+        """The models that Ollama's own API tells of, once loaded, with their windows."""
+        self.loaded = set()
         self.lock = threading.Lock()
         self.url = f"http://127.0.0.1:{self.server_port}"
 
@@ -162,10 +165,20 @@ class _Handler(BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):  # Tests kill clients.
             super().handle()
 
+    def do_GET(self):
+        server = self.server
+        if self.path != "/api/ps" or server.ollama is None:
+            return self._send(Reply(status=404), "text/plain", "not found")
+        models = [{"name": name, "context_length": server.ollama[name]} for name in server.loaded]
+        return self._send(Reply(), "application/json", json.dumps({"models": models}))
+
     def do_POST(self):
         size, server = int(self.headers["content-length"]), self.server
         if len(raw := self.rfile.read(size)) < size:
             return None
+        if self.path == "/api/generate":
+            server.loaded |= {f"{json.loads(raw)['model']}:latest"} & server.ollama.keys()
+            return self._send(Reply(), "application/json", "{}")
         headers = {name.lower(): value for name, value in self.headers.items()}
         request = Request(self.path, headers, json.loads(raw), len(raw) // 4)
         with server.lock:

@@ -21,10 +21,9 @@ _STOCK: Any = pickle._Unpickler.dispatch
 _REBUILD = "rlm_namespace.rebuild."
 _ADDRESSES = range(0x5500_0000_0000, 0x8000_0000_0000, 16)
 """Libraries key their tables by `id`, which differs from run to run."""
-_NUMBERS = {
-    **{"f8": "d", "f4": "f", "f2": "e", "b1": "?", "M8": "q", "m8": "q"},
-    **{"i8": "q", "i4": "i", "i2": "h", "i1": "b", "u8": "Q", "u4": "I", "u2": "H", "u1": "B"},
-}
+_KINDS = "f8", "f4", "f2", "b1", "M8", "m8", "i8", "i4", "i2", "i1", "u8", "u4", "u2", "u1"
+_NUMBERS = dict(zip(_KINDS, "dfe?qqqihbQIHB", strict=True))
+"""The `struct` code of each kind of numpy number."""
 _BLOCK, _AROUND = 1 << 16, 30
 _Pair = tuple[str, Any, Any]
 

@@ -62,7 +62,8 @@ def _originals_of(copies: Sequence[type], reach: Reach | None) -> dict[int, type
 def _all_classes() -> Iterator[type]:
     seen, waiting = set(), list[type]([object])
     while waiting:
-        for cls in type.__subclasses__(waiting.pop()):
+        subclasses: list[type] = type.__subclasses__(waiting.pop())
+        for cls in subclasses:
             if id(cls) not in seen:
                 seen.add(id(cls))
                 waiting.append(cls)

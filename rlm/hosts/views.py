@@ -75,7 +75,8 @@ def differences(store: Reader, old: int, new: int | None) -> list[Difference]:
         Difference(
             change,
             name,
-            *(variable(s[name], "saved") if name in s else None for s in (before, after)),
+            variable(before[name], "saved") if name in before else None,
+            variable(after[name], "saved") if name in after else None,
             where(name) if change == "changed" else "",
         )
         for change, names in reports.compare(before, after)._asdict().items()
