@@ -96,7 +96,7 @@ class Clients:
         return self._input_rates[choice]
 
     async def ollama_window(self, choice: Choice) -> int | None:
-        return await self._ollama_windows.of(choice) if ollama.serves(choice) else None
+        return await self._ollama_windows.of(choice) if choice.is_ollama else None
 
     async def aclose(self) -> None:
         await self._connections.aclose()

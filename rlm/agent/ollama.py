@@ -5,24 +5,16 @@ import math
 import re
 import time
 from typing import Any
-from urllib.parse import urlsplit
 
 import anyio
 
 from rlm.agent.providers import Choice
 
 _log = logging.getLogger(__name__)
-_PORT = 11434
 _FRESH_SECONDS = 10
 _LOADING_SECONDS = 600
 _PIECE = re.compile(r"[^\W\d]+|\d{1,3}|[^\w\s]{1,4}")
 _LONGEST_TOKEN = 4.5
-
-
-def serves(choice: Choice) -> bool:
-    if not choice.is_compatible:
-        return False
-    return choice.provider == "ollama" or urlsplit(choice.base_url or "").port == _PORT
 
 
 def least_tokens(text: str) -> int:

@@ -61,8 +61,7 @@ class Client:
             "stream_options": {"include_usage": True},
         }
         if max_tokens:  # Ollama ignores the newer name.
-            ollama = self._choice.provider == "ollama"
-            body["max_tokens" if ollama else "max_completion_tokens"] = max_tokens
+            body["max_tokens" if self._choice.is_ollama else "max_completion_tokens"] = max_tokens
         try:
             async with self.connection.stream("POST", self._url, json=body) as response:
                 if not response.is_success:

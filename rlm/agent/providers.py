@@ -77,6 +77,12 @@ class Choice(NamedTuple):
         return self.provider in ("openai", "ollama") and self.base_url is not None
 
     @property
+    def is_ollama(self) -> bool:
+        """Also if it is named `openai/NAME`."""
+        on_its_port = urlsplit(self.base_url or "").port == urlsplit(_LOCAL_OLLAMA).port
+        return self.is_compatible and (self.provider == "ollama" or on_its_port)
+
+    @property
     def key_variable(self) -> str:
         """A provider's key goes only to that provider, or to the address in its own variable."""
         provider, url = _PROVIDERS[self.provider], self.base_url
@@ -190,7 +196,7 @@ def connect(choice: Choice, over: "Connection | None" = None) -> "Model[Any]":
         options |= {"base_url": over.root, "http_client": over}
     # Without this, a stream that was cut off would pass for a whole reply.
     whole: Any = {"openai_chat_streaming_requires_finish_reason": True}
-    match choice.provider:
+    match "ollama" if choice.is_ollama else choice.provider:
         case "anthropic":
             from pydantic_ai.models.anthropic import AnthropicModel
             from pydantic_ai.providers.anthropic import AnthropicProvider

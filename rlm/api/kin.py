@@ -1,7 +1,6 @@
 """The sessions that a sandboxed cell may look into: its own tree, and that tree's origins."""
 
 import contextlib
-from collections.abc import Iterator
 
 from rlm.session.reader import Reader
 from rlm_namespace.errors import UsageError
@@ -14,7 +13,10 @@ class Kin:
         self._roots: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
-        self._roots = self._roots or set(self._origins(self._root_of(self._store.name)))
+        if not self._roots:
+            own = self._root_of(self._store.name)
+            with contextlib.closing(Reader.read(self._store.root, own)) as root:
+                self._roots = {own, *(origin for origin, _ in root.origins())}
         return self._root_of(name) in self._roots
 
     def check(self, name: str) -> None:
@@ -26,13 +28,3 @@ class Kin:
         while "." in name and frames.read(self._store.root.folder(name)):
             name = name.rpartition(".")[0]
         return name
-
-    def _origins(self, name: str) -> Iterator[str]:
-        root, forked = self._store.root, float("inf")
-        while name and root.has(name):
-            with contextlib.closing(Reader.read(root, name)) as store:
-                created, origin = store.field("created"), store.field("forked_from")
-            if created >= forked:  # The origin was deleted, and its name used again.
-                return
-            yield name
-            name, forked = origin, created

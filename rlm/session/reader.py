@@ -122,6 +122,17 @@ class Reader:
         missing = self.cells.unsaved_up_to(last.parent if running else last.number)
         return reports.restore_report(state, missing)
 
+    def origins(self) -> Iterator[tuple[str, float]]:
+        """The sessions that it was forked from, the nearest first, each with when that was."""
+        name, forked = self.field("forked_from"), self.field("created")
+        while name and self.root.has(name):
+            with contextlib.closing(Reader.read(self.root, name)) as origin:
+                created, earlier = origin.field("created"), origin.field("forked_from")
+            if created >= forked:  # It was deleted, and its name used again.
+                return
+            yield name, forked
+            name, forked = earlier, created
+
     @property
     def spent(self) -> Usage:
         return spent_in(self.database, running=self.root.in_use(self.name))

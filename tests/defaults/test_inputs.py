@@ -101,3 +101,20 @@ def test_an_export_replaces_only_an_earlier_export(command):
     if file.suffix != ".json":
         file.write_text(file.read_text().replace("x = 1", "x = 2") + "\n")
         assert cli(*command.split()).returncode == 2
+
+
+def test_what_the_user_ignores_everywhere_is_left_out(repository, monkeypatch, tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    write(home, {"config": f"[core]\nexcludesFile = {home}/ignore", "ignore": "app.py"})
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(home / "config"))
+    assert cli("exec", "--context", ".", "'app.py' in context").stdout == "False\n"
+
+
+def test_a_forks_export_has_the_children_of_the_cells_that_it_took(open_session, server):
+    server.respond = lambda request: f"Did {request.task}"
+    run(session := open_session(**server.options()), "rlm_query('early')", "rlm_query('late')")
+    with session.fork("copy", at=1) as fork:
+        run(fork, "1")
+    assert cli("export", "-s", "copy", "-o", "run.html").returncode == 0
+    page = Path("run.html").read_text()
+    assert page.count("Did early") == 2 and "Did late" not in page

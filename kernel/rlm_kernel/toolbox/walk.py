@@ -1,8 +1,11 @@
 """Walks a folder as git would see it."""
 
 import contextlib
+import functools
 import os
 import re
+import shutil
+import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -37,7 +40,9 @@ def _inherited(folder: Path) -> list[_Rule] | None:
     repository = next((p for p in (folder, *folder.parents) if (p / ".git").exists()), None)
     if repository is None:
         return []
-    rules = _read_rules(repository, ".git/info/exclude")
+    rules = _read_rules(repository, _global_excludes()) + _read_rules(
+        repository, ".git/info/exclude"
+    )
     here = repository
     for name in folder.relative_to(repository).parts:
         rules += _read_rules(here)
@@ -45,6 +50,19 @@ def _inherited(folder: Path) -> list[_Rule] | None:
         if _ignored(str(here), True, rules):
             return None
     return rules
+
+
+def _global_excludes() -> str:
+    places = tuple(map(os.environ.get, ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL")))
+    usual = Path(places[1] or Path.home() / ".config", "git", "ignore")
+    return _configured_excludes(places) or str(usual)
+
+
+@functools.cache
+def _configured_excludes(environment: object) -> str:
+    command = ["git", "config", "--global", "--includes", "--path", "core.excludesFile"]
+    done = shutil.which("git") and subprocess.run(command, capture_output=True, cwd="/")
+    return os.fsdecode(done.stdout).strip() if done else ""
 
 
 def _walk(

@@ -3,7 +3,7 @@
 import contextlib
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rlm.session import parcels
 from rlm.session.cells import CellRecord
@@ -78,7 +78,26 @@ def read(store: Reader, last: int | None = None) -> Story:
     families: dict[str, list[Frame]] = {}
     for frame in frames.descendants(store.folder.parent, store.name):
         families.setdefault(frame.parent, []).append(frame)
+    families[store.name] = _inherited_children(store, families) + families.get(store.name, [])
     return Story(store.name, store.spent, list(_entries(store, families, last)))
+
+
+def _inherited_children(store: Reader, families: dict[str, list[Frame]]) -> list[Frame]:
+    """Those that a fork's cells spawned before it was one. Their descendants join `families`."""
+    found = []
+    for name, forked in store.origins():
+        for frame in frames.descendants(store.folder.parent, name):
+            if frame.parent != name:
+                families.setdefault(frame.parent, []).append(frame)
+            elif frame.created < forked and _is_spawned_here(frame, store):
+                found.append(replace(frame, parent=store.name))
+    return found
+
+
+def _is_spawned_here(frame: Frame, store: Reader) -> bool:
+    """A fork numbers its own cells on from the last one that it took."""
+    row = store.cells.find("number", frame.cell)
+    return row is not None and row.time <= frame.created
 
 
 def _entries(

@@ -14,7 +14,6 @@ from prompt_toolkit import PromptSession
 from prompt_toolkit.application import in_terminal
 from prompt_toolkit.filters import Condition
 from prompt_toolkit.formatted_text import ANSI
-from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.patch_stdout import StdoutProxy
 from prompt_toolkit.styles import Style
@@ -58,7 +57,7 @@ class Terminal:
             multiline=True,
             prompt_continuation="  ",
             bottom_toolbar=self._status,
-            history=FileHistory(self._desk.core.store.root.path / "history"),
+            history=editing.MaskedHistory(self._desk.core.store.root.path / "history"),
             completer=editing.Completions(self._names),
             # The menu needs room below the input, which is kept only while it may open.
             complete_while_typing=Condition(lambda: self._prompt.default_buffer.text[:1] == "/"),

@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
+from prompt_toolkit.history import FileHistory
 
 from rlm.hosts.commands import COMMANDS
+from rlm_namespace.masking import mask
 
 CELL = ">>>"
 
@@ -55,3 +57,8 @@ class Completions(Completer):
             for name in sorted(self._names()):
                 if name.startswith(word[0]):
                     yield Completion(name, -len(word[0]))
+
+
+class MaskedHistory(FileHistory):
+    def store_string(self, string: str) -> None:
+        super().store_string(mask(string))
