@@ -7,6 +7,7 @@ into plain data in which every call is only described, and those are compared.
 import itertools
 import logging
 import pickle
+import re
 import struct
 from collections.abc import Iterator
 from typing import Any, ClassVar
@@ -21,6 +22,7 @@ _STOCK: Any = pickle._Unpickler.dispatch
 _REBUILD = "rlm_namespace.rebuild."
 _ADDRESSES = range(0x5500_0000_0000, 0x8000_0000_0000, 16)
 """Libraries key their tables by `id`, which differs from run to run."""
+_ADDRESS_IN_TEXT = re.compile(r"\b(?:0x[0-9a-f]{12}|[1-9]\d{13,14})\b", re.A)
 _KINDS = "f8", "f4", "f2", "b1", "M8", "m8", "i8", "i4", "i2", "i1", "u8", "u4", "u2", "u1"
 _NUMBERS = dict(zip(_KINDS, "dfe?qqqihbQIHB", strict=True))
 """The `struct` code of each kind of numpy number."""
@@ -189,12 +191,18 @@ def _in_leaves(path: str, old: Any, new: Any, blobs: Blobs) -> str:
     both_addresses = type(old) is int and old in _ADDRESSES and new in _ADDRESSES
     if old == new or both_addresses or (old != old and new != new):
         return ""
+    if isinstance(old, str) and _without_addresses(old) == _without_addresses(new):
+        return ""
     if isinstance(old, str | bytes | bytearray) and max(len(old), len(new)) > 2 * _AROUND:
         at = _first_unequal(old, new)
         start = max(at - _AROUND, 0)
         path = f"{path}[{start}:{at + _AROUND}]"
         old, new = old[start : at + _AROUND], new[start : at + _AROUND]
     return f"{path}: {_shown(old)} → {_shown(new)}"
+
+
+def _without_addresses(text: str) -> str:
+    return _ADDRESS_IN_TEXT.sub(lambda n: "" if int(n[0], 0) in _ADDRESSES else n[0], text)
 
 
 def _is_plain(item: Any) -> bool:

@@ -24,6 +24,7 @@ from rlm.agent.protocol import (
     Fault,
     Protocol,
     fault_in,
+    has_just_repeated,
     last_used,
     only_quotes,
     since_the_task,
@@ -42,6 +43,8 @@ from rlm_subagents.link import Link
 from rlm_subagents.usage import Usage
 
 _MAX_CORRECTIONS = 3
+_AFTER_A_REPEAT = 0.9
+"""At a low temperature, a small model that has repeated itself would do so for ever."""
 
 
 class Stop(NamedTuple):
@@ -192,7 +195,10 @@ class Agent:
             reply = await self._models.request(model, messages, tool=True, size=size, emit=emit)
             return reply, stamp
         prose = fenced.ProseStream(emit)
-        reply = await self._models.request(model, fenced.as_turns(messages), size=size, emit=prose)
+        temperature = _AFTER_A_REPEAT if has_just_repeated(stored) else None
+        reply = await self._models.request(
+            model, fenced.as_turns(messages), temperature=temperature, size=size, emit=prose
+        )
         await self._evaluator.caught_up()
         if not only_quotes(reply.text, self._conversation.messages):
             reply = fenced.with_calls(reply, self._evaluator.store.history.names())

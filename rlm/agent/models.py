@@ -112,6 +112,8 @@ class Models:
             tokens = size or sum(len(message.text) for message in messages) // 4
             return Need(tokens, wanted, tokens * (rate or 0), 0, stoppable=rate is not None)
         bound = input_bound(messages, str(choice)) + (_PER_TOOL if tool else 0)
+        if self._limits.cost == math.inf:
+            return Need(bound, wanted, bound * (rate or 0), 0, stoppable=rate is not None)
         return Need(bound, wanted, *await self._prices(choice, bound), stoppable=rate is not None)
 
     async def _check_fit(
@@ -164,8 +166,6 @@ class Models:
         return client
 
     async def _prices(self, choice: Choice, bound: int) -> tuple[float, float]:
-        if self._limits.cost == math.inf:
-            return 0, 0
         price = (await self.priced(choice)).price
         # Writing to a provider's cache costs more than plain input.
         before = max(price(bound, 0) or 0, price(bound, 0, cache_writes=bound) or 0)

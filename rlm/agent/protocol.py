@@ -226,6 +226,11 @@ def _repeat(reply: Reply, turn: Sequence[Message]) -> Fault | None:
     return Fault(_REPEATED_FAILURE if "error" in statuses else _REPEATED)
 
 
+def has_just_repeated(messages: Sequence[Message]) -> bool:
+    last = next((m.data for m in reversed(messages) if m.role == "assistant"), {})
+    return last.get("fault") in (_REPEATED, _REPEATED_FAILURE)
+
+
 def only_quotes(text: str, messages: Sequence[Message]) -> bool:
     """Whether a fenced reply is an answer that shows definitions which have already been run."""
     turn = since_the_task(messages)

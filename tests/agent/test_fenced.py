@@ -89,6 +89,7 @@ def test_a_repeat_is_not_run_and_the_answer_is_asked_for(fenced, server):
     assert fenced.ask("Go.").text == "It is done."
     assert Path("ran").read_text() == "x"
     assert "give the answer now" in server.requests[-1].last
+    assert [request.body.get("temperature") for request in server.requests] == [None, None, 0.9]
 
 
 def test_a_block_that_was_cut_off_is_not_run(fenced, server):

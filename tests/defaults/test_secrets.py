@@ -1,6 +1,7 @@
 """A secret is in no request, log or export, and everything else keeps its real value."""
 
 import contextvars
+import itertools
 import json
 import random
 from pathlib import Path
@@ -20,6 +21,7 @@ import os, sys, time
 token = os.environ["GITHUB_TOKEN"]
 for piece in token[:9], token[9:]:
     os.write(1, piece.encode()); time.sleep(0.1); print("between", file=sys.stderr)
+del piece
 """
 
 
@@ -86,6 +88,7 @@ def test_a_models_cell_with_a_marker_that_it_was_shown_is_refused(open_session, 
     assert Path(".env").read_text() == f"TOKEN={TOKEN}\n"
 
 
+@pytest.mark.anyio
 async def test_an_mcp_clients_model_is_treated_alike():
     async with connect() as client:
         shown = await client.call_tool("execute", {"code": SPLIT})
@@ -100,7 +103,7 @@ def test_however_output_is_cut_it_is_masked_as_a_whole():
         text = "".join(rng.choices([TOKEN, TOKEN[:7], "g", "ghp", "\n", " word "], k=8))
         cuts = [0, *sorted(rng.choices(range(len(text)), k=rng.randrange(30))), len(text)]
         stream = masking.Stream()
-        pieces = [stream.feed(text[a:b]) for a, b in zip(cuts, cuts[1:], strict=False)]  # noqa: RUF007
+        pieces = [stream.feed(text[a:b]) for a, b in itertools.pairwise(cuts)]
         assert "".join(pieces) + stream.feed("", final=True) == text.replace(TOKEN, MARKER)
 
 

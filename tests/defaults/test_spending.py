@@ -133,6 +133,7 @@ def test_an_interrupted_task_stops_its_own_children(where, open_session, server,
     assert session.children()[1].result() == earlier.result() == "Waited."
 
 
+@pytest.mark.anyio
 async def test_a_cancelled_ask_stops_its_children_too(server):
     server.respond = team
     async with rlm.AsyncSession.open(**server.options(), max_cost=math.inf) as session:

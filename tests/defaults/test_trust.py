@@ -4,12 +4,12 @@ import json
 import math
 import os
 import random
-import warnings
 from pathlib import Path
 
 import pytest
 
 import rlm
+from rlm.api.core import core_of
 from rlm.goal.config import GoalConfig
 from rlm.settings import load_settings
 from rlm.trust import config_dir
@@ -117,15 +117,15 @@ def draw(rng, urls, share):
     return {name: rng.choice(some) for name, some in choices.items() if rng.random() < share}
 
 
-def one_run(name, flags):
+def one_run(name, flags, task=None):
     """The settings that it ran under, or `None` if it was refused."""
     try:
-        with warnings.catch_warnings(action="ignore"), rlm.Session.open(name, **flags) as session:
-            settings = rlm.api.core.core_of(session).live.options.settings
-            session.run("Go.").result()
+        with rlm.Session.open(name, **flags) as session:
+            if task:
+                session.run(task).result()
+            return core_of(session).live.options.settings
     except (rlm.UntrustedError, rlm.ModelError):
         return None
-    return settings
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -156,17 +156,9 @@ def test_no_mix_of_settings_loosens_anything_or_misdirects_a_key(monkeypatch):
                 with monkeypatch.context() as patch:
                     for name, value in variables.items():
                         patch.setenv(f"RLM_{name.upper()}", str(value))
-                    settings = one_run(f"s{number}", flags)
+                    settings = one_run(f"s{number}", flags, "Go.")
                     os.unlink(".rlm/config.toml")
-                    with (
-                        rlm.Session.open(f"s{number}") as session,
-                        warnings.catch_warnings(action="ignore"),
-                    ):
-                        own = (
-                            rlm.api.core.core_of(session).live.options.settings
-                            if settings
-                            else None
-                        )
+                    own = settings and one_run(f"s{number}", flags)
                 reached = {url: one.requests[:] for url, one in servers.items() if one.requests}
                 for one in servers.values():
                     one.requests.clear()
