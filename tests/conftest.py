@@ -39,7 +39,12 @@ def template():
 @pytest.fixture(autouse=True)
 def quick_kernels(request, monkeypatch, project):
     """Where a kernel's start is not the subject, a root's is forked, as children's always are."""
-    if request.path.parent.name in ("agent", "esr", "memory", "plan", "subagents"):
+    by_folder = request.path.parent.name in ("agent", "esr", "memory", "plan", "subagents")
+    if by_folder or request.path.stem in (
+        "test_freshness",
+        "test_spending",
+        "test_stored_settings",
+    ):
         template = request.getfixturevalue("template")
         monkeypatch.setattr(tree, "launch_plain", template)
         monkeypatch.setenv("PYTHONHASHSEED", _HASH_SEED["PYTHONHASHSEED"])

@@ -58,4 +58,4 @@ def test_the_post_mortem_notebook(project, monkeypatch):
     assert failed[0].data["text/plain"].startswith("(12,")
     shown = "".join(output.text for output in forked)
     assert shown == "at cell 11: (['n/a'], 63)\noriginal:   ([], 63)\n"
-    assert "".join(output.text for output in replayed).startswith("Cell 6 differs.")
+    assert "".join(output.text for output in replayed).startswith("Cell 1 differs.\npending[9]")

@@ -16,7 +16,7 @@ def load(project):
 def test_sources_merge_field_by_field(load, project, monkeypatch):
     (config_dir() / "config.toml").write_text('model = "a/user"\nmax_steps = 1\nbase_url = "u"')
     (project / "config.toml").write_text('model = "a/project"\nmax_steps = 2')
-    assert load() == Settings(model="a/project", max_steps=2, base_url="u")
+    assert load(trust=True) == Settings(model="a/project", max_steps=2, base_url="u")
     monkeypatch.setenv("RLM_MAX_STEPS", "3")
     monkeypatch.setenv("RLM_PASS_ENV", "A, B")
     assert (load().max_steps, load().pass_env, load(max_steps=4).max_steps) == (3, ("A", "B"), 4)
@@ -24,7 +24,7 @@ def test_sources_merge_field_by_field(load, project, monkeypatch):
 
 def test_a_file_from_windows_reads_the_same(load, project):
     (project / "config.toml").write_bytes('model = "a/é"\r\nmax_steps = 2\r\n'.encode("utf-8-sig"))
-    assert load() == Settings(model="a/é", max_steps=2)
+    assert load(trust=True) == Settings(model="a/é", max_steps=2)
 
 
 @pytest.mark.parametrize(

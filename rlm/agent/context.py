@@ -82,16 +82,19 @@ def gather(given: Any, links: Links) -> Context:
         return given
     paths = given if isinstance(given, list | tuple) and given else [given]
     if all(isinstance(path, os.PathLike) for path in paths):
-        return read(list(map(Path, paths)), links)
+        return read(list(map(Path, paths)), links=links)
     return Context(given)
 
 
 def read(
-    paths: Sequence[Path], links: Links, piped: bytes = b"", encoding: str | None = None
+    paths: Sequence[Path],
+    piped: bytes = b"",
+    encoding: str | None = None,
+    links: Links | None = None,
 ) -> Context:
     """A `str` for one file, and a dict of path to text for several or for a folder."""
     texts, skipped, guessed, room = Files(), [], [], MAX_BYTES - len(piped)
-    left_out: list[str] = []
+    links, left_out = links or Links(Path.cwd()), list[str]()
 
     def take(name: str, data: bytes, *, by_name: bool) -> None:
         try:

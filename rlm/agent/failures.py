@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlm.agent.providers import Choice
+from rlm_namespace.masking import mask
 from rlm_subagents.errors import ModelError
 
 # As llama.cpp, LM Studio, vLLM and other local servers word it.
@@ -64,7 +65,7 @@ def diagnose(
     """`body` is what the server said, as text or as its JSON."""
     while isinstance(body, dict) and (inner := body.get("message") or body.get("error")):
         body = inner
-    said = " ".join(str(body or "").split())
+    said = " ".join(mask(str(body or "")).split())
     said = (said.replace(choice.key, "…") if len(choice.key) > 8 else said)[:300]
     where = choice.where
     too_long |= status in (400, 413) and bool(_TOO_LONG.search(said))

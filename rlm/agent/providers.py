@@ -126,8 +126,8 @@ def address_of(
     model: str, base_url: str | None, served: str | None, addresses: Mapping[str, Address]
 ) -> Address:
     """If `base_url` was given for the model `served`, it is for that model's provider alone."""
-    provider, name = _split(model)
-    if provider not in _PROVIDERS or not name:
+    provider = provider_of(model)
+    if not is_a_model_name(model):
         raise UsageError(
             f"{model!r} is not a model name. Write provider/model, with one of "
             f"{', '.join(_PROVIDERS)}. For a compatible server, use openai/NAME with --base-url."
@@ -140,6 +140,11 @@ def address_of(
     if url := url or (_LOCAL_OLLAMA if provider == "ollama" else ""):
         _check_url(url)
     return Address(url or None, bool(base_url))
+
+
+def is_a_model_name(model: str | None) -> bool:
+    provider, name = _split(model or "")
+    return provider in _PROVIDERS and bool(name)
 
 
 def provider_of(model: str) -> str:

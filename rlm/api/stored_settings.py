@@ -86,7 +86,8 @@ def _models_to_store(settings: Settings, stored: _Values, given: _Values) -> _Va
     models = _models_in(settings)
     models["model"] = served = settings.model or providers.default_model(settings.base_url)
     addresses = dict(stored.get("addresses", {}))
-    for model in filter(None, models.values()):
+    # Another model that is misnamed is refused where it is used.
+    for model in [served, *filter(providers.is_a_model_name, models.values())]:
         provider = provider_of(model)
         if provider not in addresses or ("base_url" in given and provider == provider_of(served)):
             found = providers.address_of(model, settings.base_url, served, settings.addresses)

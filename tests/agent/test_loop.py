@@ -26,10 +26,9 @@ def wire():
 def options(server, wire, monkeypatch):
     if wire != "responses":
         return server.options(wire)
-    # That format is for OpenAI's own address, so here the SDK alone is told of another.
-    unaware = providers._PROVIDERS["openai"]._replace(base_url_variable="")
-    monkeypatch.setitem(providers._PROVIDERS, "openai", unaware)
-    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
+    # That format is for OpenAI's own address, so the server stands in for that.
+    moved = providers._PROVIDERS["openai"]._replace(url=f"{server.url}/v1")
+    monkeypatch.setitem(providers._PROVIDERS, "openai", moved)
     monkeypatch.setenv("OPENAI_API_KEY", "made-up")
     assert providers.connect(providers.choose("openai/gpt-5.5", None)).base_url.startswith(
         server.url

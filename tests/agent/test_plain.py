@@ -55,7 +55,7 @@ def says(finish="stop", **delta):
 @pytest.mark.parametrize("model", ["openai/gpt-5.5", "ollama/qwen3"])
 @pytest.mark.parametrize("max_tokens", [0, 500])
 def test_both_clients_send_the_same_request(server, monkeypatch, model, max_tokens):
-    monkeypatch.setenv(f"{model.partition('/')[0].upper()}_API_KEY", "made-up")
+    monkeypatch.setenv("RLM_API_KEY", "made-up")
     ours, theirs = both(server, "ĉar", model, max_tokens=max_tokens)
     first, second = server.requests
     assert (first.path, first.body) == (second.path, second.body)

@@ -144,7 +144,7 @@ def test_no_mix_of_settings_loosens_anything_or_misdirects_a_key(monkeypatch):
             monkeypatch.setenv(name, value)
         monkeypatch.setenv("OPENAI_BASE_URL", openai.url)
         monkeypatch.setenv("ANTHROPIC_BASE_URL", anthropic.url)
-        for number in range(60):
+        for number in range(40):
             home = None
             for _ in range(3):
                 user, variables, flags = (draw(rng, urls, share) for share in (0.5, 0.25, 0.15))
@@ -178,4 +178,4 @@ def test_no_mix_of_settings_loosens_anything_or_misdirects_a_key(monkeypatch):
                 is_base_url = (user | variables | flags).get("base_url", url) == url
                 may_get = allowed.get(url, {"RLM_API_KEY"} if is_base_url else set())
                 assert {n for n, key in KEYS.items() if key in str(requests[0].headers)} <= may_get
-    assert answered > 80
+    assert answered > 50

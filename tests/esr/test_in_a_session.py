@@ -55,7 +55,7 @@ def test_the_recorded_cases_hold_in_a_cell(open_session):
         configure(
             "[esr]\n" + "".join(f"{k} = {json.dumps(v)}\n" for k, v in json.loads(policy).items())
         )
-        with open_session() as session:
+        with open_session(trust=True) as session:
             session.set("cases", cases)
             run(session, STEPS, "found = list(map(attempt, cases))")
             for case, (outcomes, state) in zip(cases, session.get("found"), strict=True):
@@ -221,7 +221,7 @@ def test_settings_are_checked_and_the_null_provider_says_so(open_session):
     with pytest.raises(RLMError, match="Did you mean strict"):
         open_session()
     configure("[memory]\nprovider = 'null'")
-    session = open_session()
+    session = open_session(trust=True)
     assert "Nothing was stored" in session.execute("memory.store('t', 'x');").stderr
     assert "null" in run(session, "memory.status()")
 

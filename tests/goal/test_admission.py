@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from rlm.api.options import Options
-from rlm.api.systems.goal.settings import at_start, on_resume
+from rlm.api.systems.goal.settings import at_start, of_run, on_resume
 from rlm.goal.config import GoalConfig
+from rlm.session.root import StateRoot
 from rlm.settings import load_settings
 from rlm.trust import config_dir
 from rlm_namespace.errors import RLMError
@@ -36,11 +37,15 @@ def test_a_run_gains_nothing_that_its_sandboxed_session_was_denied(project):
     child = Options(project / "below", mine, (), False, started_in=project)
     wide = {"allow_network": True, "sandbox": False, "model": "ollama/m", "base_url": None}
     earlier = SimpleNamespace(settings=wide, borrowed=False, config=GoalConfig())
+
+    def run_with(settings):
+        return SimpleNamespace(settings=settings, origin=SimpleNamespace(folder=project))
+
     for carried in (
         at_start(child, None, GoalConfig()),
         on_resume(earlier, child, None, in_session=True),
     ):
-        found = vars(load_settings(project, carried, trust=False))
+        found = vars(of_run(run_with(carried), StateRoot(project), trust=False))
         assert {name: found[name] for name in denied} == denied
         assert found["allow_read"] == (str(project / "data"),)
 
@@ -96,7 +101,7 @@ def test_settings_merge_field_by_field_and_name_their_sources(project):
         "limits.worker = {memory_mb = 1, cpu_seconds = 2}"
     )
     write(project, {ours: "[goal]\nmodels.worker = 'p/w'\nlimits.worker.cpu_seconds = 3"})
-    found = call("config", {"max_cost": "4", "merger_model": "k/m"}, model="s/m")
+    found = call("config", {"max_cost": "4", "merger_model": "k/m"}, model="s/m", trust=True)
     expected = {
         "max_cost": (4, "argument"),
         "max_time": (7200, "default"),

@@ -82,7 +82,8 @@ def test_vars_and_diff_read_any_cells_summaries(story):
         *(("a", "[1]"), ("b", "'text'"))
     ]
     lines = cli("diff", 1, 4).stdout.splitlines()
-    assert [line[:3] for line in lines] == ["+ c", "~ a", "- b"]
+    assert [line[:3] for line in lines] == ["+ c", "~ a", "   ", "- b"]
+    assert lines[2] == "    a[1]: nothing → 2"
     assert "[1] (list" in lines[1]
     assert "→ [1, 2] (list" in lines[1]
     assert "the last is 4" in cli("diff", 1, 9).stderr

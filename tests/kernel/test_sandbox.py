@@ -56,17 +56,16 @@ def test_a_cell_reaches_its_folder_and_nothing_else(open_session, project, home,
         assert run(session, f"refused({attempt})") == "True", attempt
     assert run(session, "sh('grep -rs secret /proc/*/environ; env | grep secret').stdout") == "''"
     assert run(session, "sh('grep CapEff /proc/self/status').stdout.split()[1].strip('0')") == "''"
-    run(
-        session,
-        "sh('git add made && git -c user.name=t -c user.email=t@t commit -m x', check=True)",
-    )
+    assert "made" in run(session, "sh('git status', check=True)")
+    assert "Read-only" in run(session, "sh('git add made')")
 
 
 def test_what_is_allowed_by_name_gets_through(open_session, home, server):
     allowed = {"allow_network": True, "allow_read": [home / "secret"], "pass_env": ["DEPLOY_TOKEN"]}
     session = open_session(sandbox=True, **allowed)
     run(session, ATTEMPT, f"socket.create_connection(('127.0.0.1', {server.server_port})).close()")
-    assert run(session, "os.environ['DEPLOY_TOKEN']") == repr("the host's secret")
+    run(session, "token = os.environ['DEPLOY_TOKEN']")
+    assert session.get("token") == "the host's secret"
     assert run(session, f"open({str(home / 'secret')!r}).read()") == repr("the home's secret")
     assert run(session, f"refused(open, {str(home / 'secret')!r}, 'a')") == "True"
 

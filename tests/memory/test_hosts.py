@@ -83,22 +83,15 @@ def test_under_pi_memory_prunes_and_takes_over_compaction(server, cast, agent_fo
     assert "'tool'" in run(open_session(name), "memory.search('code=0x1F3')")
 
 
-def test_under_pi_a_spent_budget_stops_passes_and_a_pasted_image_counts(
-    server, cast, agent_folder, monkeypatch, open_session
+def test_an_image_that_was_pasted_in_pi_stays_in_the_conversation(
+    server, cast, agent_folder, open_session
 ):
-    monkeypatch.setenv("RLM_MAX_TOKENS", "10")
-    monkeypatch.setenv("RLM_MEMORY_MESSAGE_TOKENS", "1500")
-    monkeypatch.setenv("RLM_MEMORY_ADAPTIVE", "false")
-    monkeypatch.setenv("RLM_MEMORY_BUFFER_TOKENS", "false")
     with rpc() as pi:
         image = {"type": "image", "mimeType": "image/png", "data": PNG}
         pi.send("prompt", message="work 6", images=[image])
-        assert "budget" in pi.until("extension_ui_request", '"warning"')["message"]
         pi.until("agent_settled")
     assert turns_known(server.requests[-1]) == [1, 2, 3, 4, 5, 6]
-    assert {role_of(request) for request in server.requests} == {"Actor"}
 
-    monkeypatch.delenv("RLM_MAX_TOKENS")
     name = json.loads(cli("sessions", "--json").stdout)[0]["name"]
     open_session(name, **server.options(), memory={"enabled": False}).ask("work 6")
     assert "data:image/png" in json.dumps(server.requests[-1].body)

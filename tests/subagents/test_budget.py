@@ -60,7 +60,7 @@ def test_concurrent_calls_never_overshoot_any_cap_in_their_line(seed):
                 tasks.start_soon(spend, budget)
         return root.spent, child.spent
 
-    def unrecorded(usage):
+    def unrecorded(usage, in_flight):
         pass
 
     root, child = anyio.run(main)

@@ -200,8 +200,15 @@ def test_at_the_deepest_level_run_refuses_and_rlm_query_is_a_plain_call(where, o
     )
 
 
-def test_a_failed_cell_finds_its_rlm_query_children_again(session, server):
-    session.execute("rlm_query('do 1'); 1 / 0")
+def test_a_call_that_was_cut_off_finds_its_rlm_query_child_again(session, server):
+    def interrupt_and_then_obey(request):
+        session.interrupt()
+        wait_until(Path("go").exists)
+        return obey(request)
+
+    server.script = [interrupt_and_then_obey]
+    assert session.execute("rlm_query('do 1')").status == "cancelled"
+    Path("go").touch()
     assert run(session, "rlm_query('do 1'), len(rlm.list_subagents())") == "('1', 1)"
     assert len(server.requests) == 2
 

@@ -15,6 +15,8 @@ _NEVER_MEANT = re.compile(
     r"|.*\.(env|pem|key|p12|pfx|o|so|class)|.*(secret|credential).*|id_(rsa|ed25519|ecdsa)",
     re.I,
 )
+_ABOUT_THE_FOLDER = re.compile(r"\.|readme", re.I)
+_FAR_LARGER = 10
 _NAMED = 5
 Wanted = Callable[[Path], bool]
 
@@ -48,14 +50,14 @@ def select(top: Path, wanted: Wanted = bool, *, recursive: bool = True) -> Selec
         for path, is_dir in ignored
         if (is_dir or wanted(path)) and not _CACHES.fullmatch(path.name)
     ]
-    shown = [path for path, is_dir in found if not is_dir and path.name[0] != "."]
+    shown = [path for path, is_dir in found if not (is_dir or _ABOUT_THE_FOLDER.match(path.name))]
     # A project's top holds its code, however much lies beside that.
     is_the_top = (top / ".git").exists() or top.resolve() == Path.cwd()
     if ignored and not (is_the_top and any(path.name[0] != "." for path, _ in found)):
         rest: list[tuple[Path, bool]] = []
         more = list(_meant(ignored, wanted, recursive, rest))
         files = [path for path, is_dir in more if not (is_dir and recursive)]
-        if files and (len(files) >= len(shown) or _size(files) > _size(shown)):
+        if files and (len(files) > len(shown) or _size(files) > _FAR_LARGER * _size(shown)):
             return Selection(sorted(found + more), rest)
     return Selection(found, ignored)
 

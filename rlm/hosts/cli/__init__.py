@@ -9,6 +9,7 @@ from types import FrameType
 from rlm.hosts.cli.menu import application
 from rlm.hosts.cli.options import Exit
 from rlm_namespace.errors import RLMError, UsageError
+from rlm_namespace.masking import mask
 
 
 def main() -> None:
@@ -38,7 +39,7 @@ def main() -> None:
         if isinstance(error, OSError):  # Or Python would try to flush stdout again as it exits.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if not isinstance(error, BrokenPipeError):
-            print(f"rlm: {error}", file=sys.stderr)
+            print(mask(f"rlm: {error}"), file=sys.stderr)
         sys.exit(Exit.USAGE if isinstance(error, UsageError) else Exit.FAILED)
 
 

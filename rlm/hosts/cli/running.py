@@ -213,7 +213,7 @@ def _context(
     data = sys.stdin.buffer.read(context.MAX_BYTES + 1) if piped else b""
     if not files and not data:
         return None
-    found = context.read(files, links, data, encoding)
+    found = context.read(files, data, encoding, links)
     for remark in found.remarks:
         display.say(f"[{remark}]")
     return found

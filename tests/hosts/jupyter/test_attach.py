@@ -9,14 +9,15 @@ import pytest
 from jupyter_client.manager import start_new_kernel
 
 from rlm.api.core import core_of
-from rlm.hosts.jupyter import export, kernelspec
+from rlm.hosts.jupyter import kernelspec
 from tests.support import cli, run, wait_until
 
 
 @pytest.fixture
 def attached(session, tmp_path_factory, monkeypatch):
     data = tmp_path_factory.mktemp("jupyter")
-    export.write([(kernelspec.file_in(data), kernelspec.spec("--SessionKernel.attach=True"))])
+    (file := kernelspec.file_in(data)).parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(kernelspec.spec("--SessionKernel.attach=True"))
     for name in ("JUPYTER_PATH", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
         monkeypatch.setenv(name, str(data))
     monkeypatch.setenv("RLM_SESSION", session.name)
