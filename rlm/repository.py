@@ -29,6 +29,11 @@ def may_be_tracked(path: Path) -> bool:
     return is_inside_one(path.parent) and _git(path.parent, ["ls-files", "--", path.name]) != ""
 
 
+def ignores(path: Path) -> bool:
+    folder = path.parent
+    return is_inside_one(folder) and bool(_git(folder, ["check-ignore", "--", path.name]))
+
+
 def status(folder: Path) -> tuple[str, int] | None:
     """The branch as git describes it, and how many paths have uncommitted changes."""
     if not is_inside_one(folder):

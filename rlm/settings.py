@@ -12,6 +12,8 @@ from rlm import repository
 from rlm.config import Layer, Table, limit, option
 from rlm.trust import config_dir
 
+REPLY_UNDER_A_CAP = 8192
+
 
 def size_in_bytes(size: int | str) -> float:
     """0 for what is no size."""
@@ -31,7 +33,7 @@ class Settings:
     subagent_model: str | None = option(None, trust=True)
     pass_env: tuple[str, ...] = option((), trust=True)
     max_steps: int = limit(200)
-    max_output_tokens: int | None = limit(None)
+    max_output_tokens: int | None = limit(None, unset=REPLY_UNDER_A_CAP)
     context_window: int | None = limit(None)
     max_tokens: int | None = limit(None)
     max_cost: float | None = limit(None)
@@ -82,15 +84,17 @@ def config_table(
 
 
 def _project_folders(cwd: Path) -> list[Path]:
-    """With no repository to bound it, the search ends at what is shared, or is the home folder."""
-    if repository.is_inside_one(cwd):
-        return repository.folders_up_to_top(cwd)
+    """It goes on past a repository's top, since that may be a submodule or a cell's own.
+
+    It ends at a folder that is shared, or at the home folder.
+    """
+    inside = repository.folders_up_to_top(cwd)
 
     def is_a_project(folder: Path) -> bool:
         shared = folder.exists() and folder.stat().st_mode & stat.S_IWOTH
         return not shared and not Path.home().is_relative_to(folder)
 
-    return [cwd, *itertools.takewhile(is_a_project, cwd.parents)]
+    return [*inside, *itertools.takewhile(is_a_project, inside[-1].parents)]
 
 
 def as_variables(given: Mapping[str, Any]) -> dict[str, str]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import platformdirs
 
-from rlm.repository import folders_up_to_top
+from rlm import repository
 
 _log = logging.getLogger(__name__)
 _PRIVATE = {".git", ".rlm"}
@@ -51,10 +51,12 @@ class Links:
         workspace, target = self.workspace.resolve(), Path(os.path.realpath(path))
         # A cell may have made it, to have the host read what the cell cannot.
         by_a_cell = self.sandboxed and path.is_relative_to(workspace)
-        homes = [workspace if by_a_cell else folders_up_to_top(workspace)[-1]]
+        homes = [workspace if by_a_cell else repository.folders_up_to_top(workspace)[-1]]
         homes += [named.resolve()] if named and not by_a_cell else []
         inside = (target.relative_to(home) for home in homes if target.is_relative_to(home))
-        if any(_PRIVATE.isdisjoint(one.parts) for one in inside):
+        stays = any(_PRIVATE.isdisjoint(one.parts) for one in inside)
+        # What git ignores, such as `.env`, is the user's own and no part of the repository.
+        if stays and (not repository.ignores(target) or repository.ignores(path)):
             return True
         return not self.sandboxed and is_trusted(path, os.fsencode(target), given=self.trust)
 

@@ -53,7 +53,7 @@ def _forms(value: str) -> Iterator[str]:
     yield from (value, *escaped)
     # A key of many lines may be shown with their numbers, or in part.
     lines = (line.strip() for line in value.splitlines()) if "\n" in value else ()
-    yield from (line for line in lines if _BASE64.fullmatch(line))
+    yield from (line for line in lines if len(line) >= _SHORTEST and not line.startswith("--"))
 
 
 def _is_a_path(value: str) -> bool:
@@ -98,6 +98,11 @@ def restored(answer: str, prompt: str) -> str:
             if secret in prompt:
                 answer = answer.replace(f"<secret:{name}>", secret)
     return answer
+
+
+def replacements() -> list[tuple[str, str]]:
+    """For a host that makes its own requests."""
+    return [(secret, f"<secret:{name}>") for secret, name in _names.items()]
 
 
 def markers_in(text: str) -> Iterator[re.Match[str]]:

@@ -4,7 +4,9 @@ import types
 from itertools import islice
 from typing import Any
 
-_WIDTH = 80
+from rlm_namespace.masking import mask
+
+_WIDTH, _MASKED = 80, 4096
 _BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", frozenset: "{}", dict: "{}"}
 _SHAPED = {"numpy", "pandas", "polars", "pyarrow", "torch"}
 
@@ -23,7 +25,9 @@ def _sketch(value: Any, depth: int) -> str:
     cls = type(value)
     if type(cls) is not type and not issubclass(cls, type):
         return f"<{cls.__name__}>"
-    if cls in (str, bytes, bytearray):
+    if cls is str:  # It is stored, and may be listed where the secret is not known.
+        return repr(mask(value[:_MASKED])[:_WIDTH])
+    if cls in (bytes, bytearray):
         return repr(value[:_WIDTH])
     if cls is int and value.bit_length() > 256:
         return f"<int of {value.bit_length()} bits>"

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rlm.agent.previews import sample_of
+from rlm.repository import may_be_tracked
 from rlm.trust import Links
 from rlm.wording import counted, listing
 from rlm_kernel.decoding import NotTextError, decode
@@ -140,10 +141,10 @@ def _check_room(left: int) -> None:
 
 
 def _refuse_planted_links(path: Path, links: Links) -> None:
-    """The user may name any link, unless a sandboxed cell could have put it there."""
-    for step in (path.absolute(), *path.absolute().parents) if links.sandboxed else ():
+    """The user may name any link, unless a clone or a sandboxed cell could have put it there."""
+    for step in filter(Path.is_symlink, (path.absolute(), *path.absolute().parents)):
         is_ours = step.parent.resolve().is_relative_to(links.workspace.resolve())
-        if is_ours and not links.may_follow(step):
+        if is_ours and (links.sandboxed or may_be_tracked(step)) and not links.may_follow(step):
             raise UsageError(f"the context {path} goes through one of the {links.refusal}")
 
 

@@ -149,7 +149,8 @@ class Agent:
         if sent := await self._link("messages"):
             emit({"type": "steered"})
             await self._conversation.close_open_calls()
-            await self._conversation.add("user", "\n\n".join(sent), notes=[])
+            notes = await self._news.standing(self._policy.request().messages)
+            await self._conversation.add("user", "\n\n".join(sent), notes=notes)
         return self._last_answer()
 
     def _last_answer(self) -> Stop | None:

@@ -15,6 +15,7 @@ from rlm.agent.ollama import least_tokens
 from rlm.agent.providers import Choice
 from rlm.agent.replies import Reply
 from rlm.session.transcript import Message
+from rlm.settings import REPLY_UNDER_A_CAP
 from rlm_namespace.errors import UsageError
 from rlm_subagents.budget import Limits, Need
 from rlm_subagents.errors import BudgetError, ModelError
@@ -24,7 +25,6 @@ from rlm_subagents.usage import Usage
 _ATTEMPTS = 7
 _ATTEMPTS_IF_UNREACHABLE = 3
 _LONGEST_WAIT = 300.0
-_REPLY_UNDER_A_CAP = 8192
 # What providers add around the text, in tokens.
 _PER_REQUEST, _PER_MESSAGE, _PER_TOOL, _PER_IMAGE = 100, 20, 1000, 50_000
 _STATED_WINDOW = re.compile(r"(?:(?:size|length|window|limit)\D{1,12}|> ?)(\d[\d,]{3,})")
@@ -46,7 +46,7 @@ class Models:
         self._link = link
         self._limits = limits
         self.capped = min(limits.tokens, limits.cost) < math.inf
-        self._max_output = max_output or (_REPLY_UNDER_A_CAP if self.capped else 0)
+        self._max_output = max_output or (REPLY_UNDER_A_CAP if self.capped else 0)
 
     async def request(
         self,

@@ -5,15 +5,16 @@ from collections.abc import Awaitable, Callable, Sequence
 from rlm.agent import standing
 from rlm.agent.prompt import Prompt, function_lines
 from rlm.session import reports
-from rlm.session.cells import Changes
 from rlm.session.evaluator import Evaluator
 from rlm.session.threads import offload
 from rlm.session.transcript import Message
 from rlm.wording import listing
+from rlm_namespace.records import Records
 from rlm_subagents.link import Link
 from rlm_subagents.usage import Usage
 
 _LOW = 0.25
+_MOST_COMPARED = 1 << 20
 Briefing = Callable[[Sequence[str]], Awaitable[list[str]]]
 
 
@@ -48,9 +49,7 @@ class News:
         known = max(row.commit, task.data["commit"] if task else 0)
         if known == store.head or known < store.field("oldest"):
             return []
-        states = store.history.state(known), store.current
-        _, changed, removed = reports.compare(*(reports.bindings_in(s.records) for s in states))
-        return _changed_by_the_user(changed, removed)
+        return self._changes(store.history.state(known).records, store.current.records)
 
     def _rebound_meanwhile(self) -> list[str]:
         """By cells that ran between two of the model's."""
@@ -58,9 +57,20 @@ class News:
         numbers = range(self._cells_told + 1, (highest := store.cells.highest) + 1)
         self._cells_told = highest
         rows = (row for row in map(store.cells.get, numbers) if row.changes and not row.call)
-        changes = [Changes(*store.database.unpacked(row.changes)) for row in rows]
-        changed = [name for one in changes for name in one.changed]
-        return _changed_by_the_user(changed, [name for one in changes for name in one.removed])
+        commits = ((store.history.state(c).records for c in (r.base, r.commit)) for r in rows)
+        return [note for old, new in commits for note in self._changes(old, new)]
+
+    def _changes(self, old: Records, new: Records) -> list[str]:
+        now, chunks = reports.bindings_in(new), self._evaluator.store.root.chunks
+        _, changed, removed = reports.compare(reports.bindings_in(old), now)
+        # A value that was only read after a resume may be stored with other bytes.
+        changed = [
+            name
+            for name in changed
+            if now[name].size > _MOST_COMPARED or reports.where_they_part(name, old, new, chunks)
+        ]
+        kinds = ("changed", changed), ("deleted", removed)
+        return [f"The user has {did} {listing(names)}." for did, names in kinds if names]
 
     async def after_pruning(self, in_view: Sequence[Message]) -> list[str]:
         await self._evaluator.caught_up()
@@ -103,11 +113,6 @@ class News:
                     self._warned = True
                     notes.append(f"The budget has only {shown.format(rest)} left. Finish soon.")
         return notes
-
-
-def _changed_by_the_user(changed: Sequence[str], removed: Sequence[str]) -> list[str]:
-    kinds = ("changed", changed), ("deleted", removed)
-    return [f"The user has {did} {listing(sorted(set(names)))}." for did, names in kinds if names]
 
 
 def notes_in(messages: Sequence[Message]) -> list[str]:

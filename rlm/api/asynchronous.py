@@ -140,6 +140,8 @@ class AsyncSession:
             await self._core.port.wait([child.id for child in given], None)
             if handles is None:
                 await self._core.tree.registry.wait_for_all()
+        found = [self._core.tree.member.frame(child.id) for child in given]
+        await offload(handle.check_answers, [child._child for child in given], found, timeout)
         return [child for child in given if child.status not in ACTIVE]
 
     def interrupt(self) -> None:

@@ -23,7 +23,8 @@ from rlm_namespace.errors import RLMError
 
 _log = logging.getLogger(__name__)
 _KEPT_IF_GIVEN = ("max_cost", "max_tokens", "max_time", "memory_limit", "protocol")
-_MODELS = ("model", "subagent_model", "memory_model")
+_MODELS = {"model": "--model", "subagent_model": "--subagent-model", "memory_model": "memory="}
+"""Each with the flag or argument that moves it."""
 _Values = dict[str, Any]
 
 
@@ -36,13 +37,14 @@ def applied(options: Options, store: Reader) -> Options:
     models = stored if "model" in stored else _from_the_conversation(store, settings)
     if models and not options.lender:
         settings = _on_stored_models(settings, models, given, store.name)
-    return replace(options, settings=settings)
+    # They were given once, and children store them as if they had just been.
+    return replace(options, settings=settings, given={**options.given, **limits})
 
 
 def keep_flags(options: Options, store: Writer) -> None:
     """`options` have been `applied`."""
     given, stored = _given(options), store.stored_settings(trust=options.trust)
-    new = {name: getattr(options.settings, name) for name in _KEPT_IF_GIVEN if name in given}
+    new = _given_limits(options)
     if given.keys() & {*_MODELS, "base_url", "context_window"} and not options.lender:
         try:
             new |= _models_to_store(options.settings, stored, given)
@@ -62,8 +64,14 @@ def keep_models(options: Options, store: Writer, used: Choice) -> None:
     except RLMError:  # It has no default model, but only the one that this call names.
         new = _models_to_store(replace(options.settings, model=str(used)), stored, {})
     new["addresses"].setdefault(used.provider, (used.base_url, used.takes_our_key))
+    new |= _given_limits(options)
     if stored | new != stored:
         store.store_settings(stored | new)
+
+
+def _given_limits(options: Options) -> _Values:
+    given = _given(options)
+    return {name: getattr(options.settings, name) for name in _KEPT_IF_GIVEN if name in given}
 
 
 def _given(options: Options) -> _Values:
@@ -106,7 +114,7 @@ def _on_stored_models(settings: Settings, stored: _Values, given: _Values, name:
         stays = bool(variable) and provider_of(variable) == provider_of(own)
         models[role] = wanted[role] if role in given or stays else stored.get(role)
         if variable and not stays and role not in given:
-            _say_it_stays(name, own, f"RLM_{role.upper()}", "--model")
+            _say_it_stays(name, own, f"RLM_{role.upper()}", _MODELS[role])
     addresses = dict(_addresses(settings, stored, provider_of(models["model"]), given, name))
     is_new = "context_window" in given or _variable("context_window")
     window = stored.get("context_window") if models["model"] == stored["model"] else None

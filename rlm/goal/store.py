@@ -160,7 +160,9 @@ class Store:
             logged = log.read()
             if (whole := logged.rfind(b"\n") + 1) < len(logged):
                 log.truncate(whole)
-            log.writelines(f"{line}\n".encode() for line in self._lines(id, logged.count(b"\n")))
+            log.writelines(
+                f"{mask(line)}\n".encode() for line in self._lines(id, logged.count(b"\n"))
+            )
 
     # The lease
 

@@ -1,18 +1,20 @@
 """The handle of a child, the same in a cell and in a script."""
 
+import logging
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
-from rlm_namespace.errors import UsageError
+from rlm_namespace.errors import RLMError, UsageError
 from rlm_subagents import frames
 from rlm_subagents.display import tree_html
 from rlm_subagents.errors import BudgetError, ChildError
 from rlm_subagents.parcel import RETURNS
 from rlm_subagents.usage import Usage
 
+_log = logging.getLogger(__name__)
 _MAX_TEXT = 100_000_000
 
 
@@ -96,6 +98,13 @@ class Child:
             self._corrected = True
             self.send(str(mismatch))
         return self.result(timeout and max(0, timeout - (time.monotonic() - started)))
+
+    def _check(self, timeout: float | None) -> None:
+        """Have a wrong answer corrected, so that whoever has waited can go by `status`."""
+        try:
+            self.result(timeout)
+        except (RLMError, TimeoutError) as error:
+            _log.info("child %s has no usable answer: %s", self.id, error)
 
     def send(self, message: str) -> None:
         """Tell it something. If it has ended, it goes back to work."""
@@ -201,8 +210,21 @@ def wait(port: Port, children: Child | Iterable[Child], timeout: float | None) -
     if not all(isinstance(handle, Child) for handle in handles):
         raise TypeError("give the handles that `run` returned")
     found = port.call("wait", [handle.id for handle in handles], timeout)
+    if check_answers(handles, found, timeout):
+        found = port.call("wait", [handle.id for handle in handles], 0)
     ended = (frame["status"] not in frames.ACTIVE for frame in found)
     return [handle for handle, has_ended in zip(handles, ended, strict=True) if has_ended]
+
+
+def check_answers(
+    handles: Sequence[Child], found: Sequence[Mapping[str, Any]], timeout: float | None
+) -> bool:
+    """Returns whether any had a `returns` to check. With a `timeout`, no correction is awaited."""
+    pairs = zip(handles, found, strict=True)
+    typed = [one for one, frame in pairs if frame.get("typed") and frame["status"] == "completed"]
+    for handle in typed:
+        handle._check(None if timeout is None else 0)
+    return bool(typed)
 
 
 def find(port: Port, child: Child | str) -> str:

@@ -13,7 +13,7 @@ import pytest
 import rlm
 from tests.model_server import Reply, cell
 from tests.subagents.conftest import obey
-from tests.support import cli, run
+from tests.support import cli, run, wait_until
 
 CLASSES = """
 import dataclasses, enum, typing, pydantic
@@ -91,14 +91,16 @@ def test_every_handle_checks_what_a_child_returns(session, resume, server):
         "rlm.answer({'n': 'many'})" if "bad" in request.task else "rlm.answer({'n': 1})"
     )
     run(session, "rlm.run('good', returns=dict[str, float])")
-    session.wait([session.run("good", returns=Count), session.run("bad", returns=Count)])
-    session.wait()
+    session.run("good", returns=Count), session.run("bad", returns=Count)
+    wait_until(lambda: {child.status for child in session.children()} == {"completed"})
     in_a_cell, good, bad = (session := resume(session)).children()
     assert good.result() == Count(n=1) and repr(in_a_cell.result()) == "{'n': 1.0}"
     assert run(session, "rlm.list_subagents()[0].result()") == "{'n': 1.0}"
     with pytest.raises(rlm.ChildError, match="wrongly twice"):
         bad.result()
     assert bad.status == "failed"
+    assert session.wait([session.run("bad", returns=Count)])[0].status == "failed"
+    assert run(session, "rlm.wait(rlm.run('bad', returns=dict[str, int]))[0].status") == "'failed'"
 
 
 @pytest.mark.parametrize(
@@ -172,6 +174,24 @@ def test_the_model_is_told_that_the_user_rebound_its_variable(open_session, resu
     assert "[The user has changed total.]" in server.requests[-1].last
     resume(session).ask("And now?")
     assert "has changed" not in server.requests[-1].last
+
+
+def test_a_value_that_was_only_read_after_a_resume_is_not_called_changed(
+    open_session, resume, server
+):
+    server.script = [cell(f"{CLASSES}\npoint = Point(Colour.RED)"), "ok", "ok"]
+    (session := open_session(**server.options())).ask("Define them.")
+    run(session := resume(session), "print(point, Pair)")
+    session.ask("And now?")
+    assert "has changed" not in server.requests[-1].last
+
+
+def test_edited_instructions_reach_a_child_that_is_sent_a_message(session, server):
+    (child := session.run("old")).result()
+    Path("AGENTS.md").write_text("Use tabs.")
+    child.send("new")
+    child.result()
+    assert "Use tabs." in server.requests[-1].last
 
 
 def test_an_async_callback_is_awaited_in_order(open_session, server):

@@ -35,6 +35,11 @@ def test_a_named_folder_yields_what_it_was_named_for(repository, server, folder,
     assert left_out in done.stderr and left_out in server.requests[0].last
 
 
+def test_a_lone_log_among_tracked_files_is_found(repository, project, session):
+    write(project, {"ops/rotate.conf": "daily " * 50, "ops/run.sh": "", "ops/deploy.log": "ERROR"})
+    assert run(session, "tools.grep('ERROR', 'ops')") == "ops/deploy.log:1: ERROR"
+
+
 def test_a_folder_with_nothing_to_read_is_refused(project, server):
     write(project, {"logs/.gitkeep": ""})
     done = cli("run", *server.flags(), "--context", "logs", "Why?")

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from rlm_namespace import masking
+from tests import pi
 from tests.hosts.test_mcp import connect
 from tests.model_server import cell
 from tests.support import cli, run
@@ -120,3 +121,21 @@ def test_a_mounted_function_sees_its_own_callers_context(where, open_session, se
         assert run(session, "who(), who_async()") == repr((name, name))
         assert session.run("Go.").result() == repr(name)
         assert run(session, "rlm_query('Go.')") == repr(repr(name))
+
+
+def test_what_the_user_types_in_pi_is_masked(server, agent_folder, monkeypatch):
+    monkeypatch.setenv("GITHUB_TOKEN", TOKEN)
+    Path("n.txt").write_text(TOKEN)
+    server.respond = lambda request: "ok"
+    pi.answer("--rlm", "-p", "@n.txt", f"Use {TOKEN}.")
+    assert server.requests[0].last.count(MARKER) == 2
+
+
+def test_a_key_of_many_lines_and_a_stored_preview_are_masked(monkeypatch):
+    monkeypatch.setenv("SSH_PRIVATE_KEY", "-----BEGIN-----\nAAAAbbbbCCCCdddd\neeeeFFFFgggg==\n")
+    code = (
+        "import os; t = os.environ['GITHUB_TOKEN']; tools.write('k', os.environ['SSH_PRIVATE_KEY'])"
+    )
+    assert cli("exec", f"{code}; tools.read('k')").stdout.count("<secret:SSH_PRIVATE_KEY>") == 2
+    monkeypatch.delenv("GITHUB_TOKEN")
+    assert MARKER in cli("vars").stdout

@@ -98,9 +98,10 @@ def test_a_fork_and_a_replay_inherit_the_memory_limit_but_nothing_that_widens(mo
 
 def test_a_child_that_is_opened_later_stays_on_its_model(open_session, server, hosted):
     server.respond = lambda request: "ok"
-    child = open_session(**server.options()).run("Go.", model="openai/small")
+    child = open_session(**server.options(), max_tokens=50_000).run("Go.", model="openai/small")
     child.result()
-    open_session(child.id).ask("More.")
+    (session := open_session(child.id)).ask("More.")
+    assert int(run(session, "rlm.budget().tokens")) < 50_000
     assert model_of(server.requests[-1]) == "small" and not hosted.requests
 
 

@@ -54,6 +54,7 @@ def test_a_projects_config_holds_in_its_subfolders(project, open_session, reposi
     require("bwrap")
     if repository:
         git("init", "-q")
+        git("init", "-q", "src")
     configure({"sandbox": True, "max_tokens": 1000})
     configure({"max_tokens": 9000}, Path("src/.rlm"))
     with pytest.warns(match="above your own limit"):
@@ -75,6 +76,20 @@ def test_no_link_leads_out_of_an_untrusted_project(server, tmp_path_factory, fla
     assert "AGENTS.md was not read" in done.stderr and "logs/outside.log" in done.stderr
     assert "private" not in json.dumps(server.requests[0].body)
     assert cli("exec", "-s", "a", "context").stdout == "{'logs/inside.log': 'Use tabs.'}\n"
+
+
+def test_a_clones_links_reach_no_ignored_file_and_no_outside_folder(server, tmp_path_factory):
+    (home := tmp_path_factory.mktemp("home")).joinpath("diary").write_text("a private thought")
+    git("init", "-q")
+    Path(".gitignore").write_text(".env")
+    Path(".env").write_text("a private key")
+    for link, target in (("AGENTS.md", ".env"), ("e.txt", ".env"), ("logs", home)):
+        Path(link).symlink_to(target)
+    git("add", "-A")
+    server.respond = lambda request: request.last if request.step else cell("context")
+    assert cli("run", *server.flags(), "--context", "logs", "Go.").returncode == 2
+    assert cli("run", *server.flags(), "--context", ".", "Go.").returncode == 0
+    assert "a private" not in json.dumps(server.requests[-1].body)
 
 
 def test_a_trusted_link_is_followed_until_it_changes(open_session, server, tmp_path_factory):

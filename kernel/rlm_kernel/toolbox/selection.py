@@ -16,6 +16,7 @@ _NEVER_MEANT = re.compile(
     re.I,
 )
 _ABOUT_THE_FOLDER = re.compile(r"\.|readme", re.I)
+_RECORDS = re.compile(r"\.(log([.-]\d[\d-]*)?|out|err|[ct]sv|jsonl|ndjson)$", re.I)
 _FAR_LARGER = 10
 _NAMED = 5
 Wanted = Callable[[Path], bool]
@@ -59,6 +60,8 @@ def select(top: Path, wanted: Wanted = bool, *, recursive: bool = True) -> Selec
         files = [path for path, is_dir in more if not (is_dir and recursive)]
         if files and (len(files) > len(shown) or _size(files) > _FAR_LARGER * _size(shown)):
             return Selection(sorted(found + more), rest)
+        if records := [one for one in more if _RECORDS.search(one[0].name)]:
+            return Selection(sorted(found + records), sorted(set(ignored) - set(records)))
     return Selection(found, ignored)
 
 

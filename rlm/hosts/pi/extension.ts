@@ -30,6 +30,15 @@ function lastMark(ctx: ExtensionContext) {
   return marks.findLast(Boolean) ?? null;
 }
 
+/** For what never passes through rlm: typed text, attached files and `!` commands. */
+function masked(value: any, secrets: [string, string][]): any {
+  if (!secrets.length || !value) return value;
+  if (typeof value === "string") return secrets.reduce((text, pair) => text.replaceAll(...pair), value);
+  if (Array.isArray(value)) return value.map((item) => masked(item, secrets));
+  if (typeof value !== "object") return value;
+  return Object.fromEntries(Object.entries(value).map(([key, item]) => [key, masked(item, secrets)]));
+}
+
 /** Each provider has its own name for the limit. */
 function withReplyLimit(payload: any, most: number) {
   const names = ["max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens", "maxTokens"];
@@ -233,12 +242,12 @@ export function install(pi: ExtensionAPI, python: string) {
     if (message) return { entries: [...entries, { type: "custom_message", ...message }] };
   });
 
-  pi.on("context", async (_event, ctx) => {
+  pi.on("context", async (event, ctx) => {
     if (!peer) return;
     try {
       const view = await callInStep(ctx, ctx.signal, "context");
       longestReply = view.longest;
-      return { messages: messagesInView(ctx, view) };
+      return { messages: masked(messagesInView(ctx, view) ?? event.messages, view.secrets) };
     } catch (error) {
       if (!ctx.signal?.aborted) fail(ctx, error);
       ctx.abort();

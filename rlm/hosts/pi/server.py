@@ -26,7 +26,7 @@ from rlm.settings import Settings, load_settings
 from rlm.wording import spend
 from rlm_kernel.results import CellResult
 from rlm_namespace.errors import UsageError
-from rlm_namespace.masking import mask
+from rlm_namespace.masking import mask, replacements
 from rlm_subagents import frames
 from rlm_subagents.allowance import granted
 
@@ -104,7 +104,7 @@ class _Host:
         """What pi's next request holds, and how long its reply may be."""
         with granted(self._spending.allowance):
             view = await self.compaction.context()
-        return view | {"longest": await self._spending.reserve()}
+        return view | {"longest": await self._spending.reserve(), "secrets": replacements()}
 
     async def confirm(self, question: str) -> bool:
         return bool(await self._peer.call("confirm", question=question))
