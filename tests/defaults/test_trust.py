@@ -14,7 +14,7 @@ from rlm.goal.config import GoalConfig
 from rlm.settings import load_settings
 from rlm.trust import config_dir
 from tests.goal.harness import git
-from tests.model_server import ModelServer, Reply
+from tests.model_server import ModelServer, Reply, cell
 from tests.support import cli, require, run
 
 KEYS = {name: f"made-up-{name.lower()}-0123" for name in ("OPENAI_API_KEY", "RLM_API_KEY")}
