@@ -15,6 +15,7 @@ from rlm_namespace import picklers, reach, rebuild, reducers
 from rlm_namespace.blobs import Blobs, StreamWriter
 from rlm_namespace.errors import StoreError, describe
 from rlm_namespace.guard import Guard, HookFailure
+from rlm_namespace.immutable import is_immutable
 from rlm_namespace.losses import Losses, explore
 from rlm_namespace.records import PYTHON, Binding, Blob, Group, pack
 from rlm_namespace.reducers import instances
@@ -223,5 +224,4 @@ def _is_slight(value: Any) -> bool:
         return len(value) <= 8 and all(map(_is_constant, value))
     if cls in (types.NoneType, types.MethodDescriptorType, types.WrapperDescriptorType):
         return True
-    by_value = cls.__hash__ is not None and cls.__hash__ is not object.__hash__
-    return by_value and is_library(str(cls.__module__))
+    return is_immutable(cls)

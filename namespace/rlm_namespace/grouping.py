@@ -1,6 +1,8 @@
 """Pickles names apart, and then together wherever they turn out to share an object."""
 
 import sys
+import threading
+import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -12,6 +14,7 @@ from rlm_namespace.records import Binding, Group
 from rlm_namespace.summary import type_name
 
 _ATTEMPTS = 5
+_SAFE_DEPTH = 1000
 
 
 class Saved(NamedTuple):
@@ -50,15 +53,26 @@ def _turn(slot: Slot) -> tuple[list[int], str]:
 
 
 @contextmanager
-def _pickling_conditions() -> Iterator[None]:
-    # Under a limit that the user has raised, deep nesting would overflow the C stack.
+def _pickling_conditions() -> Iterator[bool]:
+    """Yields whether only the pickler for deep nesting is safe.
+
+    Under a limit that the user has raised, deep nesting would overflow the C stack. But the limit
+    is the whole process's, and lowering it would break a thread that is deep in the user's code.
+    """
     limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(1000)
+    must_stay = limit > _SAFE_DEPTH and _a_thread_runs_cell_code()
+    sys.setrecursionlimit(limit if must_stay else _SAFE_DEPTH)
     try:
         with collector.Paused():
-            yield
+            yield must_stay
     finally:
         sys.setrecursionlimit(limit)
+
+
+def _a_thread_runs_cell_code() -> bool:
+    cells, own = vars(sys.modules["__main__"]), threading.get_ident()
+    others = (frame for thread, frame in sys._current_frames().items() if thread != own)
+    return any(f.f_globals is cells for top in others for f, _ in traceback.walk_stack(top))
 
 
 class Grouping:
@@ -67,13 +81,14 @@ class Grouping:
         self._cell = cell
         self._pieces: list[_Piece] = []
         self._drafts: list[Draft] = []
+        self._deep = False
 
     @classmethod
     @contextmanager
     def start(cls, shop: Workshop, cell: int) -> Iterator["Grouping"]:
         grouping = cls(shop, cell)
         try:
-            with _pickling_conditions():
+            with _pickling_conditions() as grouping._deep:
                 yield grouping
         finally:
             for draft in grouping._drafts:
@@ -135,7 +150,7 @@ class Grouping:
     def _draft(self, slots: Sequence[Slot]) -> Draft:
         """Pickle the slots. One that cannot be pickled at all is replaced by a placeholder."""
         slots = list(slots)
-        deep = False
+        deep = self._deep
         races = 0
         while True:
             draft = Draft(self._shop, self._cell, deep=deep)

@@ -1,19 +1,17 @@
 """State that cells change outside their variables. Only differences from a fresh start are kept."""
 
-import builtins
-import contextlib
-import decimal
 import os
-import random
 import sys
 import time
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from rlm_namespace.imports import Imports, after_import
 from rlm_namespace.records import PROCESS_PREFIX, Delta, Records, pack, unpack
+from rlm_namespace.reducers.definitions import importable
+from rlm_namespace.reducers.singletons import is_library
+from rlm_namespace.settings import SETTINGS, Setting
 
 
 class ProcessState:
@@ -24,21 +22,15 @@ class ProcessState:
         self._inherited_environment = dict(os.environ)
         self._environment: tuple[Any, dict[str, str | None]] = None, {}
         self._inherited_filters = set(warnings.filters)
+        self._waiting_filters: list[Any] = []
         # In the order of restoring. A capture that returns `None` has nothing new to say.
-        self._aspects: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
+        self._aspects: dict[str, Setting] = {
             "cwd": (self._capture_cwd, lambda folder: os.chdir(self._home / folder)),
             "path": (self._capture_path, _restore_path),
             "environment": (self._capture_environment, self._restore_environment),
             "imports": (self.imports.capture, self.imports.restore),
-            "random": (random.getstate, random.setstate),
-            "numpy.random": (_capture_numpy_random, _restore_numpy_random),
-            "numpy.printing": (_capture_numpy_printing, _restore_numpy_printing),
-            "numpy.errors": (_capture_numpy_errors, _restore_numpy_errors),
-            "umask": (_capture_umask, os.umask),
-            "pandas": (_capture_pandas_options, _restore_pandas_options),
-            "warnings": (self._capture_warnings, _restore_warnings),
-            "decimal": (_capture_decimal, _restore_decimal),
-            "recursion limit": (sys.getrecursionlimit, sys.setrecursionlimit),
+            "warnings": (self._capture_warnings, self._restore_warnings),
+            **SETTINGS,
         }
         self._last = {name: capture() for name, (capture, _) in self._aspects.items()}
 
@@ -94,12 +86,27 @@ class ProcessState:
 
     def _capture_warnings(self) -> Any:
         return [
-            (action, _pattern(message), category.__name__, _pattern(module), line)
+            (action, _pattern(message), _name_of(category), _pattern(module), line)
             for one in warnings.filters
             for action, message, category, module, line in [one]
-            if isinstance(category, type) and category.__module__ == "builtins"
+            if isinstance(category, type)
+            and is_library(category.__module__)
+            and importable(category)
             if one not in self._inherited_filters
-        ]
+        ] + self._waiting_filters
+
+    def _restore_warnings(self, state: Any) -> None:
+        """A filter waits for its library, whose warnings cannot be raised before its import."""
+
+        def apply(*imported: object) -> None:
+            self._waiting_filters = [one for one in state if not _category(one[2])]
+            for action, message, name, module, line in reversed(state):
+                if category := _category(name):
+                    warnings.filterwarnings(action, message, category, module, line)
+
+        apply()
+        for home in {one[2].partition(":")[0] for one in self._waiting_filters}:
+            after_import(home, apply)
 
     def _restore_environment(self, changes: dict[str, str | None]) -> None:
         self._environment = None, changes
@@ -119,93 +126,18 @@ def _restore_path(state: Any) -> None:
         sys.path.insert(index, entry)
 
 
-def _capture_numpy_random() -> Any:
-    get_state = getattr(sys.modules.get("numpy.random"), "get_state", None)
-    state = get_state and get_state(legacy=False)
-    if not state or state["bit_generator"] != "MT19937":
-        return None
-    inner = state["state"]
-    return "MT19937", inner["key"].tolist(), inner["pos"], state["has_gauss"], state["gauss"]
-
-
-def _restore_numpy_random(state: Any) -> None:
-    after_import("numpy.random", lambda module: module.set_state(state))
-
-
-def _simple(settings: dict[str, Any]) -> dict[str, Any]:
-    """Those that msgpack can hold."""
-    return {
-        name: value
-        for name, value in settings.items()
-        if value is None
-        or type(value) in (bool, float, str)
-        or (type(value) is int and abs(value) < 1 << 63)
-    }
-
-
-def _capture_numpy_printing() -> Any:
-    get_options = getattr(sys.modules.get("numpy"), "get_printoptions", None)
-    return get_options and _simple(get_options())
-
-
-def _restore_numpy_printing(state: Any) -> None:
-    options = {name: value for name, value in state.items() if value is not None}
-    after_import("numpy", lambda numpy: numpy.set_printoptions(**options))
-
-
-def _capture_numpy_errors() -> Any:
-    return getattr(sys.modules.get("numpy"), "geterr", lambda: None)()
-
-
-def _restore_numpy_errors(state: Any) -> None:
-    after_import("numpy", lambda numpy: numpy.seterr(**state))
-
-
-def _capture_umask() -> int:
-    # It can only be read by setting it. A thread that makes a file just now errs on the safe side.
-    os.umask(mask := os.umask(0o077))
-    return mask
-
-
-def _capture_pandas_options() -> Any:
-    # The public `get_option` searches by regular expression, and warns of deprecated names.
-    config = getattr(sys.modules.get("pandas._config.config"), "__dict__", {})
-    if not hasattr(sys.modules.get("pandas"), "test") or "_global_config" not in config:
-        return None
-    changed = {}
-    for name, option in config["_registered_options"].items():
-        value = config["_global_config"]
-        for part in name.split("."):
-            value = value[part]
-        if value is not option.defval:
-            changed[name] = value
-    return _simple(changed)
-
-
-def _restore_pandas_options(state: Any) -> None:
-    def apply(pandas: Any) -> None:
-        for name, value in state.items():
-            # Another version of pandas may not know it, which is no reason to fail the import.
-            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-                pandas.set_option(name, value)
-
-    after_import("pandas", apply)
-
-
 def _pattern(matcher: Any) -> str:
     return str(getattr(matcher, "pattern", matcher) or "")
 
 
-def _restore_warnings(state: Any) -> None:
-    for action, message, category, module, line in reversed(state):
-        warnings.filterwarnings(action, message, getattr(builtins, category), module, line)
+def _name_of(category: type) -> str:
+    module = category.__module__
+    return category.__name__ if module == "builtins" else f"{module}:{category.__qualname__}"
 
 
-def _capture_decimal() -> Any:
-    context = decimal.getcontext()
-    return context.prec, context.rounding
-
-
-def _restore_decimal(state: Any) -> None:
-    context = decimal.getcontext()
-    context.prec, context.rounding = state
+def _category(name: str) -> Any:
+    home, _, qualname = name.rpartition(":")
+    found: Any = sys.modules.get(home or "builtins")
+    for part in qualname.split("."):
+        found = getattr(found, part, None)
+    return found

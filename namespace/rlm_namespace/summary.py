@@ -1,11 +1,13 @@
 """Types and previews that are stored with a commit. No user code runs here, not even `__repr__`."""
 
+import logging
 import types
 from itertools import islice
 from typing import Any
 
 from rlm_namespace.masking import mask
 
+_log = logging.getLogger(__name__)
 _WIDTH, _MASKED = 80, 4096
 _BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", frozenset: "{}", dict: "{}"}
 _SHAPED = {"numpy", "pandas", "polars", "pyarrow", "torch"}
@@ -17,7 +19,11 @@ def type_name(cls: type) -> str:
 
 
 def preview(value: object) -> str:
-    text = _sketch(value, depth=2)
+    try:
+        text = _sketch(value, depth=2)
+    except Exception as error:  # Such as the shape of a finished `np.nditer`.
+        _log.debug("a %s has no preview: %r", type(value).__name__, error)
+        text = f"<{type(value).__name__}>"
     return text if len(text) <= _WIDTH else text[: _WIDTH - 1] + "…"
 
 

@@ -4,6 +4,8 @@ import random
 
 import numpy as np
 
+from rlm.api.core import core_of
+from rlm_namespace.records import groups_in
 from tests.support import run
 
 
@@ -57,3 +59,26 @@ def test_an_object_from_the_users_own_module_stays_that_modules(session, resume,
     )
     run(session, "from app import settings, level\nsettings.level = 1")
     assert run(resume(session), "settings.level += 1; level()") == "2"
+
+
+def test_limits_and_a_plot_style_outlast_resumes_that_never_import_their_library(session, resume):
+    run(
+        session,
+        "import csv, socket, warnings, matplotlib.style, numpy as np\n"
+        "csv.field_size_limit(99); socket.setdefaulttimeout(7); matplotlib.style.use('ggplot')\n"
+        "warnings.simplefilter('error', np.exceptions.ComplexWarning)",
+    )
+    colours = run(session, cycle := "matplotlib.rcParams['axes.prop_cycle']")
+    run(session := resume(session), "warnings.simplefilter('ignore', UserWarning)")
+    session = resume(session)
+    assert run(session, "csv.field_size_limit(), socket.getdefaulttimeout()") == "(99, 7.0)"
+    assert run(session, cycle) == colours
+    assert session.execute("np.array([1j]).astype(float)").error.type == "ComplexWarning"
+
+
+def test_unrelated_library_values_are_still_saved_apart(session):
+    make = "pd.DataFrame({'n': [1.5], 's': ['x'], 't': pd.to_datetime(['2020-01-01'], utc=True)})"
+    run(session, f"import pandas as pd, numpy as np; a = {make}; b = {make}; c = np.ones(2)")
+    session.flush()
+    groups = groups_in(core_of(session).store.current.records)
+    assert {len(group.names) for group in groups} == {1}

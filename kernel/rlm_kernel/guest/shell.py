@@ -108,11 +108,15 @@ class Shell(ZMQInteractiveShell):
         super().__init__(**options)
         self.headroom = Headroom()
         self.ast_transformers.append(_AwaitMounts())
-        # The globals are the user's alone. What IPython put there works as well from builtins.
+        self.builtin_trap.auto_builtins.clear()
+        self.init_user_ns()  # The display hook has bound `_` since the first time.
+
+    def init_user_ns(self) -> None:
+        """Also after `%reset`. What IPython puts in the globals works as well from builtins."""
+        super().init_user_ns()
         for name in ("In", "Out", "_ih", "_oh", "exit", "quit", "open", "_", "__", "___"):
             self.user_ns.pop(name, None)
         vars(builtins)["get_ipython"] = self.user_ns.pop("get_ipython")
-        self.builtin_trap.auto_builtins.clear()
 
     def take_outcome(self) -> tuple[str | None, BaseException | None]:
         """The last cell's result and error. Keeping them would keep deleted values alive."""

@@ -2,12 +2,16 @@
 
 import mmap
 import sys
+from array import array as StandardArray
 from typing import Any
 
 from rlm_namespace import rebuild
 from rlm_namespace.blobs import INLINE
 from rlm_namespace.reducers.instances import own_reduction
 from rlm_namespace.reducers.protocol import Context, Reduced, Reducer, with_state
+
+_BUFFERS: Any = bytearray | StandardArray
+_MOST_LINKS = 1000
 
 
 def _address(array: Any) -> int:
@@ -27,9 +31,11 @@ def _owner(array: Any) -> Any:
     """The outermost array, or the bytes, whose memory this array uses."""
     import numpy as np
 
-    owner, link = array, array.base
-    while link is not None:
-        if isinstance(link, np.ndarray | bytearray | mmap.mmap):
+    owner, link, passed = array, array.base, [array]
+    # A Cython object's base can lead back to the array.
+    while link is not None and len(passed) < _MOST_LINKS and not any(link is p for p in passed):
+        passed.append(link)
+        if isinstance(link, np.ndarray | mmap.mmap | _BUFFERS):
             owner = link
         # `as_strided` and `frombuffer` each put an object of their own in between.
         link = link.obj if type(link) is memoryview else getattr(link, "base", None)
@@ -45,7 +51,7 @@ def ndarray(value: Any, context: Context) -> Any:
         return context.lose(value, "memory-mapped file")
     if value.dtype.hasobject and value.dtype.kind != "O":
         return own_reduction(value, context)  # Records and strings that point at other memory.
-    memory = np.frombuffer(owner, np.uint8) if isinstance(owner, bytearray) else owner
+    memory = np.frombuffer(owner, np.uint8) if isinstance(owner, _BUFFERS) else owner
     if owner is value or not value.size or not _dense(memory):
         return _with_own_memory(value, context)
     offset = _address(value) - _address(memory)
