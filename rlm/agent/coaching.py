@@ -13,6 +13,7 @@ from rlm_kernel.results import CellResult
 _log = logging.getLogger(__name__)
 UNCHANGED = "is NOT changed yet."
 _NOTHING_FOUND = ("0", "0.0", "[]", "{}", "0 []", "None", "nan")
+_EMPTY_TABLES = ("Series([]", "Empty DataFrame")
 _MAX_VALUES = 4
 _MAX_BYTES = 1 << 18
 
@@ -30,7 +31,7 @@ class Coach:
             return []
         if missed := next(self._missed_edits(code), None):
             return [missed]
-        if result.stdout.strip() in _NOTHING_FOUND:
+        if result.stdout.strip() in _NOTHING_FOUND or result.stdout.startswith(_EMPTY_TABLES):
             return ["Nothing matched. If that is a surprise, compare your condition with the data."]
         if result.text == "[no output]" and bound:
             values = (f"{name} = {value}" for name, value in list(bound.items())[-_MAX_VALUES:])

@@ -25,6 +25,7 @@ from rlm.agent.protocol import (
     Protocol,
     fault_in,
     has_just_repeated,
+    has_run,
     last_used,
     only_quotes,
     since_the_task,
@@ -208,7 +209,7 @@ class Agent:
 
     async def _preview_named_files(self) -> None:
         turn = since_the_task(self._conversation.messages)
-        if turn and not any(m.role == "tool" or "previews" in m.data for m in turn):
+        if turn and not (has_run(turn) or any("previews" in m.data for m in turn)):
             context, self.context, task = self.context, None, turn[0].text
             notes = await offload(previews, task, self._evaluator.cwd, context and context.preview)
             if notes:

@@ -106,7 +106,7 @@ def fault_in(
     reply: Reply, protocol: Protocol, messages: Sequence[Message], cwd: Path, *, may_switch: bool
 ) -> Fault | None:
     """`messages` led up to the reply."""
-    untried = may_switch and not any(m.role == "tool" for m in messages)
+    untried = may_switch and not has_run(messages)
     if reply.calls and protocol == "tools":
         return Fault(_SWITCHED, switches=True) if untried and _is_confused(reply) else None
     turn = since_the_task(messages)
@@ -129,10 +129,14 @@ def fault_in(
     if not reply.text.strip():
         return Fault(_EMPTY.format(_TO_RUN[protocol]))
     if protocol == "fenced":
-        has_run = any(m.role == "tool" for m in turn)
-        reminder = _unfinished_work(turn) if has_run else _before_any_cell(reply, turn, cwd)
+        reminder = _unfinished_work(turn) if has_run(turn) else _before_any_cell(reply, turn, cwd)
         return Fault(reminder) if reminder and reminder not in corrections else None
     return None
+
+
+def has_run(messages: Sequence[Message]) -> bool:
+    """A call that was refused has a result too."""
+    return any(m.role == "tool" and m.data.get("status") != "refused" for m in messages)
 
 
 def since_the_task(messages: Sequence[Message]) -> Sequence[Message]:

@@ -190,6 +190,14 @@ def test_code_is_no_answer_to_a_question_about_data(auto, server, task):
     assert auto.ask(task).text == "7"
 
 
+def test_a_call_that_was_refused_does_not_count_as_work(auto, server):
+    Path("app.ini").write_text("port = 8000")
+    lecture = "Open app.ini in a text editor, find the line, and change it."
+    server.script = [cell(TOUCH, cut_off=True), lecture, lecture, block("print(1)"), "Done."]
+    assert auto.ask("Change the port in app.ini.").text == "Done."
+    assert "port = 8000" in server.requests[2].last
+
+
 def test_a_protocol_that_was_chosen_is_kept(open_session, server):
     session = open_session(protocol="tools", **server.options())
     server.script = [block(TOUCH), Reply("this model does not support tools", status=400)]
