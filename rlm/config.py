@@ -12,6 +12,7 @@ A field's metadata may hold:
 
 import dataclasses
 import difflib
+import io
 import itertools
 import math
 import os
@@ -63,7 +64,7 @@ class Layer(NamedTuple):
             trusted = trust is None or is_trusted(path, data, given=trust)
             if not (trusted or _stays_in_its_project(path)):
                 raise UntrustedError(f"{path} is a link that leads out of the project. {_CURE}.")
-            values = tomllib.loads(data.decode("utf-8-sig"))
+            values = tomllib.loads(io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read())
         except (FileNotFoundError, NotADirectoryError):
             values = {}
         except UnicodeDecodeError:
