@@ -1,6 +1,7 @@
 """Spending stops."""
 
 import asyncio
+import json
 import math
 import threading
 from pathlib import Path
@@ -143,3 +144,31 @@ async def test_a_cancelled_ask_stops_its_children_too(server):
         with pytest.raises(asyncio.CancelledError):
             await asking
         assert [child.status for child in await session.children()] == ["cancelled"]
+
+
+def test_pi_asks_whether_to_go_on_and_counts_none_of_its_own_turns(server, agent_folder):
+    config = json.loads((agent_folder / "models.json").read_text())
+    for model in config["providers"]["lab"]["models"]:
+        model["cost"] = {"input": 7, "output": 7, "cacheRead": 0, "cacheWrite": 0}
+        model["contextWindow"] = 10**8
+    pi.write(agent_folder / "models.json", **config)
+    spin = cell("[llm_query(str(n)) for n in range(99)]")
+    server.respond = dear(lambda request: spin if request.tools and not request.step else "ok")
+    with pi.rpc() as client:
+        client.send("prompt", message="Spin.")
+        for confirmed in (True, False):
+            asked = client.until("extension_ui_request", "Allow another")
+            client.send("extension_ui_response", id=asked["id"], confirmed=confirmed)
+        client.until("agent_settled")
+    assert sum(not request.tools for request in server.requests) == 4
+    assert "stops at $10" in server.requests[-1].last
+
+
+def test_escape_in_pi_stops_the_tasks_children(server, agent_folder):
+    server.respond = team
+    with pi.rpc() as client:
+        client.send("prompt", message="Go.")
+        wait_until(lambda: len(server.requests) == 2, 60)
+        client.send("abort")
+        client.until("agent_settled")
+        wait_until(lambda: "cancelled" in client.command("/stack"))
