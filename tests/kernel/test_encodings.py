@@ -123,3 +123,8 @@ def test_a_lone_carriage_return_hides_nothing_of_a_file(session, project):
     (project / "m.txt").write_bytes(b"a\nfoo\rbar\n")
     assert session.execute("tools.read('m.txt')").text == "1\ta\n2\tfoo␍bar"
     assert session.execute("tools.edit('m.txt', 'foo', 'baz')").text.endswith("+baz␍bar")
+
+
+def test_grep_takes_a_compiled_pattern(session, project):
+    (project / "a.txt").write_text("one\nTwo\n")
+    assert run(session, "import re; [m.line for m in tools.grep(re.compile('two', re.I))]") == "[2]"

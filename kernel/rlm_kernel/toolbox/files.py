@@ -107,14 +107,14 @@ class Tools:
 
         It honours .gitignore, and skips the binary files in a folder.
         """
-        search = re.compile(pattern, re.IGNORECASE if ignore_case else 0).search
+        regex = re.compile(pattern, re.IGNORECASE if ignore_case else 0)
 
         def matches() -> Iterator[Match]:
             for file in self._texts_under(glob or "*", path):
-                if not pattern.isascii():  # A wrong guess would hide a match.
+                if not regex.pattern.isascii():  # A wrong guess would hide a match.
                     self._name_a_guess(file)
                 for number, line in enumerate(text.lines(file.text), 1):
-                    if search(line := line.removesuffix("\n").removesuffix("\r")):
+                    if regex.search(line := line.removesuffix("\n").removesuffix("\r")):
                         self._name_a_guess(file)
                         yield Match(str(file.path), number, line)
 
