@@ -237,11 +237,13 @@ def has_just_repeated(messages: Sequence[Message]) -> bool:
 
 def only_quotes(text: str, messages: Sequence[Message]) -> bool:
     """Whether a fenced reply is an answer that shows definitions which have already been run."""
+    cells = [block.code for block in fenced.scan(text).blocks if block.is_cell]
+    if not cells:
+        return False
     turn = since_the_task(messages)
     ran = {_meaning(code) for m in turn for code in fenced.own_code(m.data.get("calls", ()))}
-    cells = [block.code for block in fenced.scan(text).blocks if block.is_cell]
     is_old = all(_meaning(code) in ran and _only_defines(code) for code in cells)
-    return bool(cells) and is_old and not _unfinished_work(turn)
+    return is_old and not _unfinished_work(turn)
 
 
 def _only_defines(code: str) -> bool:
