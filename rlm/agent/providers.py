@@ -64,6 +64,10 @@ class Choice(NamedTuple):
         return f"{self.provider}/{self.name}"
 
     @property
+    def address(self) -> Address:
+        return Address(self.base_url, self.takes_our_key)
+
+    @property
     def where(self) -> str:
         """For messages, so without the parts of a URL that may hold a secret."""
         if not self.base_url:

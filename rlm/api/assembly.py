@@ -210,10 +210,10 @@ class Live:
     def use_model(self, name: str) -> None:
         """As if it had been given as a flag."""
         choice, old = self.options.choose(name), self.options
-        addresses = {**old.settings.addresses, choice.provider: choice[2:]}
+        addresses = {**old.settings.addresses, choice.provider: choice.address}
         with contextlib.suppress(RLMError):  # There may have been no model.
             left = old.choose()
-            addresses.setdefault(left.provider, left[2:])
+            addresses.setdefault(left.provider, left.address)
         window = old.settings.context_window if old.settings.model == str(choice) else None
         settings = replace(
             old.settings,

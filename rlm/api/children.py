@@ -83,8 +83,9 @@ async def _work(live: Live, job: Job) -> Ending:
     begun = bool(store.transcript.first_task())
     task = None if begun else (store.folder / frames.TASK).read_bytes().decode()
     model = live.options.choose(job.model)
-    own = dataclasses.replace(live.options.settings, model=job.model, base_url=None)
-    own = dataclasses.replace(own, addresses={**own.addresses, model.provider: model[2:]})
+    settings = live.options.settings
+    addresses = {**settings.addresses, model.provider: model.address}
+    own = dataclasses.replace(settings, model=job.model, base_url=None, addresses=addresses)
     # Whoever opens the child's session later goes on with the child's model.
     stored_settings.keep_models(dataclasses.replace(live.options, settings=own), store, model)
     stop = await live.ask(task, (), model, None, ignore)

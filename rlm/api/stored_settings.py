@@ -63,7 +63,7 @@ def keep_models(options: Options, store: Writer, used: Choice) -> None:
         new = _models_to_store(options.settings, stored, {})
     except RLMError:  # It has no default model, but only the one that this call names.
         new = _models_to_store(replace(options.settings, model=str(used)), stored, {})
-    new["addresses"].setdefault(used.provider, (used.base_url, used.takes_our_key))
+    new["addresses"].setdefault(used.provider, used.address)
     new |= _given_limits(options)
     if stored | new != stored:
         store.store_settings(stored | new)

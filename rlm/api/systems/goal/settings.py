@@ -98,11 +98,11 @@ def _models(options: Options, model: str | None, goal: GoalConfig) -> dict[str, 
     """Refuses now a role whose model could never be called."""
     named = [goal.models.of(role) for role in ROLES]
     default = options.choose(model or options.settings.model or (named[0] if all(named) else None))
-    addresses = {**options.settings.addresses, default.provider: default[2:]}
+    addresses = {**options.settings.addresses, default.provider: default.address}
     chosen: dict[str, Any] = {"model": str(default), "base_url": default.base_url}
     settings = dataclasses.replace(options.settings, **chosen, addresses=addresses)
     for choice in map(dataclasses.replace(options, settings=settings).choose, named):
-        addresses[choice.provider] = choice[2:]
+        addresses[choice.provider] = choice.address
     return chosen | {"addresses": {name: list(address) for name, address in addresses.items()}}
 
 
