@@ -125,10 +125,12 @@ class Transcript:
         return list(self.along(self.line(head)))
 
     def along(self, line: Line, *, backwards: bool = False) -> Iterator[Message]:
-        """It reads only as far as it is asked to."""
+        """It reads only as far as it is asked to. Batches grow, as many callers want just one."""
+        size = 2
         for first, last in reversed(line.runs) if backwards else line.runs:
-            while first <= last and (batch := self.between(first, last, _BATCH, backwards)):
+            while first <= last and (batch := self.between(first, last, size, backwards)):
                 yield from batch
+                size = min(4 * size, _BATCH)
                 first, last = (first, batch[-1].id - 1) if backwards else (batch[-1].id + 1, last)
 
     def between(
