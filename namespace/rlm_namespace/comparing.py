@@ -9,7 +9,8 @@ import logging
 import pickle
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from functools import partial
 from typing import Any, ClassVar
 
 from rlm_namespace.blobs import Blobs
@@ -28,6 +29,7 @@ _MOVED_BY_SAVING = ("_cid_gen",)
 _KINDS = "f8", "f4", "f2", "b1", "M8", "m8", "i8", "i4", "i2", "i1", "u8", "u4", "u2", "u1"
 _NUMBERS = dict(zip(_KINDS, "dfe?qqqihbQIHB", strict=True))
 """The `struct` code of each kind of numpy number."""
+_DEPTH_IN_SETS = 12
 _BLOCK, _AROUND = 1 << 16, 30
 _Pair = tuple[str, Any, Any]
 
@@ -187,10 +189,13 @@ def _in_leaves(path: str, old: Any, new: Any, blobs: Blobs) -> str:
         offset = _first_unequal_byte(old, new, blobs)
         return "" if offset is None else f"{path}: its data differs from byte {offset:,}"
     if isinstance(old, set | frozenset):
-        plain = [{item for item in side if _is_plain(item)} for side in (old, new)]
-        if len(old) == len(new) and plain[0] == plain[1]:
+        sides = [{_content(item): item for item in side} for side in (old, new)]
+        if len(old) == len(new) and sides[0].keys() == sides[1].keys():
             return ""
-        return f"{path}: has {preview(plain[0] - plain[1])} → {preview(plain[1] - plain[0])}"
+        gone, come = ([a[key] for key in a.keys() - b.keys()] for a, b in (sides, sides[::-1]))
+        if any(type(item) is _Call for item in gone + come):
+            return f"{path}: its members differ"
+        return f"{path}: has {preview(set(gone))} → {preview(set(come))}"
     both_addresses = type(old) is int and old in _ADDRESSES and new in _ADDRESSES
     if old == new or both_addresses or (old != old and new != new):
         return ""
@@ -208,10 +213,20 @@ def _without_addresses(text: str) -> str:
     return _ADDRESS_IN_TEXT.sub(lambda n: "" if int(n[0], 0) in _ADDRESSES else n[0], text)
 
 
-def _is_plain(item: Any) -> bool:
-    return (
-        all(map(_is_plain, item)) if type(item) in (tuple, frozenset) else type(item) is not _Call
-    )
+def _content(item: Any, path: tuple[int, ...] = ()) -> Hashable:
+    """A set's members have no order to pair them by, so each is known by what it holds."""
+    if id(item) in path or len(path) > _DEPTH_IN_SETS:
+        return ...
+    inside = partial(_content, path=(*path, id(item)))
+    if isinstance(item, _Call):
+        return item.name, inside((item.arguments, item.state, item.items))
+    if isinstance(item, set | frozenset | dict):
+        return frozenset(map(inside, item.items() if isinstance(item, dict) else item))
+    if type(item) in (list, tuple):
+        return tuple(map(inside, item))
+    if isinstance(item, str):
+        return _without_addresses(item)
+    return ... if type(item) is int and item in _ADDRESSES else repr(item)
 
 
 def _in_arrays(path: str, old: Any, new: Any, blobs: Blobs) -> str:

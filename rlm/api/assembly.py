@@ -211,9 +211,11 @@ class Live:
         """As if it had been given as a flag."""
         choice, old = self.options.choose(name), self.options
         addresses = {**old.settings.addresses, choice.provider: choice.address}
-        with contextlib.suppress(RLMError):  # There may have been no model.
+        try:
             left = old.choose()
             addresses.setdefault(left.provider, left.address)
+        except RLMError as error:
+            _log.debug("there was no model before %s: %s", name, error)
         window = old.settings.context_window if old.settings.model == str(choice) else None
         settings = replace(
             old.settings,

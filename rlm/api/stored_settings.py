@@ -118,6 +118,8 @@ def _on_stored_models(settings: Settings, stored: _Values, given: _Values, name:
     addresses = dict(_addresses(settings, stored, provider_of(models["model"]), given, name))
     is_new = "context_window" in given or _variable("context_window")
     window = stored.get("context_window") if models["model"] == stored["model"] else None
+    if not window and wanted["model"] in (None, models["model"]):
+        window = settings.context_window  # A config's window is that of the config's model.
     memory = {**settings.memory.given, "model": models["memory_model"] or ""}
     return replace(
         settings,
@@ -125,7 +127,7 @@ def _on_stored_models(settings: Settings, stored: _Values, given: _Values, name:
         subagent_model=models["subagent_model"],
         memory=replace(settings.memory, given=memory),
         addresses=addresses,
-        context_window=settings.context_window if is_new or not window else window,
+        context_window=settings.context_window if is_new else window,
     )
 
 

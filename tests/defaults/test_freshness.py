@@ -110,13 +110,17 @@ def test_every_handle_checks_what_a_child_returns(session, resume, server):
         ("pandas.read_csv('in.csv')", "[700] of its array: 700 → 999"),
         ("open('in.csv').read()", "700,999"),
         ("{int(row[1]) for row in list(csv.reader(open('in.csv')))[1:]}", "has {700} → set()"),
+        (
+            "{Path(row['id'], row['price']) for row in csv.DictReader(open('in.csv'))}",
+            "members differ",
+        ),
     ],
 )
 def test_replay_and_diff_compare_whole_values(open_session, load, place):
     text = "id,price\n" + "".join(f"{n},{n}\n" for n in range(1000))
     Path("in.csv").write_text(text)
     with open_session() as session:
-        run(session, "import csv, pandas", f"data = {load}")
+        run(session, "import csv, pandas; from pathlib import Path", f"data = {load}")
     Path("in.csv").write_text(text.replace("700,700", "700,999"))
     replayed = cli("replay", "-c", "--yes")
     assert replayed.returncode == 1 and "Cell 2 differs" in replayed.stdout

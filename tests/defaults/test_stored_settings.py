@@ -74,6 +74,13 @@ def test_each_model_keeps_its_address_and_its_window(open_session, resume, serve
     assert run(session, "llm_query('q'), memory.status().window == 9000") == "('ok', False)"
 
 
+def test_a_configs_window_is_not_taken_for_the_stored_models(open_session, resume, server):
+    session = open_session(**server.options())
+    config = 'model = "openai/other"\ncontext_window = 9000'
+    (config_dir() / "config.toml").write_text(config)
+    assert run(resume(session), "memory.status().window") != "9000"
+
+
 def test_limits_are_stored_only_if_they_were_given(open_session, resume):
     config = config_dir() / "config.toml"
     config.write_text("max_tokens = 1000")

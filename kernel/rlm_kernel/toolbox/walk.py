@@ -61,7 +61,7 @@ def _global_excludes() -> str:
 @functools.cache
 def _configured_excludes(environment: object) -> str:
     command = ["git", "config", "--global", "--includes", "--path", "core.excludesFile"]
-    done = shutil.which("git") and subprocess.run(command, capture_output=True, cwd="/")
+    done = shutil.which("git") and subprocess.run(command, input=b"", capture_output=True, cwd="/")
     return os.fsdecode(done.stdout).strip() if done else ""
 
 
