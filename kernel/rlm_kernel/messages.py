@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from rlm_namespace.records import Records
 
+CULPRIT = "saving"
+"""The file in the outbox that names the variable whose library is pickling it."""
 Parameter = tuple[str, Any, str | None, str | None]
 """Its name and kind, and its default and annotation as text."""
 

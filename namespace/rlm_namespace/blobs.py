@@ -27,6 +27,8 @@ class Blobs:
         self._addresses: dict[bytes, bytes] = {}
         self._fingerprints: dict[bytes, bytes] = {}
         self._fresh: set[bytes] = set()
+        self.progress = 0
+        """Grows for as long as a save gets anywhere."""
 
     def settle(self, kept: set[bytes], dropped: Iterable[bytes]) -> None:
         """After a save, stop counting on chunks that it does not refer to: `gc` may take them."""
@@ -40,7 +42,17 @@ class Blobs:
         self._addresses.clear()
         self._fingerprints.clear()
 
+    def fresh(self) -> dict[bytes, bytes]:
+        """The fingerprints of what this save has stored, for a fork to hand to `count_on`."""
+        return {address: self._fingerprints[address] for address in self._fresh}
+
+    def count_on(self, fingerprints: dict[bytes, bytes]) -> None:
+        self._fresh |= fingerprints.keys()
+        self._fingerprints |= fingerprints
+        self._addresses |= {fingerprint: address for address, fingerprint in fingerprints.items()}
+
     def put(self, block: memoryview) -> bytes:
+        self.progress += 1
         if address := self._addresses.get(xxh3_128_digest(block)):
             return address
         data = bytes(block)  # Another thread may write to the block between hashing and storing.
@@ -93,6 +105,7 @@ class StreamWriter:
 
     def write(self, data: Any) -> None:
         view = memoryview(data).cast("B")
+        self._blobs.progress += 1
         self.size += len(view)
         self.hash.update(view)
         for start in range(0, len(view), _PENDING):

@@ -76,9 +76,10 @@ class Database:
             connection, self._frozen = self._connect("mode=ro&immutable=1"), True
         return connection
 
-    def migrate(self, owner: str, steps: Sequence[str]) -> None:
+    def migrate(self, owner: str, steps: Sequence[str], readable_from: int | None = None) -> None:
         """Bring `owner`'s tables up to date. Its format version is the number of steps taken."""
-        if self._version(owner, len(steps)) == len(steps):
+        enough = readable_from if self.read_only and readable_from else len(steps)
+        if self._version(owner, len(steps)) >= enough:
             return
         with self.transaction():
             version = self._version(owner, len(steps))  # Another process may have got here first.

@@ -1,31 +1,38 @@
 """One pickle in the making, and what was learnt about the values on the way."""
 
+import enum
 import gc
 import pickle
 import sys
 import types
-from collections.abc import Sequence
+import weakref
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_64
 
-from rlm_namespace import picklers, reach, rebuild, reducers
+from rlm_namespace import long_lists, picklers, reach, rebuild, reducers
 from rlm_namespace.blobs import Blobs, StreamWriter
+from rlm_namespace.classes import ClassRecords
 from rlm_namespace.errors import StoreError, describe
-from rlm_namespace.guard import Guard, HookFailure
-from rlm_namespace.immutable import is_immutable
+from rlm_namespace.guard import Guard, HookFailure, NeedsFork, timed
+from rlm_namespace.immutable import SHORT, is_slight, significant
+from rlm_namespace.installed import is_library
 from rlm_namespace.losses import Losses, explore
 from rlm_namespace.records import PYTHON, Binding, Blob, Group, pack
 from rlm_namespace.reducers import instances
-from rlm_namespace.reducers.protocol import Reducer
-from rlm_namespace.reducers.singletons import SENTINELS, Singletons, is_library
+from rlm_namespace.reducers.protocol import Links, Reducer
+from rlm_namespace.reducers.singletons import SENTINELS, Singletons
 from rlm_namespace.summary import preview, type_name
 
 SMALL = 1 << 18
-_SHORT = 1024
-_FINDERS = (rebuild.imported, rebuild.module)
+_FINDERS = (
+    *(rebuild.imported, rebuild.module, rebuild.logger),
+    *(rebuild.stored_class, rebuild.enum_member),
+)
 
 
 @dataclass
@@ -37,6 +44,10 @@ class Workshop:
     guard: Guard = field(default_factory=Guard)
     losses: Losses = field(default_factory=Losses)
     singletons: Singletons = field(default_factory=Singletons)
+    unsaved_code: weakref.WeakValueDictionary[int, types.CodeType] = field(
+        default_factory=weakref.WeakValueDictionary
+    )
+    """Of functions that cells made and no pickle holds. While one lives, a library has it."""
 
 
 class Slot(NamedTuple):
@@ -47,17 +58,31 @@ class Slot(NamedTuple):
 
 
 class Draft:
-    def __init__(self, shop: Workshop, cell: int, *, deep: bool = False) -> None:
+    def __init__(
+        self,
+        shop: Workshop,
+        cell: int,
+        links: Links,
+        classes: ClassRecords | None,
+        *,
+        deep: bool = False,
+    ) -> None:
         self._shop = shop
         self._cell = cell
         self.globals = shop.globals
+        self.links = links
+        self.classes = classes
+        """Where the classes of cells are stored, unless this pickle is to hold them itself."""
         self.slots: list[Slot] = []
         self.uses: set[str] = set()
         self.holds: set[int] = set()
         """Objects that the unsaved parts, such as a generator's frame, refer to."""
         self.scratch: dict[Any, Any] = {}
-        self.has_code = False
-        self._plain = True
+        self.dropped: dict[int, int] = {}
+        self.borrowers: list[Any] = []
+        self.has_memo = True
+        self.plain = True
+        self._has_code = False
         self._lost: dict[int, str] = {}
         self._reducers: dict[int, Reducer] = {}
         self._quick: dict[int, Reducer] = {}
@@ -82,12 +107,19 @@ class Draft:
     def size(self) -> int:
         return self._stream.size + sum(blob.size for blob in (*self._buffers, *self._arrays))
 
+    @timed
     def add(self, slot: Slot) -> None:
         """Append a value. Whatever it shares with earlier ones is written as a reference."""
         self.slots.append(slot)
         self._pickler.dump(slot.value)
-        if type(slot.value) is str and len(slot.value) < _SHORT:
+        if type(slot.value) is str and len(slot.value) < SHORT:
             self.uses |= reach.names_in_text(slot.value)  # It may be a query or a formula.
+
+    def add_in_batches(self, slot: Slot) -> bool:
+        """Nothing can be added after it. If it returns false, the draft is spoilt."""
+        self.slots.append(slot)
+        self.has_memo = False
+        return long_lists.dump(slot.value, self._stream.write)
 
     def bindings(self) -> list[Binding]:
         """Summaries of the names so far. Their slot numbers are settled by `finish`."""
@@ -96,28 +128,36 @@ class Draft:
         found = []
         for names, value in self.slots:
             whole = id(value) in self._lost
-            about = type_name(type(value)), self.size, preview(value), digest, self._cell
+            about = type_name(type(value)), self.size, _preview(value), digest, self._cell
             lost = self._lost[id(value)] if whole else lost_parts
             found += [Binding(name, 0, *about, lost, whole) for name in names]
         return found
 
-    def sharing(self) -> tuple[set[int], set[int]]:
-        """The ids of objects that another name may hold too: those that matter, and the rest.
+    def objects(self) -> list[Any]:
+        return picklers.memoised(self._pickler)
 
-        The rest are short strings and other small immutable values. Being shared by half the
-        process, they would tie all names into one group.
-        """
-        firm, loose = set(), set()
-        small = self.size < SMALL
+    def sharing(self) -> tuple[set[int], set[int]]:
+        """The ids of objects that another name may hold too: those that matter, and the rest."""
         held = picklers.widely_held(self._pickler) + [slot.value for slot in self.slots]
-        for value in held:
-            if not _is_slight(value):
-                firm.add(id(value))
-            elif small:
-                loose.add(id(value))
+        firm = set(map(id, significant(held)))
+        small = self.size < SMALL
         if small and self._holds_globals():
             self.uses.add(reach.EVERYTHING)
+        loose = set(map(id, held)) - firm if small else set()
         return firm - self._borrowed, loose - self._borrowed
+
+    def is_lent(self, holders: Mapping[int, int]) -> bool:
+        """Whether something outside the namespace holds a variable, and so may change it.
+
+        `holders` counts each value's references, other than its names.
+        """
+        values = (slot.value for slot in self.slots if holders.get(id(slot.value)))
+        keys = {id(v) for v in values if not (is_slight(v) or issubclass(type(v), _UNCHANGING))}
+        if not (keys := keys - self._borrowed):
+            return False
+        ours = (one for one in self.objects() if id(one) not in self._borrowed)
+        inside = Counter(filter(keys.__contains__, map(id, gc.get_referents(*ours))))
+        return any(holders[key] > inside[key] for key in keys)
 
     def finish(self, bindings: Sequence[Binding]) -> Group:
         slot_of = {name: index for index, slot in enumerate(self.slots) for name in slot.names}
@@ -128,19 +168,18 @@ class Draft:
             tuple(self._buffers),
             tuple(self._arrays),
             tuple(sorted(self.uses)),
-            self._plain,
-            PYTHON if self.has_code else "",
+            self.plain,
+            PYTHON if self._has_code else "",
         )
 
     def close(self) -> None:
         """Let go of the user's objects now, so that a later `del` frees them at once."""
         self._pickler = None
-        self.slots, self.scratch = [], {}
+        self.slots, self.scratch, self.borrowers = [], {}, []
 
     def _holds_globals(self) -> bool:
         roots = [slot.value for slot in self.slots]
-        memoised = picklers.memoised(self._pickler)
-        containers = [c for c in memoised if type(c) in (dict, list)]
+        containers = [c for c in self.objects() if type(c) in (dict, list)]
         containers = [c for c in containers if id(c) not in self._borrowed]
         return id(self.globals) in map(id, roots + gc.get_referents(*containers))
 
@@ -150,47 +189,80 @@ class Draft:
         # This runs for every instance, so the common case comes first and does little.
         if (quick := self._quick.get(id(type(value)))) and id(value) not in self._places:
             return quick(value, self)
-        reducer = self._reducers.get(id(type(value))) or self._choose(type(value))
         place = id(value) in self._places and self._shop.singletons.place_of(value)
         if place and (is_library(place[0]) or type(value) in SENTINELS):
+            self.plain = False
             reduction: Any = rebuild.imported, place
+        elif id(type(value)) not in self._reducers:
+            self._choose(type(value))
+            return self._reduce(value)  # It may be in a module that was not yet looked through.
         else:
-            try:
-                reduction = reducer(value, self)
-            except (RecursionError, StoreError):
-                raise
-            except BaseException as error:
-                why = str(error) if isinstance(error, HookFailure) else describe(error)
-                return self.lose(value, f"{type_name(type(value))} ({why})")
-            if place and self.globals is vars(sys.modules["__main__"]):
+            reduction = self._reduce_or_lose(value)
+            if place and id(value) not in self._lost and self.is_kernel:
                 reduction = instances.in_its_module(value, place, reduction)
         if type(reduction) is not tuple or reduction[0] in _FINDERS:
             self._borrowed.add(id(value))
         return reduction
 
-    def _choose(self, cls: type) -> Reducer:
-        self._plain = False
+    @timed
+    def _reduce_or_lose(self, value: Any) -> Any:
+        guard = self._shop.guard
+        try:
+            if guard.verdicts:
+                guard.check(value)
+            return self._reducers[id(type(value))](value, self)
+        except (RecursionError, StoreError, NeedsFork):
+            raise
+        except HookFailure as failure:
+            guard.condemn(id(type(value)), id(value), why := str(failure))
+        except BaseException as error:
+            why = describe(error)
+        return self.lose(value, f"{type_name(type(value))} ({why})")
+
+    def _choose(self, cls: type) -> None:
+        self.plain = False
         self._shop.singletons.refresh()
         reducer = reducers.reducer_for(cls)
-        if reducer is instances.own_reduction:
-            owners = [base.__module__ for base in instances.hook_owners(cls)]
-            if not all(map(is_library, owners)):
-                reducer = self._shop.guard.reduce
+        if reducer is instances.own_reduction or reducer is reducers.registered:
+            self._reducers[id(cls)] = self._for_a_hook(reducer, cls)
+        elif issubclass(cls, enum.Enum) and cls.__module__ == "__main__":
+            self._reducers[id(cls)] = partial(_member, reducer)
+        else:
+            self._reducers[id(cls)] = reducer
+            if reducer.__name__ in instances.QUICK:
+                self._quick[id(cls)] = reducer
         if is_library(str(cls.__module__)) and type(cls).__hash__ is not None:
             self._borrowed |= _class_constants(cls)
-        self._reducers[id(cls)] = reducer
-        if reducer.__name__ in instances.QUICK:
-            self._quick[id(cls)] = reducer
-        return reducer
+
+    def _for_a_hook(self, reducer: Reducer, cls: type) -> Reducer:
+        if reducers.runs_users_code(cls):
+            return self._shop.guard.confine(reducer, cls)
+        self._shop.guard.blame(self.slots[-1].names)
+        return reducers.attributes.keeping(reducer, cls)
 
     def _store_buffer(self, buffer: pickle.PickleBuffer) -> None:
-        self._plain = False
+        self.plain = False
         with buffer.raw() as memory:
             self._buffers.append(self._shop.blobs.put_buffer(memory))
+
+    @property
+    def is_kernel(self) -> bool:
+        return self.globals is sys.modules["__main__"].__dict__
 
     def store_array(self, memory: memoryview) -> int:
         self._arrays.append(self._shop.blobs.put_buffer(memory))
         return len(self._arrays) - 1
+
+    def note_code(self, code: types.CodeType) -> None:
+        self._has_code = True
+        self._shop.unsaved_code.pop(id(code), None)
+
+    def reference_to(self, cls: type) -> Any:
+        if not self.classes or cls.__module__ != "__main__":
+            return None
+        self._has_code = True
+        self.uses.add(name := self.classes.name_of(cls, self._cell))
+        return rebuild.stored_class, (name,)
 
     def lose(self, value: object, what: str) -> Any:
         if type(value) is not rebuild.Lost:
@@ -202,26 +274,28 @@ class Draft:
         return rebuild.Lost, (what,)
 
 
+_UNCHANGING = (type, str, bytes)
+"""Every class has holders that no pickle shows."""
+
+
+def _member(by_value: Reducer, member: Any, draft: Any) -> Any:
+    """An enum's members are stored with it."""
+    name = vars(member).get("_name_")
+    if draft.classes and type(member)._member_map_.get(name) is member:
+        return rebuild.enum_member, (type(member), name)
+    return by_value(member, draft)
+
+
+@timed
+def _preview(value: object) -> str:
+    try:
+        return preview(value)
+    except HookFailure:
+        return f"<{type(value).__name__}>"
+
+
 @lru_cache(maxsize=1024)
 def _class_constants(cls: type) -> frozenset[int]:
     """Every DataFrame's state includes one list from its class, for example."""
     members = (member for base in cls.__mro__ for member in vars(base).values())
     return frozenset(id(m) for m in members if type(m) in (list, dict, set, tuple))
-
-
-def _is_constant(value: Any) -> bool:
-    cls = type(value)
-    return value is None or cls is int or cls is bool or (cls is str and len(value) < _SHORT)
-
-
-def _is_slight(value: Any) -> bool:
-    cls: Any = type(value)
-    if cls is list or cls is dict:
-        return False
-    if cls is str or cls is bytes:
-        return len(value) < _SHORT
-    if cls is tuple or cls is frozenset:
-        return len(value) <= 8 and all(map(_is_constant, value))
-    if cls in (types.NoneType, types.MethodDescriptorType, types.WrapperDescriptorType):
-        return True
-    return is_immutable(cls)

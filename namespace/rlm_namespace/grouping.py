@@ -1,18 +1,25 @@
 """Pickles names apart, and then together wherever they turn out to share an object."""
 
+import logging
 import sys
 import threading
 import traceback
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rlm_namespace import collector, rebuild
+from rlm_namespace import collector, long_lists, rebuild
+from rlm_namespace.classes import ClassRecords
 from rlm_namespace.draft import SMALL, Draft, Slot, Workshop
 from rlm_namespace.errors import StoreError, describe
-from rlm_namespace.records import Binding, Group
+from rlm_namespace.guard import HookFailure, NeedsFork
+from rlm_namespace.records import Binding, Group, is_class
+from rlm_namespace.reducers import tensors
+from rlm_namespace.reducers.protocol import Links
 from rlm_namespace.summary import type_name
 
+_log = logging.getLogger(__name__)
 _ATTEMPTS = 5
 _SAFE_DEPTH = 1000
 
@@ -21,13 +28,29 @@ class Saved(NamedTuple):
     group: Group
     shared: set[int]
     holds: set[int]
+    lent: bool
 
 
-class _Piece(NamedTuple):
+class Batch(NamedTuple):
+    """Slots that are pickled through one memo."""
+
+    slots: list[Slot]
+    alone: bool = True
+    """Whether they shared nothing when they were last saved."""
+
+
+@dataclass(eq=False)
+class Piece:
     draft: Draft
     bindings: list[Binding]
+    needs: set[str]
+    """The classes that it refers to."""
     firm: set[int]
     loose: set[int]
+
+    @classmethod
+    def of(cls, draft: Draft) -> "Piece":
+        return cls(draft, draft.bindings(), set(filter(is_class, draft.uses)), *draft.sharing())
 
 
 def slots_of(values: Mapping[str, Any]) -> list[Slot]:
@@ -76,47 +99,116 @@ def _a_thread_runs_cell_code() -> bool:
 
 
 class Grouping:
-    def __init__(self, shop: Workshop, cell: int) -> None:
+    """A group either holds classes of cells or refers to them, so references form no cycle."""
+
+    def __init__(
+        self,
+        shop: Workshop,
+        cell: int,
+        classes: ClassRecords | None = None,
+        related: Callable[[list[Piece]], Iterable[Batch]] = lambda pieces: (),
+    ) -> None:
+        """`related` gives what else must be pickled, now that these pieces have been."""
         self._shop = shop
         self._cell = cell
-        self._pieces: list[_Piece] = []
+        self._classes = classes
+        self._related = related
+        self._links = Links()
+        self._pieces: list[Piece] = []
         self._drafts: list[Draft] = []
         self._deep = False
 
-    @classmethod
-    @contextmanager
-    def start(cls, shop: Workshop, cell: int) -> Iterator["Grouping"]:
-        grouping = cls(shop, cell)
+    def save(self, batches: Iterable[Batch], holders: Mapping[int, int]) -> list[Saved]:
+        """`holders` is for `Draft.is_lent`."""
         try:
-            with _pickling_conditions() as grouping._deep:
-                yield grouping
+            with _pickling_conditions() as self._deep:
+                saved = []
+                if hooked := self._gather(list(batches)):
+                    saved = self._save_hooked(hooked, holders)
+                return saved + [self._finish(one, holders) for one in self._connected()]
         finally:
-            for draft in grouping._drafts:
+            for draft in self._drafts:
                 draft.close()
+            self._links.owners.clear()
 
-    def add(self, batches: Iterable[Sequence[Slot]]) -> list[set[int]]:
-        """Pickle each batch apart, and return the ids of what each may share with others."""
-        # All are pickled first: what one only refers to weakly, its memo then holds and so counts.
-        drafts = list(map(self._draft, batches))
-        pieces = [_Piece(draft, draft.bindings(), *draft.sharing()) for draft in drafts]
-        self._pieces += pieces
-        return [piece.firm for piece in pieces]
+    def _save_hooked(self, batches: list[Batch], holders: Mapping[int, int]) -> list[Saved]:
+        """Only the groups that need a fork are made in it, since some libraries hang in one."""
+        earlier = set(map(id, self._pieces))
 
-    def groups(self) -> Iterator[Saved]:
-        for pieces in self._connected():
-            # The largest pickle goes on, with its memo, so that it is not made twice.
-            pieces.sort(
-                key=lambda piece: (-(piece.draft.size // SMALL), _turn(piece.draft.slots[0]))
-            )
-            first, *others = (piece.draft for piece in pieces)
-            draft = self._extend(first, [slot for other in others for slot in other.slots])
-            for piece in pieces:
-                draft.uses |= piece.draft.uses
-            group = draft.finish([binding for piece in pieces for binding in piece.bindings])
-            yield Saved(group, set().union(*(piece.firm for piece in pieces)), draft.holds)
+        def work() -> list[Saved]:
+            self._classes = None  # A name that a fork gave to a class would be lost with it.
+            self._gather(batches)
+            ours = (one for one in self._connected() if not earlier.issuperset(map(id, one)))
+            return [self._finish(pieces, holders) for pieces in ours]
 
-    def _connected(self) -> Iterable[list[_Piece]]:
-        leader = list(range(len(self._pieces)))
+        for batch in batches:
+            for slot in batch.slots:
+                self._shop.losses.note_resources(slot.value, self._shop.globals, self._cell)
+        saved = self._shop.guard.with_hooks(work, self._shop.blobs)
+        done = {name for one in saved for name in one.group.names}
+        self._pieces = [piece for piece in self._pieces if piece.bindings[0].name not in done]
+        return saved
+
+    def _gather(self, batches: list[Batch]) -> list[Batch]:
+        """Pickle each batch apart. Returns those that have a hook of the user's own."""
+        hooked = []
+        while batches:
+            drafts = []
+            for batch in batches:
+                try:
+                    drafts.append(self._draft_of(batch))
+                except NeedsFork:
+                    self._drafts.pop().close()
+                    hooked.append(batch)
+            # All are pickled first: what one only refers to weakly, its memo then holds.
+            pieces = list(map(Piece.of, drafts))
+            self._pieces += pieces
+            pieces += self._relink()
+            batches = list(self._related(pieces))
+        return hooked
+
+    def _relink(self) -> list[Piece]:
+        """Pickle again whatever turns out to have left out a link to another value."""
+        doubtful = [p for p in self._pieces if p.draft.dropped or p.draft.borrowers]
+        if not doubtful:
+            return []
+        shared = set[int]().union(*(piece.firm for piece in self._pieces))
+        borrowers = [one for piece in doubtful for one in piece.draft.borrowers]
+        everything = (one for piece in self._pieces for one in piece.draft.objects())
+        self._links.owners |= tensors.owners_of(borrowers, everything)
+        fresh = []
+        for piece in doubtful:
+            draft = piece.draft
+            whole = {holder for key, holder in draft.dropped.items() if key in shared}
+            if whole or any(id(one) in self._links.owners for one in draft.borrowers):
+                self._links.whole |= whole
+                try:
+                    fresh.append(Piece.of(self._draft(draft.slots, draft.classes)))
+                    self._pieces[self._pieces.index(piece)] = fresh[-1]
+                except NeedsFork:
+                    self._links.whole -= whole  # What it dropped has a hook of the user's own.
+        return fresh
+
+    def _finish(self, pieces: list[Piece], holders: Mapping[int, int]) -> Saved:
+        # The largest pickle goes on, with its memo, so that it is not made twice.
+        pieces.sort(key=lambda piece: (-(piece.draft.size // SMALL), _turn(piece.draft.slots[0])))
+        draft, *others = (piece.draft for piece in pieces)
+        slots = [slot for other in others for slot in other.slots]
+        classes = draft.classes if all(other.classes for other in others) else None
+        if slots and not (draft.has_memo and (classes or not pieces[0].needs)):
+            draft = self._draft(draft.slots + slots, classes)
+        elif slots:
+            draft.classes = classes
+            draft = self._extend(draft, slots)
+        for piece in pieces:
+            draft.uses |= piece.draft.uses if classes else piece.draft.uses - piece.needs
+        group = draft.finish([binding for piece in pieces for binding in piece.bindings])
+        shared = set[int]().union(*(piece.firm for piece in pieces))
+        return Saved(group, shared, draft.holds, draft.is_lent(holders))
+
+    def _connected(self) -> Iterable[list[Piece]]:
+        pieces = self._pieces
+        leader = list(range(len(pieces)))
 
         def find(index: int) -> int:
             while leader[index] != index:
@@ -125,14 +217,25 @@ class Grouping:
             return index
 
         # A slight value counts only where it has a name of its own.
-        named = {id(slot.value) for piece in self._pieces for slot in piece.draft.slots}
+        named = {id(slot.value) for piece in pieces for slot in piece.draft.slots}
         first_holder: dict[int, int] = {}
-        for index, piece in enumerate(self._pieces):
+        for index, piece in enumerate(pieces):
             for key in piece.firm | (piece.loose & named):
                 if (other := first_holder.setdefault(key, index)) != index:
                     leader[find(other)] = find(index)
-        sets: dict[int, list[_Piece]] = {}
-        for index, piece in enumerate(self._pieces):
+        place = {one.name: index for index, piece in enumerate(pieces) for one in piece.bindings}
+        needs = [
+            (n, place[name]) for n, one in enumerate(pieces) for name in one.needs if name in place
+        ]
+        while needs:
+            inline = {find(index) for index, piece in enumerate(pieces) if not piece.draft.classes}
+            ties = [(a, b) for a, b in needs if find(a) in inline and find(a) != find(b)]
+            for a, b in ties:
+                leader[find(a)] = find(b)
+            if not ties:
+                break
+        sets: dict[int, list[Piece]] = {}
+        for index, piece in enumerate(pieces):
             sets.setdefault(find(index), []).append(piece)
         return sets.values()
 
@@ -143,38 +246,54 @@ class Grouping:
                 draft.add(slot)
         except StoreError:
             raise
-        except Exception:
-            return self._draft(everything)
+        except (Exception, HookFailure):
+            return self._draft(everything, draft.classes)
         return draft
 
-    def _draft(self, slots: Sequence[Slot]) -> Draft:
+    def _draft_of(self, batch: Batch) -> Draft:
+        slots = batch.slots
+        if len(slots) == 1 and batch.alone and long_lists.suits(slots[0].value) and not self._deep:
+            draft = self._begin(self._classes)
+            try:
+                if draft.add_in_batches(slots[0]):
+                    return draft
+            except RuntimeError as error:
+                _log.debug("%s is pickled whole: %r", slots[0].names, error)
+            draft.close()
+        is_a_class = any(issubclass(type(slot.value), type) for slot in slots)
+        return self._draft(slots, None if is_a_class else self._classes)
+
+    def _begin(self, classes: ClassRecords | None, *, deep: bool = False) -> Draft:
+        self._drafts.append(draft := Draft(self._shop, self._cell, self._links, classes, deep=deep))
+        return draft
+
+    def _draft(self, slots: Sequence[Slot], classes: ClassRecords | None) -> Draft:
         """Pickle the slots. One that cannot be pickled at all is replaced by a placeholder."""
         slots = list(slots)
         deep = self._deep
         races = 0
         while True:
-            draft = Draft(self._shop, self._cell, deep=deep)
-            self._drafts.append(draft)
+            draft = self._begin(classes, deep=deep)
             try:
                 for slot in slots:
                     draft.add(slot)
             except StoreError:
                 raise
-            except Exception as error:
+            except (Exception, HookFailure) as error:
                 index = len(draft.slots) - 1
                 draft.close()
                 if isinstance(error, RecursionError) and not deep:
                     deep = True
                 elif type(error) is not RuntimeError or "during iteration" not in str(error):
-                    slots[index] = self._placeholder(slots[index], error)
+                    slots[index] = self._placeholder(slots[index], describe(error))
                 elif (races := races + 1) == _ATTEMPTS:
-                    names = ", ".join(slots[index].names)
-                    raise StoreError(f"a running thread keeps changing {names}") from None
+                    why = "a running thread keeps changing it"
+                    slots[index], races = self._placeholder(slots[index], why), 0
             else:
                 return draft
 
-    def _placeholder(self, slot: Slot, error: Exception) -> Slot:
-        what = f"{type_name(type(slot.value))} ({describe(error)})"
+    def _placeholder(self, slot: Slot, why: str) -> Slot:
+        what = f"{type_name(type(slot.value))} ({why})"
         what = self._shop.losses.describe(slot.value, what, self._cell)
         return Slot(slot.names, rebuild.Lost(what))
 
@@ -182,6 +301,5 @@ class Grouping:
 def export(shop: Workshop, values: Mapping[str, Any], cell: int = 0) -> list[Group]:
     """Pickle values for another namespace. Functions take their globals along."""
     elsewhere = Workshop({}, shop.blobs, shop.guard, shop.losses, shop.singletons)
-    with Grouping.start(elsewhere, cell) as grouping:
-        grouping.add([slot] for slot in slots_of(values))
-        return [saved.group for saved in grouping.groups()]
+    apart = (Batch([slot]) for slot in slots_of(values))
+    return [saved.group for saved in Grouping(elsewhere, cell).save(apart, {})]

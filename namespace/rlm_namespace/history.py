@@ -13,13 +13,13 @@ from typing import NamedTuple
 from rlm_namespace.database import Database
 from rlm_namespace.errors import UntrustedError
 from rlm_namespace.records import (
-    GROUP_PREFIX,
     Binding,
     Blob,
     Delta,
     Group,
     as_text,
     groups_in,
+    label,
     pack,
 )
 from rlm_namespace.signing import Signer, intact
@@ -32,7 +32,8 @@ _MIGRATIONS = [
         seal BLOB NOT NULL, body BLOB NOT NULL
     );
     CREATE UNIQUE INDEX live_records ON records (key) WHERE died IS NULL
-    """
+    """,
+    "",  # Groups may refer to classes in other groups, which an earlier release could not follow.
 ]
 DAMAGED = "its record is damaged"
 
@@ -56,7 +57,8 @@ class State(NamedTuple):
 class History:
     def __init__(self, database: Database) -> None:
         self._database = database
-        database.migrate("namespace", _MIGRATIONS)
+        # Version 1 reads as it is, and a reader cannot write the new number.
+        database.migrate("namespace", _MIGRATIONS, readable_from=1)
 
     @property
     def head(self) -> int:
@@ -97,8 +99,8 @@ class History:
         select = "SELECT id, CAST(seal AS BLOB) FROM commits ORDER BY id DESC LIMIT ?"
         for limit in (1, -1):  # The last one nearly always does, and a history may be long.
             for number, seal in self._database.query(select, limit):
-                if seal and intact(label := _commit_label(number), b"", seal):
-                    return signer.made(label, b"", seal)
+                if seal and intact(name := _commit_label(number), b"", seal):
+                    return signer.made(name, b"", seal)
         return False
 
     def commit(self, delta: Delta, signer: Signer) -> int:
@@ -113,7 +115,9 @@ class History:
                     "UPDATE records SET died = ? WHERE key = ? AND died IS NULL", number, key
                 )
                 if body is not None:
-                    names = Group.unpack(body).names if key.startswith(GROUP_PREFIX) else []
+                    names = [
+                        one.name for group in groups_in({key: body}) for one in group.variables
+                    ]
                     row = key, "\n".join(map(as_text, names)), number, signer.seal(key, body), body
                     database.query("INSERT INTO records VALUES (?, ?, ?, NULL, ?, ?)", *row)
         return number
@@ -166,7 +170,8 @@ class History:
             if not intact(key, body, seal):
                 yield bool(live), None, names.split("\n") if names else [key]
             else:
-                yield from ((bool(live), g, g.names) for g in groups_in({key: body}))
+                groups = groups_in({key: body})
+                yield from ((bool(live), g, list(map(label, g.names))) for g in groups)
 
     def addresses(self) -> Iterator[bytes]:
         """The chunks that any commit needs, with all that a damaged record seems to name."""

@@ -4,36 +4,43 @@ The globals stay a plain dict that nothing hooks. Objects are tracked by id alon
 class never keeps a deleted value alive.
 """
 
+import inspect
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+import types
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from itertools import compress
 from operator import ne
 from typing import Any
 
-from rlm_namespace import collector, rebuild
-from rlm_namespace.draft import SMALL, Slot, Workshop
+from rlm_namespace import collector, reach, rebuild
+from rlm_namespace.classes import ClassRecords
+from rlm_namespace.draft import SMALL, Workshop
+from rlm_namespace.entries import Entries, Entry
 from rlm_namespace.errors import describe
-from rlm_namespace.grouping import Grouping, Saved, slots_of
+from rlm_namespace.immutable import significant
 from rlm_namespace.loading import PartialLoadError, load, load_eager
 from rlm_namespace.process import ProcessState
 from rlm_namespace.reach import EVERYTHING
-from rlm_namespace.records import Binding, Delta, Group, Records, groups_in, pack
+from rlm_namespace.reading import Reading, reading_in
+from rlm_namespace.records import (
+    Binding,
+    Delta,
+    Group,
+    Records,
+    groups_in,
+    is_class,
+    is_internal,
+    label,
+    pack,
+)
+from rlm_namespace.saving import Save, other_holders
 
 _NEVER_SAVED = {
     *("__builtins__", "__doc__", "__warningregistry__", "rlm"),
-    *("_exit_code", "__nonzero__"),  # Left by `!cmd` and `%run`.
+    *("_exit_code", "__nonzero__", "_dh"),  # Left by `!cmd`, `%run` and `%cd`.
 }
-_MANY_NAMES = 64
-
-
-@dataclass(eq=False, slots=True)
-class _Entry:
-    group: Group
-    loaded: bool = False
-    shared: set[int] = field(default_factory=set)
-    holds: set[int] = field(default_factory=set)
 
 
 class Namespace:
@@ -41,45 +48,47 @@ class Namespace:
         self,
         shop: Workshop,
         loading: Callable[[Group], AbstractContextManager[object]] = lambda group: nullcontext(),
+        process: ProcessState | None = None,
     ) -> None:
         self.shop = shop
+        self.process = process or ProcessState()
         self.failures: dict[str, str] = {}
         """Names that could not be loaded, and why. Their bytes are kept."""
         self._globals = shop.globals
+        self._internal: dict[str, Any] = {}
         self._loading = loading
-        self._process = ProcessState()
         self._lock = threading.RLock()
-        self._entries: dict[str, _Entry] = {}
-        self._holders: dict[int, _Entry] = {}
-        self._touched: set[_Entry] = set()
+        self._is_busy = self._is_saving = False
+        self._in_progress: set[Entry] = set()
+        self._entries = Entries(shop.blobs)
+        self._classes = ClassRecords(self._internal, self._entries)
+        self._touched: set[Entry] = set()
+        self._read: set[Entry] = set()
+        """Those that cells could not have changed, but may have taken a part of."""
+        self._ran_code = False
+        """Whether anything has run since the last save but cells that only read data."""
+        self._due: list[str] = []
+        """The internal names that are to be put back into the process before code runs."""
         self._ids = {name: id(value) for name, value in self._globals.items()}
-        self._unsent: Delta = {}
         self._unconfirmed: Delta = {}
 
     def restore(self, records: Records) -> list[str]:
         """Take up a stored state. Only small plain data is loaded now. Returns notices."""
-        notices = self._process.restore(records)
-        with collector.Paused():
+        notices = self.process.restore(records)
+        with collector.Paused(), self._busy():
             for group in groups_in(records):
-                entry = self._enter(group)
+                entry = self._entries.enter(group)
                 if group.eager:
                     self._load_eagerly(entry)
+            for name in filter(is_internal, self._entries):
+                if not is_class(name):
+                    self.process.when_needed(name, partial(self._on_import, name))
         return notices
 
-    def _load_eagerly(self, entry: _Entry) -> None:
-        try:
-            values = load_eager(entry.group, self._globals)
-        except Exception:
-            self._load(entry, set())  # It salvages, and says what is wrong.
-            return
-        entry.loaded = True
-        for name, value in values.items():
-            self._place(name, value)
-
     def bindings(self) -> Iterator[tuple[Binding, bool]]:
-        """Each saved name, and whether it is loaded."""
+        """Each saved variable, and whether it is loaded."""
         for entry in set(self._entries.values()):
-            yield from ((binding, entry.loaded) for binding in entry.group.bindings)
+            yield from ((binding, entry.loaded) for binding in entry.group.variables)
 
     def unsaved(self) -> set[str]:
         """Names that were bound, rebound or deleted since the last save."""
@@ -89,56 +98,12 @@ class Namespace:
             names |= self._ids.keys() - now.keys()
         return {name for name in names - _NEVER_SAVED if type(name) is str}
 
-    def reach(self, names: Iterable[str]) -> None:
-        """Load these names and all that their code can get at, and count them as changed."""
-        with self._lock:
-            wanted = set(names)
-            entries = self._closure(wanted)
-            failed = [e for e in entries if not e.loaded and not self._load(e, set())]
-            # Where groups need each other, the first may have failed for want of the second.
-            for entry in failed:
-                self._load(entry, wanted)
-            self._touched.update(entry for entry in entries if entry.loaded)
-
-    def _closure(self, names: set[str]) -> list[_Entry]:
-        """Adds to `names` all that they reach. What a group uses is listed before that group.
-
-        Loading runs hooks such as `__setstate__`, and those need their globals.
-        """
-        order: list[_Entry] = []
-        seen: set[_Entry] = set()
-
-        def named(some: Collection[str]) -> list[_Entry]:
-            return [self._entries[name] for name in sorted(some) if name in self._entries]
-
-        def visit(roots: list[_Entry]) -> None:
-            stack = [(entry, False) for entry in reversed(roots)]
-            while stack:
-                entry, ready = stack.pop()
-                if ready:
-                    order.append(entry)
-                elif entry not in seen:
-                    seen.add(entry)
-                    names.update(entry.group.uses)
-                    held = filter(None, map(self._holders.get, entry.holds))
-                    stack.append((entry, True))
-                    stack += [(other, False) for other in (*named(entry.group.uses), *held)]
-
-        visit(named(names))
-        if EVERYTHING in names:
-            visit(list(self._entries.values()))
-        return order
-
-    def touch_all(self) -> None:
-        """Count every loaded value as changed: a library may hold a callback that changed one."""
-        self._touched.update(entry for entry in self._entries.values() if entry.loaded)
-
     def is_deferred(self, name: str) -> bool:
         entry = self._entries.get(name)
         return entry is not None and not entry.loaded and name not in self._globals
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._globals or self.is_deferred(name)
+    def __contains__(self, name: object) -> bool:
+        return name in self._globals or self.is_deferred(str(name))
 
     def forget(self, name: str) -> None:
         """Remove a name without loading it."""
@@ -151,121 +116,150 @@ class Namespace:
         with self._lock:
             for name in group.names:
                 self.forget(name)
-            self._enter(group)
-            self._unsent[group.key] = pack(group)
-
-    def save(self, cell: int, *, retry: bool = False) -> Delta:
-        """The records that changed. With `retry`, the last ones were not committed either."""
-        with self._lock, self.shop.guard.watching():
-            if retry:
-                self.shop.blobs.distrust()
-                self.touch_all()
-                self._unsent = self._unconfirmed | self._unsent
-            rebound = self.unsaved()
-            for name in rebound:
-                if (entry := self._entries.get(name)) and entry.loaded:
-                    self._touched.add(entry)
-                else:
-                    self._release(name)
-            if self._touched or rebound:
-                self._save_values(cell, rebound)
-            self._unconfirmed = self._unsent | self._process.changes()
-            self._unsent = {}
-            return self._unconfirmed
-
-    def _save_values(self, cell: int, rebound: set[str]) -> None:
-        now = self._globals.copy()
-        names = rebound.union(*(entry.group.names for entry in self._touched))
-        try:
-            with Grouping.start(self.shop, cell) as grouping:
-                while names:
-                    values = {name: now[name] for name in sorted(names) if name in now}
-                    shared = grouping.add(self._batches(slots_of(values), rebound))
-                    # A library can hand a cell an object that belongs to a name it never reached.
-                    others = {e for ids in shared for e in map(self._holders.get, ids) if e}
-                    names = {name for e in others - self._touched for name in e.group.names}
-                    self._touched |= others
-                saved = list(grouping.groups())
-        except BaseException:
-            self.shop.blobs.settle(set(), ())
-            raise
-        self._replace_touched(saved)
-        for name in rebound - now.keys():
-            self._ids.pop(name, None)
-        self._ids.update((name, id(now[name])) for one in saved for name in one.group.names)
-
-    def _batches(self, slots: list[Slot], rebound: set[str]) -> Iterable[list[Slot]]:
-        """Names are pickled apart, to learn if they still share, unless that would be slow."""
-        batches: dict[object, list[Slot]] = {}
-        large = {
-            binding.name: entry
-            for entry in self._touched
-            for binding in entry.group.bindings
-            if binding.size >= SMALL or len(entry.group.bindings) > _MANY_NAMES
-            if binding.name not in rebound
-        }
-        for slot in slots:
-            together = next(filter(None, map(large.get, slot.names)), slot.names[0])
-            batches.setdefault(together, []).append(slot)
-        return batches.values()
-
-    def _replace_touched(self, saved: list[Saved]) -> None:
-        old = {entry.group.key: entry.group for entry in self._touched}
-        before = {binding.name: binding for group in old.values() for binding in group.bindings}
-        for entry in self._touched:
-            for key in entry.shared:
-                self._holders.pop(key, None)
-        for name in before:
-            del self._entries[name]
-        self._touched = set()
-
-        removed = set(old)
-        for group, shared, holds in saved:
-            bindings = tuple(_dated(new, before.get(new.name)) for new in group.bindings)
-            group = group._replace(bindings=bindings)
-            entry = self._enter(group)
-            entry.loaded, entry.shared, entry.holds = True, shared, holds
-            self._holders.update(dict.fromkeys(shared, entry))
-            removed.discard(group.key)
-            if old.get(group.key) != group:
-                self._unsent[group.key] = pack(group)
-        self._unsent.update(dict.fromkeys(removed))
-        self.shop.blobs.settle(
-            kept={address for one in saved for address in one.group.chunks()},
-            dropped=(address for group in old.values() for address in group.chunks()),
-        )
-
-    def _enter(self, group: Group) -> _Entry:
-        entry = _Entry(group)
-        self._entries.update(dict.fromkeys(group.names, entry))
-        return entry
+            self._entries.enter(group)
+            self._entries.unsent[group.key] = pack(group)
 
     def _release(self, name: str) -> None:
-        """Take a name out of its group, whose stored bytes stay as they are."""
         self._ids.pop(name, None)
-        self.failures.pop(name, None)
-        if (entry := self._entries.pop(name, None)) is None:
-            return
-        self._unsent[entry.group.key] = None
-        entry.group = entry.group.without({name})
-        if entry.group.bindings:
-            self._unsent[entry.group.key] = pack(entry.group)
-            return
-        self._touched.discard(entry)
-        self.shop.blobs.settle(set(), entry.group.chunks())
-        for key in entry.shared:
-            self._holders.pop(key, None)
+        self.failures.pop(label(name), None)
+        self._entries.release(name)
 
-    def _load(self, entry: _Entry, wanted: set[str]) -> bool:
+    @contextmanager
+    def _busy(self) -> Iterator[None]:
+        """Loading and saving import modules, whose own state must wait until they are done."""
+        with self._lock:
+            before, self._is_busy = self._is_busy, True
+            try:
+                yield
+            finally:
+                self._is_busy = before
+
+    # Before code runs
+
+    def begin_cell(self, source: str) -> set[str]:
+        """Load what a cell needs. Returns the names through which it could change something."""
+        with self._lock:
+            tree = reach.parse(source)
+            if tree and (reading := reading_in(tree, self)) and self._begin_reading(reading):
+                return set()
+            names = reach.names_in_cell(source, tree)
+            reached = self.reach(names)
+            self.process.watch(reached, map(self._globals.get, reached))
+            return names
+
+    def _begin_reading(self, reading: Reading) -> bool:
+        """Returns whether it holds of these variables that the cell can only read them."""
+        names = set(filter(self.__contains__, reading.loaded | reading.bound))
+        for name in names:
+            entry = self._entries.get(name)
+            if not entry or not entry.group.plain or EVERYTHING in entry.group.uses:
+                return False
+            if not entry.loaded:
+                self._load(entry, set())
+            if entry in self._touched or id(self._globals.get(name)) != self._ids.get(name):
+                return False  # It may no longer be what was saved.
+            if not entry.loaded:
+                return False
+        for name in names:
+            entry = self._entries[name]
+            is_small = entry.group.stream.size < SMALL  # In those, even strings keep identity.
+            is_saved_again = name in reading.bound or (is_small and reading.bound)
+            (self._touched if is_saved_again else self._read).add(entry)
+        return True
+
+    def load(self, name: str) -> None:
+        """Have it in the globals, without counting it as changed if that can be helped."""
+        with self._lock:
+            if self.is_deferred(name) and (entry := self._entries[name]).group.plain:
+                self._load(entry, set())
+            elif self.is_deferred(name):
+                self.reach([name])
+
+    def reach(self, names: Iterable[str]) -> set[str]:
+        """Load these names and all that their code can get at, and count them as changed.
+
+        Returns all the names that they led to.
+        """
+        with self._lock:
+            if self._is_saving:  # A library's hook is looking at `__main__`.
+                return set()
+            self._ran_code = True
+            self._put_back_due()
+            wanted = self._reach(names)
+            self.process.imports.reach(wanted)
+            self._put_back_due()
+            return wanted
+
+    def note_statement(self, code: types.CodeType) -> None:
+        """Its functions may be handed to a library without ever getting a name."""
+        for inner in (one for one in code.co_consts if type(one) is types.CodeType):
+            if inner.co_flags & inspect.CO_OPTIMIZED:
+                self.shop.unsaved_code[id(inner)] = inner
+            else:
+                self.note_statement(inner)  # The body of a class.
+
+    def note_reload(self, module: str) -> None:
+        self._ran_code = True
+        self.process.note_reload(module)
+
+    def touch_all(self) -> None:
+        """Count every loaded value as changed."""
+        self._ran_code = True
+        self._touched.update(entry for entry in self._entries.values() if entry.loaded)
+
+    def _on_import(self, name: str) -> None:
+        self._due.append(name)
+        self._put_back_due()
+
+    def _put_back_due(self) -> None:
+        with self._lock:
+            while self._due and not self._is_busy:
+                name = self._due.pop(0)
+                entry = self._entries.get(name)
+                for binding in (b for b in entry.group.bindings if b.name == name) if entry else ():
+                    self._reach([name])
+                    if label(name) not in self.failures:
+                        self.process.put_back(binding, self._internal[name])
+
+    # Loading
+
+    def _reach(self, names: Iterable[str]) -> set[str]:
+        entries = self._entries.closure(wanted := set(names))
+        with self._busy():
+            failed = [e for e in entries if not e.loaded and not self._load(e, set())]
+            # Where groups need each other, the first may have failed for want of the second.
+            for entry in failed:
+                self._load(entry, wanted)
+        self._touched.update(entry for entry in entries if entry.loaded)
+        return wanted
+
+    def _load_eagerly(self, entry: Entry) -> None:
+        try:
+            values = load_eager(entry.group, self._globals)
+        except Exception:
+            self._load(entry, set())  # It salvages, and says what is wrong.
+            return
+        entry.loaded = True
+        for name, value in values.items():
+            self._place(name, value)
+
+    def _load(self, entry: Entry, wanted: set[str]) -> bool:
         """Returns whether any value came of it."""
+        if entry in self._in_progress:  # One of its hooks has asked for it.
+            return False
+        for name in entry.group.classes:
+            if (needed := self._entries.get(name)) and not needed.loaded:
+                self._load(needed, wanted | {name})
         group = entry.group
         values: dict[str, Any] = {}
         reasons: dict[str, str] = {}
+        self._in_progress.add(entry)
         try:
             with self._loading(group):
-                importer = self._process.imports.import_module
-                values = load(group, self.shop.blobs, self._globals, importer)
+                importer = self.process.imports.import_module
+                values = load(group, self.shop.blobs, self._globals, self._internal, importer)
             entry.loaded = True
+            self._entries.share(entry, set(map(id, significant(list(values.values())))))
         except PartialLoadError as error:
             reasons = error.reasons
             # The sound values leave the group for good, so they wait until one is needed.
@@ -273,26 +267,86 @@ class Namespace:
                 values = error.values
         except (Exception, SystemExit) as error:
             reasons = dict.fromkeys(group.names, describe(error))
+        finally:
+            self._in_progress.discard(entry)
         for binding in group.bindings:
             name = binding.name
-            if name in reasons:
-                self.failures[name] = reasons[name]
-                what = f"{name} from cell {binding.cell} cannot be loaded: {reasons[name]}"
+            if is_class(name) and name in reasons:  # Its instances are named instead.
+                self._place(name, rebuild.Lost(reasons[name]))
+            elif name in reasons:
+                self.failures[label(name)] = reasons[name]
+                what = f"{label(name)} from cell {binding.cell} cannot be loaded: {reasons[name]}"
                 self._place(name, rebuild.Lost(what))
             elif name in values:
-                self.failures.pop(name, None)
+                self.failures.pop(label(name), None)
                 self._place(name, values[name])
                 if not entry.loaded:
                     self._release(name)
         return bool(values)
 
     def _place(self, name: str, value: Any) -> None:
+        if is_class(name):
+            self._classes.add(name, value)
+        elif is_internal(name):
+            self._internal[name] = value
         # What the running cell has already bound wins over what was stored.
-        if name not in self._globals or id(self._globals[name]) == self._ids.get(name):
+        elif name not in self._globals or id(self._globals[name]) == self._ids.get(name):
             self._globals[name] = value
             self._ids[name] = id(value)
 
+    # Saving
 
-def _dated(new: Binding, old: Binding | None) -> Binding:
-    """A value that was only read keeps the number of the cell that last changed it."""
-    return new._replace(cell=old.cell) if old and old.digest == new.digest else new
+    def save(self, cell: int, *, retry: bool = False) -> Delta:
+        """The records that changed. With `retry`, the last ones were not committed either."""
+        entries = self._entries
+        with self._busy():
+            if retry:
+                self.shop.blobs.distrust()
+                self.touch_all()
+                entries.unsent = self._unconfirmed | entries.unsent
+            rebound = self.unsaved()
+            if self._ran_code:
+                rebound |= self._take_from_the_process(rebound)
+            for name in rebound:
+                if (entry := entries.get(name)) and entry.loaded:
+                    self._touched.add(entry)
+                else:
+                    self._release(name)
+            rebound |= {name for name in self._internal if name not in entries}
+            if self._touched or rebound:
+                with self.shop.guard.watching(self.shop.blobs):
+                    self._save_values(cell, rebound)
+            for name in entries.take_unused_classes():
+                self._internal.pop(name, None)
+                self._release(name)
+            self._unconfirmed = entries.unsent | (self.process.changes() if self._ran_code else {})
+            entries.unsent, self._read, self._ran_code = {}, set(), False
+            return self._unconfirmed
+
+    def _take_from_the_process(self, rebound: set[str]) -> set[str]:
+        """Any code may have called back into what a library holds. Returns the internal names."""
+        fresh = set(map(id, map(self._globals.get, rebound)))
+        now = self.process.values(lambda key: key in fresh or key in self._entries.holders)
+        before = {n for n in self._internal if not (is_class(n) or self.process.is_waiting(n))}
+        callbacks = map(reach.names_in_code, list(self.shop.unsaved_code.values()))
+        lent = (entry.group.names for entry in self._entries.lent)
+        self._reach(before.union(*callbacks, *lent))
+        for name in before:
+            del self._internal[name]
+        self._internal.update(now)
+        return before | now.keys()
+
+    def _save_values(self, cell: int, rebound: set[str]) -> None:
+        names = rebound.union(*(entry.group.names for entry in self._touched))
+        holders = other_holders(self._globals, names)
+        now = self._globals.copy()
+        save = Save(self._entries, self._touched, self._read, now, self._internal, rebound)
+        self._is_saving = True
+        try:
+            save.run(self.shop, cell, self._classes, holders)
+        finally:
+            self._is_saving = False
+        self._touched = set()
+        for name in rebound - now.keys():
+            self._ids.pop(name, None)
+        self._ids.update((name, id(now[name])) for name in save.names if name in now)

@@ -3,7 +3,7 @@
 import importlib
 import io
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -12,7 +12,7 @@ from rlm_namespace.blobs import Blobs
 from rlm_namespace.errors import LostValueError, StoreError, describe
 from rlm_namespace.own_classes import Reach, with_own_classes
 from rlm_namespace.reach import EVERYTHING
-from rlm_namespace.records import PYTHON, Blob, Group
+from rlm_namespace.records import PYTHON, Blob, Group, is_internal
 from rlm_namespace.salvage import Salvager, wrong_python
 
 
@@ -21,6 +21,9 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, pid: int) -> object:
         return self.anchors[pid]
+
+    def find_class(self, module: str, name: str, /) -> Any:
+        return rebuild.imported(module, name)
 
 
 class PartialLoadError(StoreError):
@@ -35,6 +38,7 @@ def load(
     group: Group,
     blobs: Blobs,
     namespace: dict[str, Any],
+    internal: Mapping[str, Any],
     import_module: Callable[[str], ModuleType] = importlib.import_module,
     classes: list[type] | None = None,
 ) -> dict[str, Any]:
@@ -59,6 +63,7 @@ def load(
             import_module,
             lambda i, into: fill(group.arrays[i], into),
             [] if classes is None else classes,
+            internal,
         )
     )
     try:
@@ -103,7 +108,8 @@ def _read(group: Group, unpickler: Any, namespace: dict[str, Any]) -> dict[str, 
             value = unpickler.load()
             for name in slot:
                 values[name] = value
-                if group.python and (name in waiting or name not in namespace):
+                is_free = name in waiting or name not in namespace
+                if group.python and is_free and not is_internal(name):
                     namespace[name] = value
                     lent.append(name)
     finally:
@@ -134,20 +140,29 @@ def load_alone(name: str, groups: Iterable[Group], blobs: Blobs, reach: Reach | 
     """One value outside any kernel, with the globals that its functions need."""
     owners = {held: group for group in groups for held in group.names}
     namespace: dict[str, Any] = {"__name__": "__main__", rebuild.AWAITABLE: lambda call: call}
-    seen, classes = set(), list[type]()
+    seen, loaded, classes = set(), set(), list[type]()
 
     def visit(current: str) -> None:
         if (group := owners.get(current)) is None or group.key in seen:
             return
         seen.add(group.key)
         if group.python:  # Its hooks may need these while it loads.
-            for used in owners if EVERYTHING in group.uses else group.uses:
+            variables = (one for one in owners if not is_internal(one))
+            for used in [*variables, *group.classes] if EVERYTHING in group.uses else group.uses:
                 visit(used)
+        load_once(group)
+
+    def load_once(group: Group) -> None:
+        if group.key in loaded:
+            return
+        loaded.add(group.key)
+        for needed in filter(None, map(owners.get, group.classes)):
+            load_once(needed)
         try:
-            namespace.update(load(group, blobs, namespace, classes=classes))
+            namespace.update(load(group, blobs, namespace, namespace, classes=classes))
         except Exception as error:
             sound = error.values if isinstance(error, PartialLoadError) else {}
-            if current == name and name not in sound:
+            if name in group.names and name not in sound:
                 raise LostValueError(f"{name} cannot be loaded: {describe(error)}") from error
             namespace.update(dict.fromkeys(group.names, rebuild.Lost(describe(error))) | sound)
 

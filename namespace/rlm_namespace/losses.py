@@ -8,6 +8,7 @@ import weakref
 from typing import Any
 
 from rlm_namespace import reach
+from rlm_namespace.reducers import resources
 
 _WALK_LIMIT = 5000
 
@@ -32,6 +33,12 @@ class Losses:
             made = self._unwatched.setdefault((key, what), cell)
         return f"{what} from cell {made}" if made else what
 
+    def note_resources(self, value: object, namespace: dict[str, Any], cell: int) -> None:
+        """For a value that only a fork will pickle, and whose hook may hide its files."""
+        for one in _reachable(value, namespace):
+            if kind := resources.kind_of(type(one)):
+                self.describe(one, kind, cell)
+
     def close_files(self) -> None:
         """What a cell wrote to a file that it left open must not die in a buffer."""
         for file in list(self._files.values()):
@@ -44,19 +51,21 @@ class Losses:
 
 def explore(value: object, namespace: dict[str, Any]) -> tuple[set[str], set[int]]:
     """The global names and the objects that a live generator, thread or the like can change."""
-    names: set[str] = set()
+    objects = _reachable(value, namespace)
+    codes = (one for one in objects if type(one) is types.CodeType)
+    names = (reach.names_in_code(code) for code in codes if code.co_filename.startswith("<"))
+    return set[str]().union(*names), set(map(id, objects))
+
+
+def _reachable(value: object, namespace: dict[str, Any]) -> list[Any]:
     seen, queue = {id(value)}, [value]
     for current in queue:
-        cls = type(current)
-        if cls is types.CodeType:
-            if current.co_filename.startswith("<"):  # type: ignore[attr-defined]
-                names |= reach.names_in_code(current)
-        elif not issubclass(cls, types.ModuleType) and not _is_shared(current, namespace):
+        if not issubclass(type(current), types.ModuleType) and not _is_shared(current, namespace):
             for held in gc.get_referents(current)[: max(0, _WALK_LIMIT - len(queue))]:
                 if id(held) not in seen:
                     seen.add(id(held))
                     queue.append(held)
-    return names, seen
+    return queue
 
 
 def _is_shared(value: Any, namespace: dict[str, Any]) -> bool:

@@ -5,16 +5,18 @@ import io
 import pickle
 import sys
 import threading
+import types
 from collections.abc import Callable
 from contextvars import copy_context
 from itertools import compress
-from typing import Any
+from typing import Any, ClassVar
 
 _LEVELS_PER_THREAD = 120
 _MAX_LEVELS = 500_000
 _ATOMS = {id(cls) for cls in (type(None), bool, int, float, str, bytes)}
 _NATIVE = _ATOMS | {id(cls) for cls in (list, tuple, dict, set, frozenset, bytearray)}
 _NATIVE.add(id(pickle.PickleBuffer))
+_PYTHON: Any = pickle._Pickler
 
 
 class Fast(pickle.Pickler):
@@ -30,6 +32,12 @@ class Deep(pickle._Pickler):
 
     memo: dict[int, Any]
     _level = 0
+    # Importing dill puts its own savers into the table that this class would inherit.
+    dispatch: ClassVar[Any] = _PYTHON.dispatch | {
+        dict: _PYTHON.save_dict,
+        type: _PYTHON.save_type,
+        types.FunctionType: _PYTHON.save_global,
+    }
 
     def reduce_with(self, reduce: Callable[[Any], Any]) -> None:
         # Unlike C's pickler, this one would ask about lists and strings too.
@@ -43,9 +51,9 @@ class Deep(pickle._Pickler):
             if self._level > _MAX_LEVELS:
                 raise pickle.PicklingError(f"it is nested more than {_MAX_LEVELS:,} levels deep")
             if self._level % _LEVELS_PER_THREAD or id(type(obj)) in _ATOMS or id(obj) in self.memo:
-                pickle._Pickler.save(self, obj)  # type: ignore[attr-defined]
+                _PYTHON.save(self, obj)
             else:
-                _on_new_stack(lambda: pickle._Pickler.save(self, obj))  # type: ignore[attr-defined]
+                _on_new_stack(lambda: _PYTHON.save(self, obj))
         finally:
             self._level -= 1
 

@@ -1,143 +1,172 @@
-"""State that cells change outside their variables. Only differences from a fresh start are kept."""
+"""State that cells change outside their variables. Only differences from a fresh start are kept.
 
-import os
+What is plain data has records of its own. What may hold objects is handed to the namespace under
+internal names, so that it stays shared with the variables that hold the same objects.
+"""
+
+import logging
 import sys
-import time
-import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rlm_namespace.imports import Imports, after_import
-from rlm_namespace.records import PROCESS_PREFIX, Delta, Records, pack, unpack
-from rlm_namespace.reducers.definitions import importable
-from rlm_namespace.reducers.singletons import is_library
-from rlm_namespace.settings import SETTINGS, Setting
+from rlm_namespace import settings
+from rlm_namespace.errors import describe
+from rlm_namespace.imports import Import, Imports
+from rlm_namespace.installed import is_library
+from rlm_namespace.loggers import Loggers
+from rlm_namespace.module_state import ModuleState, Watch
+from rlm_namespace.records import (
+    INTERNAL,
+    PROCESS_PREFIX,
+    Binding,
+    Delta,
+    Records,
+    label,
+    pack,
+    unpack,
+)
+from rlm_namespace.settings import Setting
+from rlm_namespace.surroundings import Surroundings
+
+_log = logging.getLogger(__name__)
 
 
 class ProcessState:
-    def __init__(self) -> None:
-        self.imports = Imports()
-        self._home = Path.cwd()
-        self._inherited_path = list(sys.path)
-        self._inherited_environment = dict(os.environ)
-        self._environment: tuple[Any, dict[str, str | None]] = None, {}
-        self._inherited_filters = set(warnings.filters)
-        self._waiting_filters: list[Any] = []
-        # In the order of restoring. A capture that returns `None` has nothing new to say.
-        self._aspects: dict[str, Setting] = {
-            "cwd": (self._capture_cwd, lambda folder: os.chdir(self._home / folder)),
-            "path": (self._capture_path, _restore_path),
-            "environment": (self._capture_environment, self._restore_environment),
-            "imports": (self.imports.capture, self.imports.restore),
-            "warnings": (self._capture_warnings, self._restore_warnings),
-            **SETTINGS,
+    def __init__(
+        self, notice: Callable[[str], object] = _log.info, more: Mapping[str, Setting] = {}
+    ) -> None:
+        """`more` are further settings that hold objects."""
+        self._notice = notice
+        self._modules = ModuleState()
+        self._loggers = loggers = Loggers()
+        self.imports = imports = Imports(Path.cwd(), self._modules, self._importing, notice)
+        self._surroundings = Surroundings(imports.after)
+        self._undisturbed = self._surroundings.settings | settings.DATA
+        # In the order of restoring.
+        self._data = {
+            "imports": _of(imports.capture_submodules, imports.restore_submodules),
+            "modules": _of(imports.capture_modules, imports.restore_modules),
+            **self._undisturbed,
         }
-        self._last = {name: capture() for name, (capture, _) in self._aspects.items()}
+        objects = {
+            "logging's configuration": _of(loggers.capture, loggers.restore),
+            **settings.OBJECTS,
+            **more,
+        }
+        self._objects = {INTERNAL + name: setting for name, setting in objects.items()}
+        self._last = {name: _capture(setting) for name, setting in self._data.items()}
+        self._waiting: set[str] = set()
+        """The internal names that are stored, but not yet back in the process."""
 
     def restore(self, records: Records) -> list[str]:
-        """Apply what was stored, and return a notice for each thing that could not be."""
+        """Apply what was stored as data, and return a notice for each thing that could not be."""
         notices = []
-        for name, (_, restore) in self._aspects.items():
+        for name, setting in self._data.items():
             if (body := records.get(PROCESS_PREFIX + name)) is not None:
+                self._last[name] = state = unpack(body)
                 try:
-                    restore(unpack(body))
+                    self.imports.after(setting.module, partial(_restore, setting, state))
                 except OSError as error:
                     notices.append(
                         f"The working directory {error.filename} is gone, so cells run in "
-                        f"{self._home}."
+                        f"{self._surroundings.home}."
                     )
-        self.changes()
+                    self._last[name] = _capture(setting)
         return notices
 
     def changes(self) -> Delta:
         delta: Delta = {}
-        for name, (capture, _) in self._aspects.items():
-            if (state := capture()) is not None and state != self._last[name]:
+        for name, setting in self._data.items():
+            if (state := _capture(setting)) is not None and state != self._last[name]:
                 self._last[name] = state
                 delta[PROCESS_PREFIX + name] = pack(state)
         return delta
 
-    def _capture_cwd(self) -> str | None:
+    @contextmanager
+    def _importing(self, module: Import) -> Iterator[None]:
+        """An import that is repeated has had its effect, and cells may have changed that since."""
+        repeated = self._undisturbed.items() if module.again else ()
+        before = {name: _capture(setting) for name, setting in repeated}
+        with self._loggers.importing(in_project=module.in_project, again=module.again):
+            yield
+        for name, setting in repeated:
+            # What a library puts there is how it works on this machine.
+            if module.in_project or name not in ("path", "environment"):
+                state = self._last[name] if before[name] is None else before[name]
+                if state is not None and _capture(setting) not in (None, state):
+                    _restore(setting, state)
+
+    # Values
+
+    def watch(self, names: Collection[str], values: Iterable[Any]) -> None:
+        """Call it before code that mentions these names runs, with the values that they have."""
+        self._take_in_watched()
+        self.imports.cell = Watch(names, values)
+
+    def _take_in_watched(self) -> None:
+        watch, self.imports.cell = self.imports.cell, Watch(())
+        for place, original in watch.changes():
+            self._modules.add(place, original)
+
+    def note_reload(self, module: str) -> None:
+        self._modules.forget(module)
+        self.imports.note_code_of(module)
+
+    def values(self, is_held: Callable[[int], bool]) -> dict[str, Any]:
+        """By internal name. `is_held` tells whether a variable holds the object with some `id`."""
+        self._take_in_watched()
+        self._modules.add_differences(is_held)
+        found = {name: one for name, setting in self._objects.items() if (one := _capture(setting))}
+        found |= {INTERNAL + ":".join(place): one for place, one in self._modules.values().items()}
+        self._waiting -= found.keys()
+        return found
+
+    def is_waiting(self, name: str) -> bool:
+        return name in self._waiting
+
+    def when_needed(self, name: str, callback: Callable[[], object]) -> None:
+        """Call back once the module that a stored value belongs to is imported."""
+        self._waiting.add(name)
+        module = self._objects[name].module if name in self._objects else _place(name)[0]
+        self.imports.after(module, callback, last=True)
+
+    def put_back(self, binding: Binding, value: Any) -> None:
+        name = binding.name
+        self._waiting.discard(name)
         try:
-            folder = os.getcwd()
-        except FileNotFoundError:
-            return None
-        # Relative where possible, so that a project can be moved.
-        return (folder + "/").removeprefix(f"{self._home}/")
-
-    def _capture_path(self) -> Any:
-        added = [(i, str(p)) for i, p in enumerate(sys.path) if p not in self._inherited_path]
-        return added, [entry for entry in self._inherited_path if entry not in sys.path]
-
-    def _capture_environment(self) -> dict[str, str | None]:
-        # Comparing the raw table is a hundred times as fast as decoding it.
-        raw = os.environ._data  # type: ignore[attr-defined]
-        if raw != self._environment[0]:
-            inherited, before = self._inherited_environment, self._environment[1]
-            changed = {
-                name: value
-                for name in sorted({*os.environ, *inherited, *before})
-                # A value that a cell set stays its own if a later host happens to have it too.
-                if (value := os.environ.get(name)) != inherited.get(name)
-                or (name in before and before[name] == value)
-            }
-            self._environment = dict(raw), changed
-        return self._environment[1]
-
-    def _capture_warnings(self) -> Any:
-        return [
-            (action, _pattern(message), _name_of(category), _pattern(module), line)
-            for one in warnings.filters
-            for action, message, category, module, line in [one]
-            if isinstance(category, type)
-            and is_library(category.__module__)
-            and importable(category)
-            if one not in self._inherited_filters
-        ] + self._waiting_filters
-
-    def _restore_warnings(self, state: Any) -> None:
-        """A filter waits for its library, whose warnings cannot be raised before its import."""
-
-        def apply(*imported: object) -> None:
-            self._waiting_filters = [one for one in state if not _category(one[2])]
-            for action, message, name, module, line in reversed(state):
-                if category := _category(name):
-                    warnings.filterwarnings(action, message, category, module, line)
-
-        apply()
-        for home in {one[2].partition(":")[0] for one in self._waiting_filters}:
-            after_import(home, apply)
-
-    def _restore_environment(self, changes: dict[str, str | None]) -> None:
-        self._environment = None, changes
-        for name, value in changes.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-        if "TZ" in changes:
-            time.tzset()
+            if name in self._objects and not binding.whole:
+                _restore(self._objects[name], value)
+            elif not binding.whole:
+                module, attribute = _place(name)
+                # The import has just made a sound one, or one for the module's new code.
+                is_stale = binding.lost or module in self.imports.edited
+                if is_library(module) or not is_stale:
+                    self._modules.restore((module, attribute), value)
+        except Exception as error:
+            self._notice(f"Could not restore {label(name)}: {describe(error)}.")
 
 
-def _restore_path(state: Any) -> None:
-    added, removed = state
-    sys.path[:] = [entry for entry in sys.path if entry not in removed]
-    for index, entry in added:
-        sys.path.insert(index, entry)
+def _place(name: str) -> tuple[str, str]:
+    module, _, attribute = name.removeprefix(INTERNAL).partition(":")
+    return module, attribute
 
 
-def _pattern(matcher: Any) -> str:
-    return str(getattr(matcher, "pattern", matcher) or "")
+def _of(capture: Callable[[], Any], restore: Callable[[Any], object]) -> Setting:
+    return Setting("sys", lambda _: capture(), lambda _, state: restore(state))
 
 
-def _name_of(category: type) -> str:
-    module = category.__module__
-    return category.__name__ if module == "builtins" else f"{module}:{category.__qualname__}"
+def _capture(setting: Setting) -> Any:
+    if (module := sys.modules.get(setting.module)) is None:
+        return None
+    try:
+        return setting.capture(module)
+    except Exception as error:  # It is half imported, or a version that keeps it elsewhere.
+        _log.debug("a setting of %s cannot be read: %r", setting.module, error)
+        return None
 
 
-def _category(name: str) -> Any:
-    home, _, qualname = name.rpartition(":")
-    found: Any = sys.modules.get(home or "builtins")
-    for part in qualname.split("."):
-        found = getattr(found, part, None)
-    return found
+def _restore(setting: Setting, state: Any) -> None:
+    setting.restore(sys.modules[setting.module], state)

@@ -3,17 +3,26 @@
 The answer may be too large, which costs time. It must not be too small, which would cost a value.
 """
 
+import ast
 import dis
+import logging
 import re
 import types
 import unicodedata
+import warnings
+from collections.abc import Iterator
 from functools import lru_cache
 
 EVERYTHING = "*"
+SETS = "."
+"""Before a name, it says that the code sets such an attribute. Alone, that it may set any."""
 
+_log = logging.getLogger(__name__)
 _IDENTIFIER = re.compile(r"[^\W\d]\w*")
 _DYNAMIC_BUILTINS = frozenset({"globals", "eval", "exec"})
+_SETTERS = frozenset({"setattr", "delattr", "patch", "__dict__", "vars"})
 _NAME_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
+_ATTRIBUTE_STORES = (dis.opmap["STORE_ATTR"], dis.opmap["DELETE_ATTR"])
 _BACK_DOORS = frozenset(
     {
         *("__main__", "__globals__", "__builtins__", "builtins", "__subclasses__"),
@@ -21,26 +30,10 @@ _BACK_DOORS = frozenset(
         *("get_objects", "get_referrers", "user_ns", "user_global_ns"),
     }
 )
-_SELF_CONTAINED_MAGICS = "time|timeit|matplotlib|cd|pwd|env|pip|bash|sh|capture|writefile|config"
-_DYNAMIC_SOURCE = re.compile(
-    rf"""
-      (?<![\w.]) (?: globals | locals | eval | exec ) \b
-    | (?<![\w.]) (?: vars | dir ) \s* \( \s* \)
-    | \b sys\.modules \b
-    | \.(?: query | eval ) \( (?: \s* f["'] | [^)\n]* @["'{{] )  # a name computed for pandas
-    | \b get_ipython \b (?! \(\)\. (?: system | getoutput
-                                     | run_\w+_magic\('(?: {_SELF_CONTAINED_MAGICS} )' ) )
-    """,
-    re.VERBOSE,
-)
-_ANNOTATED = re.compile(r"^\w+ *: *\S", re.MULTILINE)
-# These mention names without reading them.
-_HARMLESS = re.compile(
-    r"""
-      \b rlm\.forget\( (?: \s* ["']\w+["'] \s* ,? )* \s* \)
-    | \b __name__ \s* == \s* ["']__main__["']
-    """,
-    re.VERBOSE,
+_MAGICS_THAT_RUN_CODE = ("time", "timeit", "capture")
+_SELF_CONTAINED_MAGICS = (
+    *("matplotlib", "cd", "pwd", "env", "pip", "bash", "sh", "writefile", "config"),
+    *("load_ext", "autoreload"),
 )
 
 
@@ -49,15 +42,83 @@ def names_in_text(text: str) -> set[str]:
     return set(_IDENTIFIER.findall(unicodedata.normalize("NFKC", text)))
 
 
-def names_in_cell(source: str) -> set[str]:
-    """Identifiers in a cell's Python source, strings included: `df.query("a > @limit")`."""
-    source = _HARMLESS.sub("", source)
-    names = names_in_text(source)
-    if names & _BACK_DOORS or _DYNAMIC_SOURCE.search(source):
+def _names_in_string(text: str) -> set[str]:
+    """It may be a query or a formula. As a back door it counts only if it is nothing else."""
+    return {text} if text in _BACK_DOORS else names_in_text(text) - _BACK_DOORS - _SETTERS
+
+
+def parse(source: str) -> ast.Module | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # They come again when it is compiled.
+            return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        _log.debug("a cell is read as mere text: %r", error)
+        return None
+
+
+def names_in_cell(source: str, tree: ast.Module | None = None) -> set[str]:
+    """Identifiers in a cell's code and in its strings: `df.query("a > @limit")`."""
+    if tree := tree or parse(source):
+        names, waiting = set[str](), list[ast.AST]([tree])
+        while waiting:
+            for part in _parts(waiting.pop()):
+                names.add(part) if isinstance(part, str) else waiting.append(part)
+    elif (names := names_in_text(source)) & _DYNAMIC_BUILTINS:
         names.add(EVERYTHING)
-    if _ANNOTATED.search(source):
-        names.add("__annotations__")
-    return names
+    return _with_what_they_open(names)
+
+
+def _parts(node: ast.AST) -> Iterator[ast.AST | str]:
+    """The names that a node itself mentions, and the nodes in it that may mention more."""
+    match node:
+        case ast.Constant(value):
+            yield from _names_in_string(value) if isinstance(value, str) else ()
+            return
+        case ast.Name(name):
+            dynamic = name in _DYNAMIC_BUILTINS or name in ("locals", "get_ipython")
+            yield EVERYTHING if dynamic else name
+            return
+        case ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant()]):
+            return
+        case ast.Call(ast.Attribute(ast.Name("rlm"), "forget"), names):
+            yield from (name for name in names if not isinstance(name, ast.Constant))
+            return
+        case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), method), arguments):
+            yield from arguments
+            yield from _names_for_ipython(method, arguments)
+            return
+        case (
+            ast.Call(ast.Name("vars" | "dir"), [])
+            | ast.Attribute(ast.Name("sys"), "modules")
+            # A name that is computed for pandas.
+            | ast.Call(ast.Attribute(_, "query" | "eval"), [ast.JoinedStr() | ast.BinOp(), *_])
+            | ast.Call(
+                ast.Attribute(_, "query" | "eval"), [ast.Call(ast.Attribute(ast.Constant()))]
+            )
+        ):
+            yield EVERYTHING
+        case ast.Attribute(_, name, ast.Store() | ast.Del()):
+            yield SETS + name
+        case ast.AnnAssign(ast.Name(), col_offset=0):
+            yield "__annotations__"
+    for _, field in ast.iter_fields(node):
+        for part in field if isinstance(field, list) else [field]:
+            if isinstance(part, str):
+                yield from part.split(".")
+            elif isinstance(part, ast.AST):
+                yield part
+
+
+def _names_for_ipython(method: str, arguments: list[ast.expr]) -> Iterator[str]:
+    texts = [str(one.value) for one in arguments if isinstance(one, ast.Constant)] or [""]
+    is_a_magic = method.endswith("_magic")
+    if is_a_magic and texts[0] in _MAGICS_THAT_RUN_CODE:
+        for code in texts[1:]:
+            yield from names_in_cell(code)
+    elif not (
+        texts[0] in _SELF_CONTAINED_MAGICS if is_a_magic else method in ("system", "getoutput")
+    ):
+        yield EVERYTHING
 
 
 @lru_cache(maxsize=4096)
@@ -70,15 +131,31 @@ def names_in_code(code: types.CodeType) -> frozenset[str]:
             names.add(EVERYTHING)
     if "get_ipython" in names or {"sys", "modules"} <= names:
         names.add(EVERYTHING)
+    names.update(_attributes_set_by(code))
     constants = list(code.co_consts)
     while constants:
         match constants.pop():
             case types.CodeType() as inner:
                 names |= names_in_code(inner)
             case str(text):
-                names |= names_in_text(text)
+                names |= _names_in_string(text)
             case tuple() | frozenset() as items:
                 constants += items
+    return frozenset(_with_what_they_open(names))
+
+
+def _attributes_set_by(code: types.CodeType) -> Iterator[str]:
+    """Read from the bytes, since `dis` would take a millisecond for each function."""
+    high = 0
+    for operation, argument in zip(code.co_code[::2], code.co_code[1::2], strict=True):
+        if operation in _ATTRIBUTE_STORES:
+            yield SETS + code.co_names[high | argument]
+        high = (high | argument) << 8 if operation == dis.EXTENDED_ARG else 0
+
+
+def _with_what_they_open(names: set[str]) -> set[str]:
     if names & _BACK_DOORS:
         names.add(EVERYTHING)
-    return frozenset(names)
+    if names & _SETTERS or EVERYTHING in names:
+        names.add(SETS)
+    return names

@@ -9,6 +9,7 @@ import builtins
 import contextvars
 import functools
 import importlib
+import itertools
 import linecache
 import os
 import sys
@@ -16,7 +17,7 @@ import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, NoReturn
@@ -36,6 +37,8 @@ class Destination:
     fill_array: Callable[[int, memoryview], None]
     classes: list[type]
     """Gains each class that is made."""
+    internal: Mapping[str, Any]
+    """What is loaded of the values that are no variables."""
 
 
 destination: contextvars.ContextVar[Destination] = contextvars.ContextVar("destination")
@@ -89,8 +92,39 @@ def module(name: str) -> types.ModuleType:
     return destination.get().import_module(name)
 
 
+class Absent:
+    """The value of an attribute that was deleted."""
+
+
+originals: dict[tuple[str, str], Any] = {}
+"""What modules and their classes held, by module and dotted name, where a cell has set another."""
+
+
 def imported(module_name: str, qualname: str) -> Any:
-    return functools.reduce(getattr, qualname.split("."), importlib.import_module(module_name))
+    """A stored name means what the module itself gave it."""
+    found, path = sys.modules.get(module_name) or importlib.import_module(module_name), ""
+    for part in qualname.split("."):
+        original = originals.get((module_name, path + part), Absent)
+        found = getattr(found, part) if original is Absent else original
+        path += part + "."
+    return found
+
+
+def stored_class(name: str) -> type:
+    found = destination.get().internal.get(name)
+    if not isinstance(found, type):
+        raise LostValueError(getattr(found, "_rlm_lost", f"the record of {name[1:]} is missing"))
+    return found
+
+
+def enum_member(cls: Any, name: str) -> Any:
+    return cls._member_map_[name]
+
+
+def logger(name: str) -> Any:
+    import logging
+
+    return logging.getLogger(name)
 
 
 def module_globals(owner: types.ModuleType) -> dict[str, Any]:
@@ -258,6 +292,18 @@ def set_dict(target: object, attributes: dict[str, Any]) -> None:
     object.__setattr__(target, "__dict__", attributes)
 
 
+def set_state_and_more(target: Any, parts: tuple[Any, Any, dict[str, Any]]) -> None:
+    """Does what pickle would with a state and its setter, and then adds attributes."""
+    state, setter, attributes = parts
+    if state is not None and (setter := setter or getattr(type(target), "__setstate__", None)):
+        setter(target, state)
+    elif state is not None:
+        own, slots = state if type(state) is tuple else (state, {})
+        vars(target).update(own or {})
+        set_attributes(target, slots)
+    vars(target).update(attributes)
+
+
 def _fill_ordered(target: Any, items: list[tuple[Any, Any]]) -> None:
     for key, value in items:
         OrderedDict.__setitem__(target, key, value)
@@ -342,6 +388,15 @@ def set_context_variable(variable: contextvars.ContextVar[Any], state: tuple[Any
     variable.set(*state)
 
 
+def dict_iterator(source: dict[Any, Any], view: str, backwards: bool, size: int, left: int) -> Any:
+    if dict.__len__(source) != size:
+        raise LostValueError("an iterator cannot be restored inside the dict that it goes over")
+    items = getattr(dict, view)(source)
+    iterator = reversed(items) if backwards else iter(items)
+    deque(itertools.islice(iterator, size - left), maxlen=0)
+    return iterator
+
+
 def weak_proxy(target: object) -> Any:
     return weakref.proxy(target)
 
@@ -393,13 +448,17 @@ def configure_logger(logger: Any, state: tuple[int, bool, bool, list[Any], list[
     if logger.level == (0 if logger.parent else 30):
         logger.setLevel(level)
     logger.propagate, logger.disabled = logger.propagate and propagate, logger.disabled or disabled
-    # A placeholder among the handlers would make every message an error.
-    usable = [
+    logger.handlers = logger.handlers or usable_handlers(handlers)
+    logger.filters = logger.filters or filters
+
+
+def usable_handlers(handlers: Iterable[Any]) -> list[Any]:
+    """A placeholder among them would make every message an error."""
+    return [
         one
         for one in handlers
         if Lost not in (type(one), type(getattr(one, "__dict__", {}).get("stream")))
     ]
-    logger.handlers, logger.filters = logger.handlers or usable, logger.filters or filters
 
 
 # numpy

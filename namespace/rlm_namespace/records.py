@@ -11,6 +11,9 @@ PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 # Records are keyed by their group's first name. Process state has keys that sort apart from those.
 PROCESS_PREFIX = "%"
 GROUP_PREFIX = "="
+INTERNAL = "\0"
+"""Begins the name of a value that is stored as a variable is, but is none."""
+CLASS = INTERNAL + "class "
 
 Records = Mapping[str, bytes]
 """A whole state: packed records by key."""
@@ -31,6 +34,29 @@ def unpack(data: bytes) -> Any:
 def as_text(name: str) -> str:
     """`globals()` takes any string as a name, and SQLite does not."""
     return name if name.isidentifier() else ascii(name)
+
+
+def is_internal(name: str) -> bool:
+    return name.startswith(INTERNAL)
+
+
+def is_class(name: str) -> bool:
+    return name.startswith(CLASS)
+
+
+def label(name: str) -> str:
+    """How a notice speaks of it."""
+    return name[1:].replace(":", ".") if is_internal(name) else name
+
+
+class ProjectModule(NamedTuple):
+    """One that is not installed. Its paths are relative where they lie inside the project."""
+
+    file: str
+    digest: bytes = b""
+    cwd: str = ""
+    written: tuple[str, ...] = ()
+    """The files that its top level wrote or removed."""
 
 
 class Blob(NamedTuple):
@@ -68,7 +94,7 @@ class Group(NamedTuple):
     arrays: tuple[Blob, ...]
     """The memory of numpy arrays, which is read straight into place."""
     uses: tuple[str, ...]
-    """Global names that code in this group mentions."""
+    """Global names that code in this group mentions, and the classes that it refers to."""
     plain: bool
     """Holds only built-in data, so that loading it imports and runs nothing."""
     python: str
@@ -80,6 +106,15 @@ class Group(NamedTuple):
     @property
     def names(self) -> list[str]:
         return [binding.name for binding in self.bindings]
+
+    @property
+    def variables(self) -> list[Binding]:
+        return [binding for binding in self.bindings if not is_internal(binding.name)]
+
+    @property
+    def classes(self) -> list[str]:
+        """Those that it refers to, which must be loaded first."""
+        return list(filter(is_class, self.uses))
 
     @property
     def eager(self) -> bool:
@@ -111,6 +146,11 @@ def groups_in(records: Mapping[str, bytes | None]) -> Iterator[Group]:
     for key, body in records.items():
         if body is not None and key.startswith(GROUP_PREFIX):
             yield Group.unpack(body)
+
+
+def project_modules(records: Records) -> dict[str, ProjectModule]:
+    body = records.get(PROCESS_PREFIX + "modules")
+    return {name: ProjectModule(*one) for name, one in unpack(body)[0].items()} if body else {}
 
 
 def difference(old: Records, new: Records) -> Delta:

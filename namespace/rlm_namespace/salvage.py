@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 from rlm_namespace.errors import describe
-from rlm_namespace.rebuild import Lost
+from rlm_namespace.rebuild import Lost, imported
 from rlm_namespace.records import PYTHON
 
 _CONTAINERS = {id(cls) for cls in (list, tuple, dict, set, frozenset)}
@@ -56,7 +56,7 @@ class Salvager(pickle._Unpickler):
         if module == "marshal" and self.python != PYTHON:
             return Failed(wrong_python(self.python))
         try:
-            return super().find_class(module, name)
+            return imported(module, name)
         except (Exception, SystemExit) as error:
             return Failed(describe(error))
 

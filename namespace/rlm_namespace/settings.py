@@ -3,124 +3,111 @@
 A library's come back when it is next imported, so that a resume imports nothing.
 """
 
-import contextlib
-import csv
-import decimal
 import enum
 import logging
 import os
-import random
-import socket
 import sys
+import types
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from rlm_namespace.imports import after_import
+from rlm_namespace.installed import is_library
+from rlm_namespace.reducers.definitions import importable
 
 _log = logging.getLogger(__name__)
-Setting = tuple[Callable[[], Any], Callable[[Any], object]]
-"""A function that captures it as plain data, or `None` for no news; and one that restores it."""
 _DECIMAL_FIELDS = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
 
 
-def _capture_numpy_random() -> Any:
-    get_state = getattr(sys.modules.get("numpy.random"), "get_state", None)
-    state = get_state and get_state(legacy=False)
-    if not state or state["bit_generator"] != "MT19937":
+class Setting(NamedTuple):
+    module: str
+    capture: Callable[[Any], Any]
+    """It is given the module, and returns the state, or `None` if it has no news."""
+    restore: Callable[[Any, Any], object]
+
+
+def _accessors(module: str, getter: str, setter: str) -> Setting:
+    return Setting(module, lambda m: getattr(m, getter)(), lambda m, one: getattr(m, setter)(one))
+
+
+def _is_data(value: Any) -> bool:
+    """Whether msgpack can hold it."""
+    is_short = type(value) is int and abs(value) < 1 << 63
+    return is_short or type(value) in (types.NoneType, bool, float, str)
+
+
+def _options(
+    module: str, read: Callable[[Any], dict[str, Any]], write: Callable[[Any, str, Any], object]
+) -> tuple[Setting, Setting]:
+    """A library's table of options as two rows: one for those that are data, one for the rest."""
+
+    def restore(library: Any, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    write(library, name, value)
+            except Exception as error:  # Another version may not know it.
+                _log.warning("the option %s of %s is not restored: %r", name, module, error)
+
+    return (
+        Setting(module, lambda m: {k: v for k, v in read(m).items() if _is_data(v)}, restore),
+        Setting(module, lambda m: {k: v for k, v in read(m).items() if not _is_data(v)}, restore),
+    )
+
+
+def _capture_numpy_random(module: Any) -> Any:
+    state = module.get_state(legacy=False)
+    if state["bit_generator"] != "MT19937":
         return None
     inner = state["state"]
     return "MT19937", inner["key"].tolist(), inner["pos"], state["has_gauss"], state["gauss"]
 
 
-def _restore_numpy_random(state: Any) -> None:
-    after_import("numpy.random", lambda module: module.set_state(state))
+def _set_numpy_option(numpy: Any, name: str, value: Any) -> None:
+    # Every call resets the formatter, unless it is given again.
+    numpy.set_printoptions(**{"formatter": numpy.get_printoptions()["formatter"], name: value})
 
 
-def _simple(settings: dict[str, Any]) -> dict[str, Any]:
-    """Those that msgpack can hold."""
-    return {
-        name: value
-        for name, value in settings.items()
-        if value is None
-        or type(value) in (bool, float, str)
-        or (type(value) is int and abs(value) < 1 << 63)
-    }
-
-
-def _capture_numpy_printing() -> Any:
-    get_options = getattr(sys.modules.get("numpy"), "get_printoptions", None)
-    return get_options and _simple(get_options())
-
-
-def _restore_numpy_printing(state: Any) -> None:
-    options = {name: value for name, value in state.items() if value is not None}
-    after_import("numpy", lambda numpy: numpy.set_printoptions(**options))
-
-
-def _capture_numpy_errors() -> Any:
-    return getattr(sys.modules.get("numpy"), "geterr", lambda: None)()
-
-
-def _restore_numpy_errors(state: Any) -> None:
-    after_import("numpy", lambda numpy: numpy.seterr(**state))
-
-
-def _capture_umask() -> int:
+def _capture_umask(_: Any) -> int:
     # It can only be read by setting it. A thread that makes a file just now errs on the safe side.
     os.umask(mask := os.umask(0o077))
     return mask
 
 
-def _capture_pandas_options() -> Any:
+def _pandas_options(pandas: Any) -> dict[str, Any]:
     # The public `get_option` searches by regular expression, and warns of deprecated names.
-    config = getattr(sys.modules.get("pandas._config.config"), "__dict__", {})
-    if not hasattr(sys.modules.get("pandas"), "test") or "_global_config" not in config:
-        return None
-    changed = {}
-    for name, option in config["_registered_options"].items():
-        value = config["_global_config"]
+    config, changed = pandas._config.config, {}
+    for name, option in config._registered_options.items():
+        value = config._global_config
         for part in name.split("."):
             value = value[part]
         if value is not option.defval:
             changed[name] = value
-    return _simple(changed)
+    return changed
 
 
-def _restore_pandas_options(state: Any) -> None:
-    def apply(pandas: Any) -> None:
-        for name, value in state.items():
-            # Another version of pandas may not know it, which is no reason to fail the import.
-            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-                pandas.set_option(name, value)
-
-    after_import("pandas", apply)
-
-
-def _capture_decimal() -> Any:
+def _capture_decimal(decimal: Any) -> Any:
     context = decimal.getcontext()
-    traps = sorted(signal.__name__ for signal, is_on in context.traps.items() if is_on)
-    return *(getattr(context, name) for name in _DECIMAL_FIELDS), traps
+    tables = context.traps, context.flags
+    signals = (sorted(one.__name__ for one, is_on in table.items() if is_on) for table in tables)
+    return *(getattr(context, name) for name in _DECIMAL_FIELDS), *signals
 
 
-def _restore_decimal(state: Any) -> None:
+def _restore_decimal(decimal: Any, state: Any) -> None:
     """Format 1 has only the first two fields."""
     context = decimal.getcontext()
     for name, value in zip(_DECIMAL_FIELDS, state, strict=False):
         setattr(context, name, value)
-    for traps in state[len(_DECIMAL_FIELDS) :]:
-        for signal in context.traps:
-            context.traps[signal] = signal.__name__ in traps
+    for table, names in zip((context.traps, context.flags), state[6:], strict=False):
+        for signal in table:
+            table[signal] = signal.__name__ in names
 
 
-def _capture_plot_style() -> Any:
-    library = getattr(sys.modules.get("matplotlib"), "__dict__", {})
-    if "rcParamsOrig" not in library:
-        return None
-    original = dict(dict.items(library["rcParamsOrig"]))
+def _plot_style(matplotlib: Any) -> dict[str, Any]:
+    original = dict(dict.items(matplotlib.rcParamsOrig))
     return {
         name: _as_in_a_style_file(value)
-        for name, value in dict.items(library["rcParams"])
+        for name, value in dict.items(matplotlib.rcParams)
         if value is not original.get(name) and name not in ("backend", "interactive")
     }
 
@@ -130,46 +117,136 @@ def _as_in_a_style_file(value: Any) -> Any:
         return list(map(_as_in_a_style_file, value))
     if isinstance(value, enum.Enum):
         return value.name
-    return value if _simple({"": value}) else str(value)
+    return value if _is_data(value) else str(value)
 
 
-def _restore_plot_style(state: Any) -> None:
-    def apply(matplotlib: Any) -> None:
-        for name, value in state.items():
-            try:
-                matplotlib.rcParams[name] = value
-            except (KeyError, ValueError) as error:
-                _log.warning("matplotlib's %s is not restored: %s", name, error)
-
-    after_import("matplotlib", apply)
+def _capture_torch(torch: Any) -> Any:
+    switches = torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled()
+    printing = vars(torch._tensor_str.PRINT_OPTS)
+    return str(torch.get_default_dtype()).removeprefix("torch."), *switches, dict(printing)
 
 
-def _capture_torch_random() -> Any:
-    generator = getattr(sys.modules.get("torch"), "default_generator", None)
-    return generator and bytes(generator.get_state().tolist())
+def _restore_torch(torch: Any, state: Any) -> None:
+    dtype, has_grad, is_deterministic, printing = state
+    torch.set_default_dtype(getattr(torch, dtype))
+    torch.set_grad_enabled(has_grad)
+    if is_deterministic != torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(is_deterministic)
+    vars(torch._tensor_str.PRINT_OPTS).update(printing)
 
 
-def _restore_torch_random(state: bytes) -> None:
-    after_import(
-        "torch", lambda torch: torch.set_rng_state(torch.tensor(list(state), dtype=torch.uint8))
-    )
+def _restore_logging(module: Any, state: Any) -> None:
+    module.disable(state[0])
+    module.captureWarnings(state[1])
+    for level, name in state[2]:
+        module.addLevelName(level, name)
 
 
-SETTINGS: dict[str, Setting] = {
-    "random": (random.getstate, random.setstate),
-    "numpy.random": (_capture_numpy_random, _restore_numpy_random),
-    "numpy.printing": (_capture_numpy_printing, _restore_numpy_printing),
-    "numpy.errors": (_capture_numpy_errors, _restore_numpy_errors),
-    "torch.random": (_capture_torch_random, _restore_torch_random),
-    "umask": (_capture_umask, os.umask),
-    "pandas": (_capture_pandas_options, _restore_pandas_options),
-    "matplotlib": (_capture_plot_style, _restore_plot_style),
-    "decimal": (_capture_decimal, _restore_decimal),
-    "recursion limit": (sys.getrecursionlimit, sys.setrecursionlimit),
-    "int digits": (sys.get_int_max_str_digits, sys.set_int_max_str_digits),
-    "socket timeout": (
-        lambda: [socket.getdefaulttimeout()],
-        lambda s: socket.setdefaulttimeout(*s),
+def _restore_collector(gc: Any, state: Any) -> None:
+    (gc.enable if state[0] else gc.disable)()
+    gc.set_threshold(*state[1:])
+
+
+def _restore_locale(locale: Any, name: str) -> None:
+    try:
+        locale.setlocale(locale.LC_ALL, name)
+    except locale.Error:
+        _log.warning("this machine lacks the locale %s", name)
+
+
+def has_a_library_category(warning_filter: Any) -> bool:
+    category = warning_filter[2]
+    return isinstance(category, type) and is_library(category.__module__) and importable(category)
+
+
+def _restore_filters(module: Any, filters: dict[int, Any]) -> None:
+    for index, one in filters.items():
+        module.filters.insert(index, one)
+    module._filters_mutated()
+
+
+def _signal_handlers(signal: Any) -> dict[int, Any]:
+    handlers = {number: signal.getsignal(number) for number in range(1, signal.NSIG)}
+    return {number: one for number, one in handlers.items() if _is_the_users(one)}
+
+
+def _is_the_users(function: Any) -> bool:
+    return callable(function) and not is_library(getattr(function, "__module__", None) or "sys")
+
+
+_NUMPY = _options("numpy", lambda numpy: numpy.get_printoptions(), _set_numpy_option)
+_PANDAS = _options("pandas", _pandas_options, lambda m, *option: m.set_option(*option))
+_PLOTS = _options("matplotlib", _plot_style, lambda m, *option: m.rcParams.__setitem__(*option))
+_SKLEARN = _options("sklearn", lambda m: m.get_config(), lambda m, k, v: m.set_config(**{k: v}))
+_XARRAY = _options(
+    "xarray", lambda m: dict(m.get_options()), lambda m, k, v: m.set_options(**{k: v})
+)
+_MPMATH = _options(
+    "mpmath",
+    lambda m: {name: getattr(m.mp, name) for name in ("prec", "pretty", "trap_complex")},
+    lambda m, *option: setattr(m.mp, *option),
+)
+
+DATA: dict[str, Setting] = {
+    "random": _accessors("random", "getstate", "setstate"),
+    "numpy.random": Setting("numpy.random", _capture_numpy_random, lambda m, s: m.set_state(s)),
+    "numpy.printing": _NUMPY[0],
+    "numpy.errors": Setting("numpy", lambda m: m.geterr(), lambda m, state: m.seterr(**state)),
+    "torch.random": Setting(
+        "torch",
+        lambda m: bytes(m.get_rng_state().tolist()),
+        lambda m, state: m.set_rng_state(m.tensor(list(state), dtype=m.uint8)),
     ),
-    "csv limit": (csv.field_size_limit, csv.field_size_limit),
+    "torch": Setting("torch", _capture_torch, _restore_torch),
+    "pandas": _PANDAS[0],
+    "matplotlib": _PLOTS[0]._replace(capture=_plot_style),
+    "sklearn": _SKLEARN[0],
+    "xarray": _XARRAY[0],
+    "mpmath": _MPMATH[0],
+    "umask": Setting("os", _capture_umask, lambda m, mask: m.umask(mask)),
+    "decimal": Setting("decimal", _capture_decimal, _restore_decimal),
+    "recursion limit": _accessors("sys", "getrecursionlimit", "setrecursionlimit"),
+    "int digits": _accessors("sys", "get_int_max_str_digits", "set_int_max_str_digits"),
+    "switch interval": _accessors("sys", "getswitchinterval", "setswitchinterval"),
+    "argv": Setting(
+        "sys",
+        lambda m: list(map(str, sys.argv)),
+        lambda m, words: sys.argv.__setitem__(slice(None), words),
+    ),
+    "socket timeout": Setting(
+        "socket", lambda m: [m.getdefaulttimeout()], lambda m, state: m.setdefaulttimeout(*state)
+    ),
+    "csv limit": _accessors("csv", "field_size_limit", "field_size_limit"),
+    "first weekday": _accessors("calendar", "firstweekday", "setfirstweekday"),
+    "locale": Setting("locale", lambda m: m.setlocale(m.LC_ALL), _restore_locale),
+    "collector": Setting("gc", lambda m: (m.isenabled(), *m.get_threshold()), _restore_collector),
+    "logging": Setting(
+        "logging",
+        lambda m: (
+            m.root.manager.disable,
+            bool(m._warnings_showwarning),
+            [*m._levelToName.items()],
+        ),
+        _restore_logging,
+    ),
 }
+"""Those whose state is plain data."""
+
+OBJECTS: dict[str, Setting] = {
+    "numpy's formatters": _NUMPY[1],
+    "pandas' options": _PANDAS[1],
+    "warning filters": Setting(
+        "warnings",
+        lambda m: {n: one for n, one in enumerate(m.filters) if not has_a_library_category(one)},
+        _restore_filters,
+    ),
+    "signal handlers": Setting(
+        "_signal", _signal_handlers, lambda m, state: [m.signal(*one) for one in state.items()]
+    ),
+    "copyreg's reducers": Setting(
+        "copyreg",
+        lambda m: {cls: one for cls, one in m.dispatch_table.items() if _is_the_users(one)},
+        lambda m, state: m.dispatch_table.update(state),
+    ),
+}
+"""Those that may hold any object. They are stored as variables are, unless they are empty."""

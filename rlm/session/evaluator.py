@@ -200,6 +200,7 @@ class Evaluator:
         untold = self.store.untold(self.report.lost)
         if notice := reports.revival_notice(self.report, untold, restarted=self._restarted):
             self._notices.append(notice)
+        self._notices += reports.import_notices(self.store.current.records)
         self._report_is_due = self._restarted = False
 
     def take_notices(self) -> list[str]:
@@ -256,7 +257,7 @@ class Evaluator:
                 self._unsaved = error
                 break
             except KernelDied as death:
-                self._notices.append(f"The kernel died while saving ({death}).")
+                self._notices.append(f"The kernel died while saving{kernel.culprit()} ({death}).")
                 await self._retire_kernel(unexpectedly=True)
                 return
         with contextlib.suppress(StoreError):  # Half a save would keep the disk full.

@@ -12,7 +12,16 @@ from rlm_namespace.chunks import ChunkStore
 from rlm_namespace.comparing import first_difference
 from rlm_namespace.history import State
 from rlm_namespace.masking import mask
-from rlm_namespace.records import PYTHON, Binding, Records, groups_in
+from rlm_namespace.records import (
+    PYTHON,
+    Binding,
+    Records,
+    groups_in,
+    is_class,
+    is_internal,
+    label,
+    project_modules,
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +45,7 @@ class RestoreReport:
 
 
 def bindings_in(records: Mapping[str, bytes | None]) -> dict[str, Binding]:
-    return {binding.name: binding for group in groups_in(records) for binding in group.bindings}
+    return {binding.name: binding for group in groups_in(records) for binding in group.variables}
 
 
 def restore_report(state: State, missing_cells: list[int], python: str = "") -> RestoreReport:
@@ -44,14 +53,19 @@ def restore_report(state: State, missing_cells: list[int], python: str = "") -> 
     restored, deferred = list[str](), list[str]()
     lost: dict[str, str] = {}
     for group in groups_in(state.records):
+        named = {binding.slot for binding in group.variables}
         for binding in group.bindings:
+            name, is_a_variable = label(binding.name), not is_internal(binding.name)
+            if not is_a_variable and binding.slot in named:
+                continue
             if group.python not in ("", python or PYTHON):
-                lost[binding.name] = f"code for Python {group.python}, from cell {binding.cell}"
+                if not is_class(binding.name):  # Its instances are named.
+                    lost[name] = f"code for Python {group.python}, from cell {binding.cell}"
                 continue
             if binding.lost:
-                lost[binding.name] = binding.lost if binding.whole else f"its {binding.lost}"
-            if not binding.whole:
-                (restored if group.eager else deferred).append(binding.name)
+                lost[name] = binding.lost if binding.whole else f"its {binding.lost}"
+            if is_a_variable and not binding.whole:
+                (restored if group.eager else deferred).append(name)
     return RestoreReport(
         sorted(restored), sorted(deferred), dict(sorted(lost.items())), missing_cells
     )
@@ -88,6 +102,17 @@ def revival_notice(report: RestoreReport, untold: Sequence[str], *, restarted: b
         reasons = (f"{name} ({report.lost[name]})" for name in untold)
         sentences.append(f"Lost in the restart: {listing(reasons)}.")
     return " ".join(sentences)
+
+
+def import_notices(records: Records) -> list[str]:
+    """Said before any cell can set off an import that touches the user's files."""
+    return [
+        f"The module {name} wrote or removed {listing(module.written)} when it was imported. Its "
+        "top level runs again when a cell next needs it; what it writes to those files through "
+        "open() is then discarded."
+        for name, module in project_modules(records).items()
+        if module.written
+    ]
 
 
 def where_they_part(name: str, old: Records, new: Records, chunks: ChunkStore) -> str:

@@ -14,7 +14,7 @@ from rlm_subagents.parcel import variable_name
 def fetch(store: Reader, name: str, *, trust: bool) -> Any:
     name, state = variable_name(name), store.state(signed=not trust)
     groups = list(groups_in(state.records))
-    names = [held for group in groups for held in group.names]
+    names = [one.name for group in groups for one in group.variables]
     if name in names:
         load = load_inert if store.only_data_loads(trust=trust) else load_alone
         return load(name, groups, Blobs(store.root.chunks, store.folder))

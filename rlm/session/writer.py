@@ -253,7 +253,7 @@ def _create(root: StateRoot, name: str, seed: int | None, shared_disk: bool) -> 
 
 
 def _named(groups: Iterable[Group]) -> dict[str, Any]:
-    return {binding.name: binding for group in groups for binding in group.bindings}
+    return {binding.name: binding for group in groups for binding in group.variables}
 
 
 def _amended(packed: bytes, later: Changes) -> bytes:

@@ -9,7 +9,7 @@ RESOURCES = {
     "gzip.open('packed.gz', 'wt')": "file",
     "zipfile.ZipFile('archive.zip', 'w')": "file",
     "tempfile.NamedTemporaryFile(dir='.', delete=False)": "file",
-    "logging.FileHandler('log', 'w')": "file",
+    "logging.StreamHandler(open('log', 'w')).stream": "file",
     "sqlite3.connect('data.db')": "connection",
     "socket.socket(socket.AF_UNIX)": "socket",
     "threading.Thread()": "thread",
@@ -64,10 +64,12 @@ named = tempfile.NamedTemporaryFile("w", dir="."); named.write("five")
     before = files()
     assert (before["closed"], before["left"], before["log"]) == (b"one", b"two", b"three\n")
     session = resume(session)
-    run(session, "globals(); log.error('more')", "del closed, left, db, folder, named, handler")
+    run(session, "globals(); log.info('below its level')", "del closed, left, db, folder, named, handler")
     run(session, "import gc; gc.collect()")
     session.close()
     assert files() == before
+    run(resume(session), "log.error('more')")
+    assert files() == before | {"log": b"three\nmore\n"}
 
 
 def test_a_value_whose_package_is_gone_returns_when_it_is_mended(session, resume, project):

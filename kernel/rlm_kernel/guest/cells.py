@@ -6,6 +6,7 @@ import _thread
 import asyncio
 import builtins
 import contextlib
+import logging
 import os
 import re
 import resource
@@ -21,22 +22,24 @@ from contextvars import copy_context
 from pathlib import Path
 from typing import Any
 
-from rlm_kernel.guest import hints, origins, pools, tracebacks
+from rlm_kernel.guest import extensions, hints, origins, pools, tracebacks
 from rlm_kernel.guest.bridge import Bridge
 from rlm_kernel.guest.loops import Nesting
 from rlm_kernel.guest.modules import ProjectModules
 from rlm_kernel.guest.preload import Importable, preload
 from rlm_kernel.guest.shell import MainModule, Shell
 from rlm_kernel.guest.streams import Streams
-from rlm_kernel.messages import Report, Settings
+from rlm_kernel.messages import CULPRIT, Report, Settings
 from rlm_namespace.blobs import Blobs
 from rlm_namespace.chunks import ChunkStore
 from rlm_namespace.draft import Workshop
 from rlm_namespace.guard import Guard
 from rlm_namespace.live import Namespace
-from rlm_namespace.reach import names_in_cell
-from rlm_namespace.records import Delta, Group, Records
+from rlm_namespace.process import ProcessState
+from rlm_namespace.reach import EVERYTHING
+from rlm_namespace.records import Delta, Group, Records, label
 
+_log = logging.getLogger(__name__)
 _MAX_RESULT = 64 << 20
 _SETTLE_SECONDS = 0.5
 
@@ -55,9 +58,12 @@ class Cells:
         self._streams = Streams(handoff)
         self.call = Bridge(settings.bridge, settings.bridge_key).call
         blobs = Blobs(ChunkStore(Path(settings.chunks)), Path(settings.outbox))
-        guard = Guard(heartbeat=lambda: os.utime(settings.folder))
-        self.namespace = Namespace(Workshop(shell.user_ns, blobs, guard), self._loading)
+        self._culprit = Path(settings.outbox, CULPRIT)
+        guard = Guard(lambda: os.utime(settings.folder), self._blame)
+        self._blamed: list[str] = []
         self._notices: dict[str, None] = {}
+        process = ProcessState(self.notice, extensions.settings_of(shell))
+        self.namespace = Namespace(Workshop(shell.user_ns, blobs, guard), self._loading, process)
         self._preloaded = preload(settings, self)
         ours = {name: vars(builtins)[name] for name in self._preloaded if name != "rlm"}
         self._importable = Importable(ours)
@@ -71,11 +77,14 @@ class Cells:
 
         shell.show = lambda text, *rest: self.call("_show", _valid(text), *rest)
         MainModule.revive = self._revive
-        shell.modules = ProjectModules(shell.user_ns, self.notice)
+        shell.modules = ProjectModules(shell.user_ns, self.notice, self.namespace.note_reload)
+        shell.note_statement = self.namespace.note_statement
         origins.track(loop)
         pools.serve_spawned_processes()
-        self._nesting = Nesting(loop)
+        self._nesting = Nesting(loop, process.imports)
         warnings.filterwarnings("ignore", "To exit: use")
+        self._lifelong = contextlib.ExitStack()
+        self._lifelong.enter_context(process.imports.watching())
 
     def notice(self, text: str) -> None:
         self._notices[_valid(text)] = None
@@ -130,10 +139,10 @@ class Cells:
                 self._on_sigint()
             shell.execution_count = origin.cell
             # IPython takes a line that begins with `history` for a magic, unless it is a variable.
-            self.namespace.reach(re.findall(r"\A\s*(\w+)", code))
+            for word in re.findall(r"\A\s*(\w+)", code):
+                self.namespace.load(word)
             shell.source = shell.transform_cell(code)
-            origin.reach = names_in_cell(shell.source)
-            self.namespace.reach(origin.reach)
+            origin.reach = self.namespace.begin_cell(shell.source)
             shell.headroom.withhold()
             try:
                 result = await shell.run_cell_async(code, transformed_cell=shell.source)
@@ -160,7 +169,8 @@ class Cells:
             yield f"`{error.name}` was saved but not yet loaded. It is now: run the cell again."
 
     def _revive(self, name: str) -> None:
-        self.namespace.reach([name])
+        if name == EVERYTHING or self.namespace.is_deferred(name):
+            self.namespace.reach([name])
 
     @contextlib.contextmanager
     def _loading(self, group: Group) -> Iterator[None]:
@@ -168,7 +178,7 @@ class Cells:
         if group.plain:
             yield
             return
-        self.call("_loading", group.names)
+        self.call("_loading", list(map(label, group.names)))
         try:
             yield
         finally:
@@ -215,12 +225,26 @@ class Cells:
         for origin in self._origins:
             if origin in active or origin is not self._streams.newest:
                 self._context.run(self.namespace.reach, origin.reach)
-        delta = self._context.run(self.namespace.save, cell, retry=retry)
+        try:
+            delta = self._context.run(self.namespace.save, cell, retry=retry)
+        finally:
+            if self._blamed:
+                self._blamed = []
+                self._culprit.unlink(missing_ok=True)
         for origin in self._origins:
             if origin not in active and origin is not self._streams.newest:
                 self._streams.retire(origin)
         self._origins = active
         return delta
+
+    def _blame(self, names: list[str]) -> None:
+        """A file outlives a crash, and costs less than a call to the host."""
+        if names != self._blamed:
+            self._blamed = names
+            try:
+                self._culprit.write_text(ascii(label(names[-1]))[1:-1])
+            except OSError as error:
+                _log.debug("cannot note what is being saved: %r", error)
 
     def bind(self, groups: list[bytes]) -> None:
         for packed in groups:

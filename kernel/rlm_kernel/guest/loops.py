@@ -3,15 +3,16 @@
 import asyncio
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rlm_namespace.imports import after_import
+from rlm_namespace.imports import Imports
 
 
 class Nesting:
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, imports: Imports) -> None:
         self.active = False
         """Whether the kernel's loop is waiting for such a call."""
         self._loop: Any = loop
@@ -22,9 +23,12 @@ class Nesting:
             *((base, "run_until_complete"), (base, "run_forever")),
         ):
             self._allow(owner, name)
-        after_import("anyio", lambda anyio: self._allow(anyio, "run"))
-        after_import("uvloop", lambda uvloop: self._allow(uvloop, "run"))
+        for name in ("anyio", "uvloop"):
+            imports.after(name, functools.partial(self._allow_run_of, name))
         vars(loop)["run_until_complete"] = self._turn_own_loop
+
+    def _allow_run_of(self, module: str) -> None:
+        self._allow(sys.modules[module], "run")
 
     def _allow(self, owner: object, name: str) -> None:
         function: Callable[..., Any] = getattr(owner, name)

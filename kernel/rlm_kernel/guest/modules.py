@@ -4,7 +4,6 @@ import ast
 import enum
 import importlib.util
 import os
-import re
 import sys
 import types
 import warnings
@@ -14,10 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from rlm_namespace.errors import describe
-from rlm_namespace.reducers.singletons import is_library
+from rlm_namespace.installed import is_library, is_ours
+from rlm_namespace.reducers.definitions import BEHAVIOUR
 
-_OURS = re.compile(r"__(mp_)?main__|rlm(_(esr|kernel|namespace|subagents))?(\..*)?")
-_BEHAVIOUR = types.FunctionType, classmethod, staticmethod, property
 _Stamp = tuple[int, int, int] | None
 
 
@@ -32,7 +30,7 @@ class _KeepingEnums(ChainMap[str, Any]):
         old = self._old.get(name)
         if _members(value) and _members(value) == _members(old) and value is not old:
             for attribute, member in vars(value).items():
-                if isinstance(member, _BEHAVIOUR) and attribute not in value.__members__:
+                if isinstance(member, BEHAVIOUR) and attribute not in value.__members__:
                     setattr(old, attribute, member)
             value = old
         self.maps[0][name] = value
@@ -44,7 +42,13 @@ def _members(value: Any) -> list[tuple[str, str]]:
 
 
 class ProjectModules:
-    def __init__(self, variables: dict[str, Any], notice: Callable[[str], object]) -> None:
+    def __init__(
+        self,
+        variables: dict[str, Any],
+        notice: Callable[[str], object],
+        on_reload: Callable[[str], object],
+    ) -> None:
+        self._on_reload = on_reload
         self._variables = variables
         self._notice = notice
         self._seen = set(sys.modules)
@@ -64,7 +68,7 @@ class ProjectModules:
         self._files = {name: file for name, file in self._files.items() if name in self._seen}
         for name in self._seen - before:
             module = sys.modules.get(name)
-            if type(module) is types.ModuleType and not _OURS.fullmatch(name):
+            if type(module) is types.ModuleType and not is_ours(name):
                 file = vars(module).get("__file__")
                 if isinstance(file, str) and not is_library(name):
                     self._files[name] = os.path.abspath(file), _stamp(file)
@@ -94,6 +98,7 @@ class ProjectModules:
                 continue
             else:
                 reloaded.append(name)
+                self._on_reload(name)
             self._files[name] = file, now[name]
         if reloaded:
             self._notice(f"Reloaded after an edit: {', '.join(reloaded)}.")

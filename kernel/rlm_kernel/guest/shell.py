@@ -24,17 +24,39 @@ from rlm_kernel.guest.modules import ProjectModules
 from rlm_kernel.guest.source import as_python
 from rlm_kernel.shells import in_a_shell
 from rlm_kernel.toolbox import display
+from rlm_namespace.reach import EVERYTHING
 from rlm_namespace.rebuild import AWAITABLE
+
+# These take `__main__`'s dict only to look up names that a cell's own code mentions.
+_LOOK_UP_BY_NAME = {
+    *("IPython", "ipykernel", "traitlets", "rlm_kernel", "rlm_namespace", "rlm_subagents"),
+    *("annotationlib", "attr", "cloudpickle", "dataclasses", "enum", "inspect", "pydantic"),
+    *("sqlalchemy", "typing", "typing_extensions", "warnings"),
+}
+_DICT: Any = vars(types.ModuleType)["__dict__"]
 
 
 class MainModule(types.ModuleType):
-    """Lets `pickle` and other libraries find a variable of `__main__` that is not yet loaded."""
+    """Lets libraries find the variables of `__main__` that are not yet loaded."""
 
     revive: Callable[[str], object] = staticmethod(lambda name: None)
 
     def __getattr__(self, name: str) -> Any:
         MainModule.revive(name)
         return object.__getattribute__(self, name)
+
+    @property
+    def __dict__(self) -> Any:  # type: ignore[override]
+        if (
+            str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
+            not in _LOOK_UP_BY_NAME
+        ):
+            MainModule.revive(EVERYTHING)
+        return _DICT.__get__(self)
+
+    def __dir__(self) -> list[str]:
+        MainModule.revive(EVERYTHING)
+        return list(vars(self))
 
 
 class Compiler(CachingCompiler):
@@ -102,6 +124,7 @@ class Shell(ZMQInteractiveShell):
     rich = False
     """Whether a notebook is watching the cell."""
     modules: ProjectModules
+    note_statement: Callable[[types.CodeType], object]
     show: Callable[[str, list[tuple[str, bytes]], str], object]
 
     def __init__(self, **options: Any) -> None:
@@ -139,6 +162,7 @@ class Shell(ZMQInteractiveShell):
     async def run_code(self, *args: Any, **kwargs: Any) -> Any:
         """IPython calls it for each statement at the top of a cell."""
         self.modules.refresh()
+        self.note_statement(args[0])
         try:
             return await super().run_code(*args, **kwargs)
         finally:

@@ -25,7 +25,7 @@ from rlm_kernel.host.process import (
     launch_plain,
 )
 from rlm_kernel.host.watchdog import move_on_after_silence
-from rlm_kernel.messages import Report, Settings
+from rlm_kernel.messages import CULPRIT, Report, Settings
 from rlm_kernel.mounts import Mount, caller, parameters_of
 from rlm_kernel.results import CellError, Image, Status
 from rlm_namespace import masking
@@ -236,6 +236,12 @@ class Kernel:
             self._process.note_bystanders()
         delta: Delta = await self._request("save", cell=cell, sweep=sweep, retry=retry)
         return delta
+
+    def culprit(self) -> str:
+        """The variable that it was saving when it died, after a space."""
+        file = self._blueprint.outbox / CULPRIT
+        is_ours = file.is_file() and not file.is_symlink() and file.stat().st_size < 1000
+        return " " + file.read_text(errors="replace") if is_ours else ""
 
     async def bind(self, groups: Sequence[bytes]) -> None:
         await self._request("bind", groups=groups)

@@ -5,10 +5,22 @@ import types
 from typing import Any
 
 from rlm_namespace import rebuild
-from rlm_namespace.reducers import arrays, definitions, instances, runtime, stdlib
+from rlm_namespace.installed import is_library
+from rlm_namespace.reducers import (
+    arrays,
+    attributes,
+    definitions,
+    instances,
+    runtime,
+    stdlib,
+    tensors,
+)
 from rlm_namespace.reducers.protocol import Context, Reduced, Reducer, qualified
-from rlm_namespace.reducers.singletons import is_library
 
+__all__ = ["attributes", "reducer_for", "registered", "runs_users_code"]
+_SAVING_HOOKS = (
+    *("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__"),
+)
 _EXACT: dict[str, Reducer] = {
     qualified(types.FunctionType): definitions.function,
     qualified(types.BuiltinFunctionType): definitions.builtin,
@@ -33,22 +45,29 @@ def reducer_for(cls: type) -> Reducer:
     for family, reducer in _FAMILIES.items():
         if issubclass(cls, family):
             return reducer
-    special = runtime.reducer_for(cls) or arrays.reducer_for(cls)
-    return special or _registered(cls) or _by_protocol(cls)
+    special = runtime.reducer_for(cls) or arrays.reducer_for(cls) or tensors.reducer_for(cls)
+    return special or (registered if _registration(cls) else _by_protocol(cls))
 
 
-def _registered(cls: type) -> Reducer | None:
-    """What cloudpickle knows, which includes all that libraries registered with `copyreg`."""
+def _registration(cls: Any) -> Any:
+    """What cloudpickle knows, which includes all that was registered with `copyreg`."""
     import cloudpickle
 
-    if type(cls).__hash__ is None or cls not in cloudpickle.Pickler.dispatch_table:
-        return None
-    registered = cloudpickle.Pickler.dispatch_table[cls]
+    return type(cls).__hash__ is not None and cloudpickle.Pickler.dispatch_table.get(cls)
 
-    def reduce(value: Any, context: Context) -> Any:
-        return registered(value)
 
-    return reduce
+def registered(value: Any, context: Context) -> Any:
+    return _registration(type(value))(value)
+
+
+def runs_users_code(cls: type) -> bool:
+    """Whether its hooks for saving include one that is not a library's."""
+    if reducer := _registration(cls):
+        return not is_library(str(getattr(reducer, "__module__", None) or "builtins"))
+    hooks = ((base, vars(base).get(name)) for base in cls.__mro__ for name in _SAVING_HOOKS)
+    # A library may have written the hook into the user's class, as `dataclass` does.
+    homes = (hook if type(hook) is types.FunctionType else base for base, hook in hooks if hook)
+    return not all(is_library(str(home.__module__)) for home in homes)
 
 
 def _by_protocol(cls: type) -> Reducer:

@@ -5,8 +5,9 @@ import sys
 from array import array as StandardArray
 from typing import Any
 
-from rlm_namespace import rebuild
+from rlm_namespace import rebuild, rebuild_torch
 from rlm_namespace.blobs import INLINE
+from rlm_namespace.reducers import tensors
 from rlm_namespace.reducers.instances import own_reduction
 from rlm_namespace.reducers.protocol import Context, Reduced, Reducer, with_state
 
@@ -35,6 +36,8 @@ def _owner(array: Any) -> Any:
     # A Cython object's base can lead back to the array.
     while link is not None and len(passed) < _MOST_LINKS and not any(link is p for p in passed):
         passed.append(link)
+        if tensors.is_tensor(link):
+            return link.untyped_storage()
         if isinstance(link, np.ndarray | mmap.mmap | _BUFFERS):
             owner = link
         # `as_strided` and `frombuffer` each put an object of their own in between.
@@ -51,7 +54,11 @@ def ndarray(value: Any, context: Context) -> Any:
         return context.lose(value, "memory-mapped file")
     if value.dtype.hasobject and value.dtype.kind != "O":
         return own_reduction(value, context)  # Records and strings that point at other memory.
-    memory = np.frombuffer(owner, np.uint8) if isinstance(owner, _BUFFERS) else owner
+    if not isinstance(owner, np.ndarray | _BUFFERS):  # A tensor's storage.
+        memory = np.frombuffer(rebuild_torch.memory_of(owner), np.uint8)
+        owner = Reduced(rebuild_torch.as_array, (owner,))
+    else:
+        memory = np.frombuffer(owner, np.uint8) if isinstance(owner, _BUFFERS) else owner
     if owner is value or not value.size or not _dense(memory):
         return _with_own_memory(value, context)
     offset = _address(value) - _address(memory)

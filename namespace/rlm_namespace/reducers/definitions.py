@@ -2,7 +2,6 @@
 
 import abc
 import collections.abc
-import functools
 import gc
 import linecache
 import marshal
@@ -23,7 +22,7 @@ _FUNCTION_ATTRIBUTES = (
     *("__defaults__", "__kwdefaults__", "__annotations__", "__type_params__"),
 )
 _CLASS_HEADER = ("__module__", "__doc__", "__slots__")
-_BEHAVIOUR = (types.FunctionType, classmethod, staticmethod, property)
+BEHAVIOUR = (types.FunctionType, classmethod, staticmethod, property)
 # Built-in types whose own names lead nowhere are published under other names here.
 _TYPE_DIRECTORIES = ("types", "_collections_abc", "_thread", "weakref")
 _STANDARD_ABCS = [
@@ -35,19 +34,25 @@ _STANDARD_ABCS = [
 
 
 def importable(value: object, qualname: str | None = None) -> bool:
-    name = getattr(value, "__module__", None)
+    name: Any = getattr(value, "__module__", None)
     if name == "__main__" or name not in sys.modules:
         return False
-    parts = (qualname or getattr(value, "__qualname__", "")).split(".")
     try:
-        return functools.reduce(getattr, parts, sys.modules[name]) is value
+        return rebuild.imported(name, qualname or getattr(value, "__qualname__", "")) is value
     except AttributeError:
         return False
 
 
+def _by_name(value: Any) -> Any:
+    """Pickle refuses a name that now leads to something else, as one does that a cell has set."""
+    place = value.__module__, value.__qualname__
+    replaced = {(place[0], place[1].partition(".")[0]), place} & rebuild.originals.keys()
+    return (rebuild.imported, place) if replaced else NotImplemented
+
+
 def function(value: types.FunctionType, context: Context) -> Any:
     if importable(value):
-        return NotImplemented
+        return _by_name(value)
     code = value.__code__
     namespace: Any = value.__globals__
     carried = {}
@@ -83,7 +88,7 @@ def _source(filename: str, context: Context) -> Reduced | None:
 
 
 def code(value: types.CodeType, context: Context) -> Any:
-    context.has_code = True
+    context.note_code(value)
     # Later marshal versions record reference counts, so equal code would give unequal bytes.
     return marshal.loads, (marshal.dumps(value, 2),)
 
@@ -111,14 +116,16 @@ def builtin(value: Any, context: Context) -> Any:
     if value in (eval, exec, globals, locals, vars):
         context.uses.add(reach.EVERYTHING)
     reduction = value.__reduce__()
-    if isinstance(reduction, str) and value.__module__ is not None and not importable(value):
-        return context.lose(value, "built-in function that cannot be imported")
-    return reduction
+    if not isinstance(reduction, str) or value.__module__ is None:
+        return reduction
+    if importable(value):
+        return _by_name(value)
+    return context.lose(value, "built-in function that cannot be imported")
 
 
 def cached_function(value: Any, context: Context) -> Any:
     if importable(value):
-        return NotImplemented
+        return _by_name(value)
     parameters = value.cache_parameters()
     args = value.__wrapped__, parameters["maxsize"], parameters["typed"]
     state = dict(vars(value)), list(_cache_entries(value, **parameters))
@@ -149,7 +156,7 @@ def _cache_entries(cache: Any, maxsize: int | None, typed: bool) -> Iterator[tup
 
 def klass(value: type, context: Context) -> Any:
     if importable(value):
-        return NotImplemented
+        return _by_name(value)
     for directory in _TYPE_DIRECTORIES:
         for name, found in vars(sys.modules[directory]).items():
             if found is value:
@@ -158,15 +165,17 @@ def klass(value: type, context: Context) -> Any:
         return found
     if not value.__flags__ & _HEAP_TYPE or rebuild.native_base(value) is value:
         return context.lose(value, f"class {value.__name__}, which cannot be imported")
+    if reference := context.reference_to(value):
+        return reference
 
     header: dict[str, Any] = {"__qualname__": value.__qualname__}
     behaviour, data = {}, {}
     for name, member in vars(value).items():
-        if name in _CLASS_HEADER and not isinstance(member, _BEHAVIOUR):
+        if name in _CLASS_HEADER and not isinstance(member, BEHAVIOUR):
             header[name] = member
         if name in ("_fields_", "_pack_", "_type_", "_length_") and _is_ctypes(value):
             header[name] = member  # They fix the layout, and cannot be set again.
-        elif isinstance(member, _BEHAVIOUR):
+        elif isinstance(member, BEHAVIOUR):
             behaviour[name] = member
         elif not _made_with_class(name, member, value):
             data[name] = member

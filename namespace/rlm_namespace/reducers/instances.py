@@ -99,6 +99,11 @@ def reducer_for(cls: type) -> Reducer | None:
     return reduce
 
 
+def reducer_without_hooks(cls: type) -> Reducer:
+    what = f"{cls.__name__} (its pickling hook cannot run apart from the program)"
+    return reducer_for(cls) or (lambda value, context: context.lose(value, what))
+
+
 def _builds_plainly(cls: Any) -> bool:
     """Whether pickle's own opcodes, which are faster, would run none of the class's code."""
     return (

@@ -1,19 +1,45 @@
 """What a reducer is, and what it may ask of the pickling that it is part of."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any, Protocol
+
+
+@dataclass
+class Links:
+    """What a save has found out only after pickling everything once."""
+
+    whole: set[int] = field(default_factory=set)
+    """The objects whose hooks drop something that another value holds."""
+    owners: dict[int, Any] = field(default_factory=dict)
+    """By each borrower's `id`, the object whose memory it uses."""
 
 
 class Context(Protocol):
     globals: dict[str, Any]
     uses: set[str]
     """Global names that the pickled code can reach."""
-    has_code: bool
-    """Whether there is bytecode, which ties the pickle to this minor version of Python."""
     scratch: dict[Any, Any]
     """Lasts as long as the pickler's memo."""
 
+    links: Links
+    dropped: dict[int, int]
+    """The ids of objects that a hook left out, each with that of the hook's object."""
+    borrowers: list[Any]
+    """Objects whose memory may be another's."""
+
+    @property
+    def is_kernel(self) -> bool:
+        """Whether the pickle is for this same session, and not for another."""
+
     def store_array(self, memory: memoryview) -> int: ...
+
+    def note_code(self, code: CodeType) -> None:
+        """Bytecode ties the pickle to this minor version of Python."""
+
+    def reference_to(self, cls: type) -> Any:
+        """The reduction that finds a class in its own record, or `None` to pickle it here."""
 
     def lose(self, value: object, what: str) -> Any:
         """The reduction that puts a placeholder where `value` was."""

@@ -12,7 +12,7 @@ _KINDS = {
     "file": (
         *("_io._IOBase", "tempfile._TemporaryFileWrapper", "tempfile._TemporaryFileCloser"),
         *("zipfile.ZipFile", "tarfile.TarFile", "shelve.Shelf", "dbm.dumb._Database"),
-        *("logging.FileHandler", "codecs.StreamReaderWriter", "pandas.ExcelWriter"),
+        *("codecs.StreamReaderWriter", "pandas.ExcelWriter"),
     ),
     "memory-mapped file": ("mmap.mmap", "multiprocessing.shared_memory.SharedMemory"),
     "socket": ("_socket.socket",),

@@ -1,6 +1,7 @@
 """Objects that belong to the running process: its streams, its loggers and its event loop."""
 
 import asyncio
+import decimal
 import logging
 import sys
 from typing import Any
@@ -38,9 +39,23 @@ def _future(value: Any, context: Context) -> Any:
 
 def _logger(value: logging.Logger, context: Context) -> Any:
     registered = logging.root.manager.loggerDict.get(value.name) is value
+    if context.is_kernel and (registered or value is logging.root):
+        return rebuild.logger, (value.name,)  # Its configuration is the process's.
     maker = logging.getLogger if registered or value is logging.root else type(value)
     state = value.level, value.propagate, value.disabled, list(value.handlers), list(value.filters)
     return with_state(maker, (value.name,), rebuild.configure_logger, state)
+
+
+def _file_handler(value: logging.FileHandler, context: Context) -> Any:
+    """It opens its file at the next message, and then to append."""
+    state = vars(value) | {"stream": None, "mode": "a", "_builtin_open": open}
+    return with_state(rebuild.instance, (type(value),), rebuild.set_dict, state)
+
+
+def _decimal_context(value: Any, context: Context) -> Any:
+    if context.is_kernel and value is decimal.getcontext():
+        return decimal.getcontext, ()
+    return value.__reduce__()
 
 
 _KINDS: dict[str | None, Reducer] = {"file": _file, "event loop": _event_loop, "task": _future}
@@ -49,6 +64,10 @@ _KINDS: dict[str | None, Reducer] = {"file": _file, "event loop": _event_loop, "
 def reducer_for(cls: type) -> Reducer | None:
     if issubclass(cls, logging.Logger):
         return _logger
+    if issubclass(cls, logging.FileHandler):
+        return _file_handler
+    if cls is decimal.Context:
+        return _decimal_context
     if kind := resources.kind_of(cls):
         return _KINDS.get(kind) or (lambda value, context: context.lose(value, kind))
     return None

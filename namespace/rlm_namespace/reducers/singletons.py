@@ -5,22 +5,10 @@ The same goes for those of the user's own modules, whose state is saved as well.
 """
 
 import sys
-import sysconfig
 import types
-from functools import cache
 
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 SENTINELS = (object, types.MappingProxyType)
 _NAMED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
-
-
-@cache
-def is_library(module_name: str) -> bool:
-    """Whether a module is installed, rather than the user's own code."""
-    if module_name.partition(".")[0] in sys.stdlib_module_names:
-        return True
-    file = getattr(sys.modules.get(module_name), "__file__", None) or ""
-    return file.startswith(_INSTALLED) or "/site-packages/" in file
 
 
 def _package(module_name: object) -> str:
@@ -30,7 +18,7 @@ def _package(module_name: object) -> str:
 class Singletons:
     def __init__(self) -> None:
         self.places: dict[int, tuple[str, str]] = {}
-        self._scanned: set[str] = {"__main__", "builtins"}
+        self._scanned: set[str] = {"__main__", "__mp_main__", "builtins"}
         self._module_count = 0
 
     def refresh(self) -> None:

@@ -26,6 +26,17 @@ def _dict_view(value: Any, context: Context) -> Any:
     return getattr(base, kind.partition("_")[2]), (gc.get_referents(value)[0],)
 
 
+def _dict_iterator(value: Any, context: Context) -> Any:
+    """It goes on over its dict, where pickle would give it a list of what was left."""
+    reduction, left = value.__reduce__(), operator.length_hint(value)  # It raises if that grew.
+    if not left:
+        return reduction
+    kind = type(value).__name__.removeprefix("dict_").removesuffix("iterator")
+    view, backwards = kind.removeprefix("reverse") + "s", kind.startswith("reverse")
+    source = gc.get_referents(value)[0]
+    return rebuild.dict_iterator, (source, view, backwards, len(source), left)
+
+
 def _mapping_proxy(value: Any, context: Context) -> Any:
     return types.MappingProxyType, (gc.get_referents(value)[0],)
 
@@ -190,6 +201,11 @@ REDUCERS: dict[str, Reducer] = {
         f"builtins.{base}_{view}": _dict_view
         for base in ("dict", "odict")
         for view in ("keys", "values", "items")
+    },
+    **{
+        f"builtins.dict_{direction}{part}iterator": _dict_iterator
+        for direction in ("", "reverse")
+        for part in ("key", "value", "item")
     },
     "builtins.mappingproxy": _mapping_proxy,
     "builtins.memoryview": _memory_view,

@@ -1,0 +1,87 @@
+"""torch, whose own pickles give each view a copy of its storage, and drop its gradient."""
+
+import ctypes
+import sys
+from array import array as StandardArray
+from collections.abc import Iterable
+from typing import Any
+
+from rlm_namespace import rebuild_torch
+from rlm_namespace.blobs import INLINE
+from rlm_namespace.reducers.instances import own_reduction
+from rlm_namespace.reducers.protocol import Context, Reduced, Reducer, with_state
+
+
+def is_tensor(value: Any) -> bool:
+    return issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _is_ordinary(tensor: Any) -> bool:
+    import torch
+
+    unusual = tensor.is_quantized or tensor.is_nested or not torch._C._has_storage(tensor)
+    return bool(tensor.is_cpu and tensor.layout is torch.strided and not unusual)
+
+
+def _tensor(value: Any, context: Context) -> Any:
+    if not _is_ordinary(value):
+        return own_reduction(value, context)
+    place = value.storage_offset(), tuple(value.shape), value.stride()
+    flags = value.is_conj(), value.is_neg(), value.is_inference()
+    graph = None
+    if value.grad_fn is not None:
+        name = type(value.grad_fn).__name__
+        graph = name, Reduced(*context.lose(Reduced(), "autograd graph"))
+    args = type(value), value.untyped_storage(), value.dtype, place, flags, graph
+    hooks = list((value._backward_hooks or {}).values())
+    grad = value.grad if value.is_leaf or value.retains_grad else None
+    state = value.requires_grad, grad, hooks, vars(value)
+    return with_state(rebuild_torch.tensor, args, rebuild_torch.finish_tensor, state)
+
+
+def _storage(value: Any, context: Context) -> Any:
+    if value.device.type != "cpu":
+        return own_reduction(value, context)
+    start, size = value.data_ptr(), value.nbytes()
+    if (owner := context.links.owners.get(id(value))) is not None:
+        return rebuild_torch.borrowed_storage, (owner, start - _span(owner)[0], size)
+    if size and not value.resizable():
+        context.borrowers.append(value)
+    memory = rebuild_torch.memory_of(value)
+    data = context.store_array(memory) if size > INLINE else bytes(memory)
+    return rebuild_torch.storage, (size, data)
+
+
+def owners_of(storages: list[Any], objects: Iterable[Any]) -> dict[int, Any]:
+    """By each storage's `id`, the object whose memory it uses. Only their addresses tell."""
+    if not storages:
+        return {}
+    array = getattr(sys.modules.get("numpy"), "ndarray", bytearray)
+    buffers = (one for one in objects if issubclass(type(one), (array, bytearray, StandardArray)))
+    spans = [(*_span(one), one) for one in buffers if getattr(one, "base", None) is None]
+    return {
+        id(storage): owner
+        for storage in storages
+        for start, size, owner in spans
+        if start <= storage.data_ptr() <= start + size - storage.nbytes()
+    }
+
+
+def _span(owner: Any) -> tuple[int, int]:
+    if hasattr(owner, "__array_interface__"):
+        return owner.__array_interface__["data"][0], owner.nbytes
+    size = memoryview(owner).nbytes
+    return size and ctypes.addressof(ctypes.c_char.from_buffer(owner)), size
+
+
+def reducer_for(cls: Any) -> Reducer | None:
+    if (torch := sys.modules.get("torch")) is None or not hasattr(torch, "nn"):
+        return None
+    if cls is torch.UntypedStorage:
+        return _storage
+    ordinary = torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__
+    if issubclass(cls, torch.Tensor) and cls.__reduce_ex__ in ordinary:
+        # A subclass that handles operations itself may have no memory of its own.
+        wraps = cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        return None if wraps or hasattr(cls, "materialize") else _tensor
+    return None
