@@ -8,7 +8,7 @@ from typing import Any
 from pyfastcdc import FastCDC
 from xxhash import xxh3_128, xxh3_128_digest
 
-from rlm_namespace.chunks import MAX_CHUNK, ChunkStore, address_of, encode
+from rlm_namespace.chunks import MAX_CHUNK, ChunkStore, address_of, encode, read_chunk
 from rlm_namespace.errors import StoreError
 from rlm_namespace.records import Blob
 
@@ -78,7 +78,8 @@ class Blobs:
         return Blob(len(buffer), chunks=tuple(self.put(buffer[i : i + MAX_CHUNK]) for i in starts))
 
     def get(self, address: bytes) -> bytes:
-        data = self.store.read(address)
+        is_waiting = address in self._fresh and (path := self.outbox / address.hex()).exists()
+        data = read_chunk(path, address) if is_waiting else self.store.read(address)
         self._remember(data, address)
         return data
 

@@ -17,6 +17,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any, Literal, NoReturn, TypeVar
 
@@ -160,6 +161,14 @@ class Guard:
             return work()
         finally:
             self._hooks = "refused"
+
+    def apart(self, work: Callable[[], _T], blobs: Blobs) -> _T | None:
+        """The result of `work` in a fork, or `None` if it came to none."""
+        try:
+            return self._in_a_fork(partial(self._run, lambda *_: work(), work, None), blobs)[0]  # type: ignore[no-any-return]
+        except OSError as error:
+            _log.warning("cannot fork: %r", error)
+            return None
 
     def _in_a_fork(self, work: Callable[[], Any], blobs: Blobs) -> tuple[Any, _Trouble | None, Any]:
         with mmap.mmap(-1, 24) as board, tempfile.TemporaryDirectory() as scratch:

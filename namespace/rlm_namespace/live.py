@@ -36,6 +36,7 @@ from rlm_namespace.records import (
     pack,
 )
 from rlm_namespace.saving import Save, other_holders
+from rlm_namespace.trials import Trials
 
 _NEVER_SAVED = {
     *("__builtins__", "__doc__", "__warningregistry__", "rlm"),
@@ -62,6 +63,7 @@ class Namespace:
         self._in_progress: set[Entry] = set()
         self._entries = Entries(shop.blobs)
         self._classes = ClassRecords(self._internal, self._entries)
+        self._trials = Trials(shop)
         self._touched: set[Entry] = set()
         self._read: set[Entry] = set()
         """Those that cells could not have changed, but may have taken a part of."""
@@ -343,7 +345,7 @@ class Namespace:
         save = Save(self._entries, self._touched, self._read, now, self._internal, rebound)
         self._is_saving = True
         try:
-            save.run(self.shop, cell, self._classes, holders)
+            save.run(self.shop, cell, self._classes, self._trials, holders)
         finally:
             self._is_saving = False
         self._touched = set()

@@ -10,6 +10,7 @@ from rlm_namespace.classes import ClassRecords
 from rlm_namespace.draft import SMALL, Slot, Workshop
 from rlm_namespace.entries import Entries, Entry
 from rlm_namespace.grouping import Batch, Grouping, Piece, slots_of
+from rlm_namespace.trials import Trials
 
 _MANY_NAMES = 64
 
@@ -38,7 +39,12 @@ class Save:
         self._rebound = rebound
 
     def run(
-        self, shop: Workshop, cell: int, classes: ClassRecords, holders: Mapping[int, int]
+        self,
+        shop: Workshop,
+        cell: int,
+        classes: ClassRecords,
+        trials: Trials,
+        holders: Mapping[int, int],
     ) -> None:
         grouping = Grouping(shop, cell, classes, partial(self._related, holders))
         try:
@@ -46,6 +52,8 @@ class Save:
         except BaseException:
             shop.blobs.settle(set(), ())
             raise
+        named = partial(trials.with_failures_named, values=self._values)
+        saved = [one._replace(group=named(one.group)) for one in saved]
         self.names = {name for one in saved for name in one.group.names}
         # A fork may have taken in more.
         self._touched.update(filter(None, map(self._entries.get, self.names)))

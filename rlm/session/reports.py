@@ -52,7 +52,13 @@ def restore_report(state: State, missing_cells: list[int], python: str = "") -> 
     """`python` is the kernel's version, where that may not be the host's."""
     restored, deferred = list[str](), list[str]()
     lost: dict[str, str] = {}
-    for group in groups_in(state.records):
+    groups = list(groups_in(state.records))
+    classes = (one for group in groups for one in group.bindings if is_class(one.name))
+    lost_classes = {one.name for one in classes if one.whole}
+    for group in groups:
+        if lost_classes and (needed := lost_classes.intersection(group.uses)):
+            lost |= {one.name: f"it needs the {label(min(needed))}" for one in group.variables}
+            continue
         named = {binding.slot for binding in group.variables}
         for binding in group.bindings:
             name, is_a_variable = label(binding.name), not is_internal(binding.name)

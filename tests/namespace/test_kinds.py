@@ -45,6 +45,8 @@ def failures(session, cases, half):
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 def test_values_behave_as_if_the_process_had_never_stopped(file, resumes, session, resume):
     """No resume checks the cases themselves. A second one saves values that were restored."""
+    if file.stem == "torch":
+        pytest.importorskip("torch")
     cases = list(cases_in(file))
     failed = failures(session, cases, "before")
     for done in range(resumes):

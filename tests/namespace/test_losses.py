@@ -64,7 +64,11 @@ named = tempfile.NamedTemporaryFile("w", dir="."); named.write("five")
     before = files()
     assert (before["closed"], before["left"], before["log"]) == (b"one", b"two", b"three\n")
     session = resume(session)
-    run(session, "globals(); log.info('below its level')", "del closed, left, db, folder, named, handler")
+    run(
+        session,
+        "globals(); log.info('below its level')",
+        "del closed, left, db, folder, named, handler",
+    )
     run(session, "import gc; gc.collect()")
     session.close()
     assert files() == before
@@ -137,6 +141,24 @@ def test_a_reducer_that_fails_costs_only_its_value(hook, reason, session, resume
     session = resume(session)
     assert run(session, "pair[1]") == "5"
     assert reason in run(session, "pair[0]")
+
+
+def test_a_class_that_will_not_load_is_named_before_it_is_used(session, resume):
+    run(
+        session,
+        """
+import pydantic
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+class Base(DeclarativeBase): pass
+class User(Base):
+    __tablename__ = "users"
+    id: Mapped[int] = mapped_column(primary_key=True)
+class Sound(pydantic.BaseModel):
+    id: int
+ann, sound = User(id=1), Sound(id=1)
+""",
+    )
+    assert resume(session).restore_report.lost.keys() == {"Base", "User", "ann"}
 
 
 def test_a_value_is_forgotten_without_being_loaded(session, resume, project):

@@ -1,23 +1,34 @@
 """Generated programs give the same values and identities with resumes as without."""
 
+import contextlib
 import itertools
+import os
+import random
 import re
 import sys
 
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
+from rlm_namespace import long_lists, rebuild
 from rlm_namespace.blobs import Blobs
 from rlm_namespace.chunks import ChunkStore, read_chunk
 from rlm_namespace.draft import Workshop
 from rlm_namespace.live import Namespace
-from rlm_namespace.reach import EVERYTHING, names_in_cell
+from rlm_namespace.reach import EVERYTHING
 from tests.support import run
 
 RESUME = "# resume"
 PRELUDE = """
-import numpy as np
+import enum, numpy as np, own, library
+class Hue(enum.Enum):
+    RED = 1
+class Hooked:
+    def __init__(self, item): self.item = item
+    def __getstate__(self): return {"item": vars(self).pop("item")}
+    def append(self, item): self.item = item
+    def __getitem__(self, index): return self.item
 class Box:
     made = []
     def __init__(self, item): self.item = item
@@ -37,8 +48,31 @@ a, b, c, d, arr = [], [[1]], Box([2]), [3], np.arange(12.0)
 view = arr[::2]
 def f(new=None): return a
 g = closure(b)
+p, q, r = [[1], "big" * 100_000, [2]], [[3]], [[4], [5]]
 """
+MODULES = {
+    "own.py": """
+ITEMS, count = [], 0
+class Settings:
+    item = None
+    def append(self, item): self.item = item
+settings = Settings()
+def push(item):
+    global count
+    count += 1
+    ITEMS.append(item)
+""",
+    "site-packages/library.py": """
+class Param:
+    def __init__(self, item): self.item = item
+    def __hash__(self): return id(self)
+    def __reduce__(self): return Param, (None,), vars(self)
+    def append(self, item): self.item = item
+    def __getitem__(self, index): return self.item
+""",
+}
 # X, Y and Z stand for variables, F for a function, V and W for arrays, and N for a number.
+# P and Q begin as built-in data, for which saving has shortcuts.
 STATEMENTS = [
     *("X = [N]", "X = Y", "X = [Y, Z]", "X = [{'k': Y}, (Z, N)]", "X = Y[-1]", "X, Y = Y, X"),
     *("X = ['big' * 100_000, Y]", "X = [bytes(5000), Y]", "X = [V, F]", "X = Box(Y)"),
@@ -50,14 +84,24 @@ STATEMENTS = [
     "class Box(Box):\n    def append(self, item): super().append([item, X])",
     *("V = np.arange(N + 4.0)", "V = np.zeros(40_000)", "V = W[1:]", "V = W[::-1]"),
     *("V = W.copy()", "V[0] = N", "V += 1", "del V", "1 / 0", "globals()[chr(97)].append(N)"),
+    *("X = Hooked(Y)", "X = [Hue.RED, Box]", "Hue.RED.item = X", "X = type(Y)", "del Slim"),
+    *("X = library.Param(Y)", "X = [Y[-1], {library.Param(N): Z}]", "X.note = Y", "X = Y.note"),
+    *("own.push(X)", "X = own.ITEMS", "own.ITEMS = X", "X = own.settings", "own.Settings.item = X"),
+    *("own.settings.append(X)", "library.held = X", "X = library.held", "del library.held"),
+    *("len(P)", "P[0]", "[one for one in P]", "P = Q", "P = Q[0]", "P = Q[-1:]", "P = [Q[0], [N]]"),
+    *("P = [len(Q), [N]]", "P += [[N]]", "P = Q; P += [[N]]", "P += Q[:1]", "P = Q.copy()"),
+    *("for P in Q: pass", "P = [[N], 'big' * 100_000, [N]]", "P = {'k': Q[0], 0: [N]}"),
+    *("P = [[n] for n in range(4200)] + ['big' * 100_000, [N]]", "P = max(Q, key=lambda one: N)"),
+    *("P[0].append(N)", "P[0] = list(P[0])", "P[0] = Q[-1]", "P.append(P[0])", "X = P[0]"),
+    *("list(map(P.append, [[N]]))", "[0 for P[0] in [[N]]]", "len = P.append", "del len"),
 ]
 CHOICES = {"X": "abcd", "Y": "abcd", "Z": "abcd", "F": "fg", "N": "12345"}
-CHOICES |= dict.fromkeys("VW", ("arr", "view"))
+CHOICES |= dict.fromkeys("VW", ("arr", "view")) | dict.fromkeys("PQ", "pqr")
 
 # Numbers every mutable object in the order that it is met, so that equal output means equal shape.
 DESCRIBE = """
 def describe(namespace):
-    import numpy, types, zlib
+    import enum, numpy, types, zlib, library, own
     numbers, kept = {}, []
     def walk(it):
         if isinstance(it, (str, bytes)): return zlib.crc32(repr(it).encode())
@@ -67,7 +111,8 @@ def describe(namespace):
         numbers[id(it)] = len(kept)
         kept.append(it)
         if isinstance(it, list): return [*map(walk, it)]
-        if isinstance(it, dict): return {key: walk(item) for key, item in it.items()}
+        if isinstance(it, dict): return [(walk(key), walk(item)) for key, item in it.items()]
+        if isinstance(it, enum.Enum): return it.name, walk(getattr(it, "item", None))
         if isinstance(it, numpy.ndarray): return zlib.crc32(it.tobytes()), walk(it.base)
         if isinstance(it, types.FunctionType):
             cells = tuple(cell.cell_contents for cell in it.__closure__ or ())
@@ -76,8 +121,10 @@ def describe(namespace):
         if isinstance(it, type):
             return it.__name__, walk(vars(it).get("made")), it is object or walk(it.__base__)
         return walk(type(it)), walk(getattr(it, "__dict__", None)), walk(getattr(it, "item", None))
-    names = "a b c d f g arr view Box".split()
-    return repr({name: walk(namespace[name]) for name in names if name in namespace})
+    names = "a b c d f g p q r arr view Box".split()
+    found = {name: walk(namespace[name]) for name in names if name in namespace}
+    held = own.ITEMS, own.count, own.settings, own.Settings.item, getattr(library, "held", None)
+    return repr((found, walk(held)))
 """
 
 
@@ -99,9 +146,30 @@ def programs(resumes):
     return stretches.map(lambda parts: [PRELUDE, *(c for part in parts for c in (*part, RESUME))])
 
 
-def seeded(examples, **options):
-    quiet = {"deadline": None, "suppress_health_check": list(HealthCheck)}
-    return settings(max_examples=examples, derandomize=True, database=None, **quiet, **options)
+def generated(examples, check, strategy, *, fresh=False, **options):
+    """A long run takes a fresh seed, and TEST_SEED repeats it."""
+    number = int(os.environ.get("TEST_SEED") or (random.randrange(10**9) if fresh else 0))
+    print(f"TEST_SEED={number}")
+    quiet = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}
+    seed(number)(settings(max_examples=examples, **quiet, **options)(given(strategy)(check)))()
+
+
+@pytest.fixture(autouse=True)
+def modules(project, monkeypatch):
+    (project / "site-packages").mkdir()
+    for name, source in MODULES.items():
+        (project / name).write_text(source)
+    monkeypatch.syspath_prepend(project)
+    monkeypatch.syspath_prepend(project / "site-packages")
+    monkeypatch.setenv("PYTHONPATH", str(project / "site-packages"))
+    yield
+    forget_modules()
+
+
+def forget_modules():
+    rebuild.originals.clear()
+    for name in ("own", "library"):
+        sys.modules.pop(name, None)
 
 
 def attempt(code, namespace):
@@ -118,6 +186,7 @@ def describe(namespace):
 
 
 def uninterrupted(program):
+    forget_modules()
     namespace = {"__name__": "__main__"}
     errors = [attempt(code, namespace) for code in program if code != RESUME]
     return errors, describe(namespace)
@@ -128,22 +197,26 @@ def in_process(program, folder):
     records, errors = {}, []
 
     def start():
+        process.close()
+        forget_modules()
         store = ChunkStore(folder / "chunks")
         store.read = lambda address: read_chunk(folder / address.hex(), address)
         fresh = Namespace(Workshop({"__name__": "__main__"}, Blobs(store, folder)))
+        process.enter_context(fresh.process.imports.watching())
         fresh.restore({key: body for key, body in records.items() if body is not None})
         return fresh
 
-    live = start()
-    for number, code in enumerate(program, 1):
-        if code == RESUME:
-            live = start()
-            continue
-        live.reach(names_in_cell(code))
-        errors.append(attempt(code, live.shop.globals))
-        records |= live.save(number)
-    live.reach([EVERYTHING])
-    return errors, describe(live.shop.globals)
+    with contextlib.ExitStack() as process:
+        live = start()
+        for number, code in enumerate(program, 1):
+            if code == RESUME:
+                live = start()
+                continue
+            live.begin_cell(code)
+            errors.append(attempt(code, live.shop.globals))
+            records |= live.save(number)
+        live.reach([EVERYTHING])
+        return errors, describe(live.shop.globals)
 
 
 def in_kernels(program, session, resume):
@@ -163,14 +236,13 @@ def in_kernels(program, session, resume):
 @pytest.mark.parametrize("examples", [60, pytest.param(1500, marks=pytest.mark.long)])
 @pytest.mark.timeout(1800)
 def test_resumes_change_nothing_in_a_namespace(examples, tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))  # Each namespace adds a finder.
+    monkeypatch.setattr(long_lists, "LONG", 2)  # So that short lists take the shortcut too.
+    monkeypatch.setattr(long_lists, "_ITEMS", 2)
 
-    @seeded(examples)
-    @given(programs(resumes=4))
     def check(program):
         assert in_process(program, tmp_path) == uninterrupted(program)
 
-    check()
+    generated(examples, check, programs(resumes=4), fresh=examples > 60)
 
 
 @pytest.mark.parametrize("examples", [3, pytest.param(100, marks=pytest.mark.long)])
@@ -178,9 +250,8 @@ def test_resumes_change_nothing_in_a_namespace(examples, tmp_path, monkeypatch):
 def test_resumes_change_nothing_in_a_kernel(examples, open_session, resume):
     names = (f"program-{number}" for number in itertools.count())
 
-    @seeded(examples, phases=[Phase.generate])  # Shrinking would take hundreds of kernels.
-    @given(programs(resumes=2))
     def check(program):
         assert in_kernels(program, open_session(next(names)), resume) == uninterrupted(program)
 
-    check()
+    # Shrinking would take hundreds of kernels.
+    generated(examples, check, programs(resumes=2), fresh=examples > 3, phases=[Phase.generate])

@@ -62,6 +62,7 @@ class Cells:
         guard = Guard(lambda: os.utime(settings.folder), self._blame)
         self._blamed: list[str] = []
         self._notices: dict[str, None] = {}
+        warnings.filterwarnings("ignore", "To exit: use")
         process = ProcessState(self.notice, extensions.settings_of(shell))
         self.namespace = Namespace(Workshop(shell.user_ns, blobs, guard), self._loading, process)
         self._preloaded = preload(settings, self)
@@ -82,7 +83,6 @@ class Cells:
         origins.track(loop)
         pools.serve_spawned_processes()
         self._nesting = Nesting(loop, process.imports)
-        warnings.filterwarnings("ignore", "To exit: use")
         self._lifelong = contextlib.ExitStack()
         self._lifelong.enter_context(process.imports.watching())
 

@@ -7,6 +7,8 @@ The same goes for those of the user's own modules, whose state is saved as well.
 import sys
 import types
 
+from rlm_namespace.rebuild import originals
+
 SENTINELS = (object, types.MappingProxyType)
 _NAMED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 
@@ -45,4 +47,5 @@ class Singletons:
         module_name, attribute = self.places[id(value)]
         held = getattr(sys.modules.get(module_name), "__dict__", {}).get(attribute)
         # A new tuple each time: one that two pickles held would tie them together.
-        return (module_name, attribute) if held is value else None
+        is_a_cells = (module_name, attribute) in originals
+        return (module_name, attribute) if held is value and not is_a_cells else None
