@@ -133,12 +133,14 @@ class Grouping:
 
     def _save_hooked(self, batches: list[Batch], holders: Mapping[int, int]) -> list[Saved]:
         """Only the groups that need a fork are made in it, since some libraries hang in one."""
-        earlier = set(map(id, self._pieces))
+        earlier = set(self._pieces)
 
         def work() -> list[Saved]:
             self._classes = None  # A name that a fork gave to a class would be lost with it.
             self._gather(batches)
-            ours = (one for one in self._connected() if not earlier.issuperset(map(id, one)))
+            ours = [pieces for pieces in self._connected() if not earlier.issuperset(pieces)]
+            beside = (piece for pieces in ours for piece in pieces if piece in earlier)
+            self._shop.guard.vouch(lambda: all(map(self._is_unchanged, beside)))
             return [self._finish(pieces, holders) for pieces in ours]
 
         for batch in batches:
@@ -148,6 +150,13 @@ class Grouping:
         done = {name for one in saved for name in one.group.names}
         self._pieces = [piece for piece in self._pieces if piece.bindings[0].name not in done]
         return saved
+
+    def _is_unchanged(self, piece: Piece) -> bool:
+        if not piece.draft.has_memo:
+            again = self._draft_of(Batch(piece.draft.slots))
+        else:
+            again = self._draft(piece.draft.slots, piece.draft.classes)
+        return again.bindings()[0].digest == piece.bindings[0].digest
 
     def _gather(self, batches: list[Batch]) -> list[Batch]:
         """Pickle each batch apart. Returns those that have a hook of the user's own."""

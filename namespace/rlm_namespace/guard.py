@@ -149,7 +149,7 @@ class Guard:
             if trouble is None:
                 return result  # type: ignore[no-any-return]
             if not key:
-                _log.warning("a library %s in a fork, so no hook of the user's is run", trouble)
+                _log.info("a fork %s outside a hook, so no hook of the user's is run", trouble)
                 break
             if trouble == "waits":  # For a lock that a thread held just then, or for that thread.
                 self._waits[kind] += 1
@@ -162,12 +162,17 @@ class Guard:
         finally:
             self._hooks = "refused"
 
+    def vouch(self, others_are_unchanged: Callable[[], bool]) -> None:
+        """A hook that has changed another variable would get that stored, so its fork gives up."""
+        if self._hooks == "run" and not others_are_unchanged():
+            os._exit(0)
+
     def apart(self, work: Callable[[], _T], blobs: Blobs) -> _T | None:
         """The result of `work` in a fork, or `None` if it came to none."""
         try:
             return self._in_a_fork(partial(self._run, lambda *_: work(), work, None), blobs)[0]  # type: ignore[no-any-return]
         except OSError as error:
-            _log.warning("cannot fork: %r", error)
+            _log.info("cannot fork: %r", error)
             return None
 
     def _in_a_fork(self, work: Callable[[], Any], blobs: Blobs) -> tuple[Any, _Trouble | None, Any]:

@@ -38,6 +38,18 @@ rows = journal.rows
     assert session.restore_report.lost == {}
 
 
+def test_a_hook_that_empties_another_variable_does_not_get_that_stored(session, resume):
+    run(
+        session,
+        """
+class Model:
+    def __getstate__(self): self.cache.clear(); return vars(self)
+cache = {"k": 1}; model = Model(); model.cache = cache
+""",
+    )
+    assert run(resume(session), "cache, model.cache is cache") == "({'k': 1}, True)"
+
+
 def test_a_hook_reads_an_open_file_without_moving_it(session, resume, project):
     (project / "data").write_text("abcdef")
     run(

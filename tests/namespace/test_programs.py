@@ -26,7 +26,10 @@ class Hue(enum.Enum):
     RED = 1
 class Hooked:
     def __init__(self, item): self.item = item
-    def __getstate__(self): return {"item": vars(self).pop("item")}
+    def __getstate__(self):
+        state, self.__dict__ = vars(self), {}
+        return state
+    def __setstate__(self, state): self.__dict__ = state
     def append(self, item): self.item = item
     def __getitem__(self, index): return self.item
 class Box:

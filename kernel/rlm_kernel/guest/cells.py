@@ -17,7 +17,7 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import copy_context
 from pathlib import Path
 from typing import Any
@@ -63,6 +63,7 @@ class Cells:
         self._blamed: list[str] = []
         self._notices: dict[str, None] = {}
         warnings.filterwarnings("ignore", "To exit: use")
+        _turn_our_warnings_into_notices(self.notice)
         process = ProcessState(self.notice, extensions.settings_of(shell))
         self.namespace = Namespace(Workshop(shell.user_ns, blobs, guard), self._loading, process)
         self._preloaded = preload(settings, self)
@@ -252,6 +253,15 @@ class Cells:
 
     def close(self) -> None:
         self.namespace.shop.losses.close_files()
+
+
+def _turn_our_warnings_into_notices(notice: Callable[[str], object]) -> None:
+    """Our lines must not land in the logs that a cell has set up for its own program."""
+    handler = logging.Handler(logging.WARNING)
+    vars(handler)["emit"] = lambda record: notice(record.getMessage())
+    for package in ("rlm_kernel", "rlm_namespace"):
+        logging.getLogger(package).addHandler(handler)
+        logging.getLogger(package).propagate = False
 
 
 def _exit_code(error: BaseException | None) -> int:

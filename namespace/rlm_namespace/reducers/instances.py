@@ -233,8 +233,11 @@ def own_reduction(value: Any, context: Context) -> Any:
         pickle.dumps(value, 5)  # If the name leads nowhere, fail here and cost only this object.
         return reduction
     if len(reduction) in (3, 4, 5) and type(reduction[2]) is dict:
-        forwards = hasattr(cls, "__getattr__") and not hasattr(cls, "__setstate__")
-        if forwards:  # Looking for `__setstate__` on the empty object would never end.
+        # Pickle would copy the dict, and its search for `__setstate__` might never end.
+        is_its_dict = bool(cls.__dictoffset__) and reduction[2] is object.__getattribute__(
+            value, "__dict__"
+        )
+        if (is_its_dict or hasattr(cls, "__getattr__")) and not hasattr(cls, "__setstate__"):
             padded = (*reduction, None, None)[:5]
             return *padded, rebuild.set_dict
     return reduction
