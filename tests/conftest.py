@@ -41,9 +41,11 @@ def quick_kernels(request, monkeypatch, project):
     """Where a kernel's start is not the subject, a root's is forked, as children's always are."""
     by_folder = request.path.parent.name in ("agent", "esr", "memory", "plan", "subagents")
     if by_folder or request.path.stem in (
+        "test_docstrings",
         "test_freshness",
         "test_spending",
         "test_stored_settings",
+        "test_workflows",
     ):
         template = request.getfixturevalue("template")
         monkeypatch.setattr(tree, "launch_plain", template)
