@@ -133,12 +133,13 @@ class Run:
         return found
 
     def _said_of(self, program: Program, straight: "Run") -> tuple[str, ...]:
-        names = program.names
+        names = program.variables | program.imports
         if reasons := {reason for name, reason in self._lost.items() if name in names}:
             return tuple(sorted(reasons))
-        # What both runs are told, such as a hint after an error, is not about the reopen.
-        notices = set(self._notices) - set(straight._notices)
-        return tuple(sorted(one for one in notices if names & set(re.findall(r"\w+", one))))
+        # What both runs are told, such as a hint after an error, is not about the reopen. And a
+        # notice that mentions `torch` must not excuse every program that imports it.
+        notices = sorted(set(self._notices) - set(straight._notices))
+        return tuple(one for one in notices if program.variables & set(re.findall(r"\w+", one)))
 
     def _execute(self, cell: str, program: Program) -> Seen:
         with self._watched(f"`{cell}`", program):

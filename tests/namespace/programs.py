@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Self
 
@@ -16,8 +16,8 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 class Program:
     name: str
     cells: tuple[str, ...]
-    reopen: int = 0
-    """How many cells run before the reopen."""
+    reopen: int = field(default=0, compare=False)
+    """How many cells run before the reopen. It is the same program wherever that is."""
 
     @property
     def before(self) -> tuple[str, ...]:
@@ -28,23 +28,25 @@ class Program:
         return self.cells[self.reopen :]
 
     @property
-    def names(self) -> set[str]:
-        return set().union(*(assigned(cell) | imported(cell) for cell in self.cells))
+    def variables(self) -> set[str]:
+        return set().union(*map(assigned, self.cells))
+
+    @property
+    def imports(self) -> set[str]:
+        return set().union(*map(imported, self.cells))
 
     def showing_its_variables(self) -> Self:
         """With a last cell for each variable, which describes it."""
-        variables = sorted(set().union(*map(assigned, self.cells)))
         # A later cell may have deleted it, or the loop that binds it may not have run.
-        shown = (f"try: print(repr({name}))\nexcept NameError: pass" for name in variables)
-        return replace(self, cells=(*self.cells, *shown))
+        show = "try: print(repr({}))\nexcept NameError: pass".format
+        return replace(self, cells=(*self.cells, *map(show, sorted(self.variables))))
 
     def sliced_for(self, index: int) -> Self:
         """Only the cell at `index`, and the earlier ones that touch what it uses."""
         needed, kept = set(mentioned(self.cells[index])), [index]
-        imports = set().union(*map(imported, self.cells))
         for earlier in reversed(range(index)):
             cell = self.cells[earlier]
-            if needed & (changed(cell) | imported(cell) | (mentioned(cell) & self.names - imports)):
+            if needed & (changed(cell) | imported(cell) | (mentioned(cell) & self.variables)):
                 needed |= mentioned(cell)
                 kept.insert(0, earlier)
         reopen = sum(one < self.reopen for one in kept)
