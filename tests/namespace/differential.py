@@ -136,8 +136,8 @@ class Run:
         names = program.variables | program.imports
         if reasons := {reason for name, reason in self._lost.items() if name in names}:
             return tuple(sorted(reasons))
-        # What both runs are told, such as a hint after an error, is not about the reopen. And a
-        # notice that mentions `torch` must not excuse every program that imports it.
+        # What both runs are told is not about the reopen. And a notice that mentions `torch` must
+        # not excuse every program that imports it.
         notices = sorted(set(self._notices) - set(straight._notices))
         return tuple(one for one in notices if program.variables & set(re.findall(r"\w+", one)))
 
@@ -149,7 +149,11 @@ class Run:
             raise TooSlow(cell, program)
         if result.status not in ("ok", "error") or any(map(_MISHAP.search, result.notices)):
             raise Accident(f"`{cell}` gave: {result.text}", program)
-        self._notices += result.notices
+        # An error brings hints, which mention variables but tell of no loss. The report does.
+        if result.error:
+            self._lost |= self._session.restore_report.lost
+        else:
+            self._notices += result.notices
         shown = result.result and self._masked(result.result)
         return Seen(self._masked(result.stdout), shown, result.error and result.error.type)
 

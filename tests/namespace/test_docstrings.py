@@ -69,7 +69,7 @@ def survey_of(folder, **programs):
 
 
 def test_only_a_difference_that_nothing_named_is_a_fault(tmp_path):
-    planted = ["import os", "pid = os.getpid()", "# reopen", "print(pid == os.getpid())"]
+    planted = ["import os", "pids = {os.getpid(): 'mine'}", "# reopen", "pids[os.getpid()]"]
     survey = survey_of(
         tmp_path,
         planted=["needless = 1", *planted],
