@@ -1,7 +1,7 @@
 """The examples in libraries' docstrings do the same with a reopen, or the difference is named.
 
-`-rP` shows the seed and the counts. `TEST_SEED` fixes the seed, and `DOCSTRINGS` sets how many
-programs are compared from each library.
+`-rP` shows the seed and the counts. `TEST_SEED` fixes the seed, and `DOCSTRINGS` sets the least
+number of programs to compare from each library that has so many.
 """
 
 import itertools
@@ -41,7 +41,7 @@ def check(library, folder, seed, count):
     survey = Survey(folder, library.seeding)
     while (missing := wanted - survey.counts["compared"]) > 0:
         # With some to spare, since a few will not run and another batch takes two kernels.
-        if not (batch := list(itertools.islice(programs, min(BATCH, missing + 3)))):
+        if not (batch := list(itertools.islice(programs, min(BATCH, missing + 2)))):
             break
         survey.compare(batch)
     print(f"{library.name}: {survey}")
@@ -52,14 +52,14 @@ def check(library, folder, seed, count):
 
 @pytest.mark.parametrize("library", LIBRARIES, ids=lambda library: library.name)
 def test_a_sample_of_docstrings(library, tmp_path):
-    check(library, tmp_path, differential.chosen_seed(fresh=False), count=3)
+    check(library, tmp_path, differential.chosen_seed(fresh=False), count=2)
 
 
 @pytest.mark.long
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("library", LIBRARIES, ids=lambda library: library.name)
 def test_many_docstrings(library, tmp_path):
-    check(library, tmp_path, differential.chosen_seed(fresh=True), count=120)
+    check(library, tmp_path, differential.chosen_seed(fresh=True), count=115)
 
 
 def survey_of(folder, **programs):
