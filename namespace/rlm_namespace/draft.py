@@ -24,7 +24,7 @@ from rlm_namespace.installed import is_library
 from rlm_namespace.losses import Losses, explore
 from rlm_namespace.records import PYTHON, Binding, Blob, Group, pack
 from rlm_namespace.reducers import instances
-from rlm_namespace.reducers.protocol import Links, Reducer
+from rlm_namespace.reducers.protocol import Links, Reducer, Span
 from rlm_namespace.reducers.singletons import SENTINELS, Singletons
 from rlm_namespace.summary import preview, type_name
 
@@ -48,6 +48,10 @@ class Workshop:
         default_factory=weakref.WeakValueDictionary
     )
     """Of functions that cells made and no pickle holds. While one lives, a library has it."""
+
+    def forget_code(self, keys: set[int]) -> None:
+        for key in keys.intersection(self.unsaved_code):
+            self.unsaved_code.pop(key, None)
 
 
 class Slot(NamedTuple):
@@ -79,7 +83,7 @@ class Draft:
         """Objects that the unsaved parts, such as a generator's frame, refer to."""
         self.scratch: dict[Any, Any] = {}
         self.dropped: dict[int, int] = {}
-        self.borrowers: list[Any] = []
+        self.borrowers: list[Span] = []
         self.has_memo = True
         self.plain = True
         self._has_code = False
@@ -136,6 +140,13 @@ class Draft:
     def objects(self) -> list[Any]:
         return picklers.memoised(self._pickler)
 
+    def contents(self) -> int:
+        """A hash of which objects its lists, dicts and sets hold at this moment."""
+        objects = (*self.objects(), *(slot.value for slot in self.slots))
+        containers = (one for one in objects if type(one) in (list, dict, set))
+        held = gc.get_referents(*(one for one in containers if id(one) not in self._borrowed))
+        return hash(tuple(map(id, held)))
+
     def sharing(self) -> tuple[set[int], set[int]]:
         """The ids of objects that another name may hold too: those that matter, and the rest."""
         held = picklers.widely_held(self._pickler) + [slot.value for slot in self.slots]
@@ -146,18 +157,19 @@ class Draft:
         loose = set(map(id, held)) - firm if small else set()
         return firm - self._borrowed, loose - self._borrowed
 
-    def is_lent(self, holders: Mapping[int, int]) -> bool:
-        """Whether something outside the namespace holds a variable, and so may change it.
+    def lent(self, holders: Mapping[int, int]) -> list[str]:
+        """The variables that something outside the namespace holds, and so may change.
 
         `holders` counts each value's references, other than its names.
         """
         values = (slot.value for slot in self.slots if holders.get(id(slot.value)))
         keys = {id(v) for v in values if not (is_slight(v) or issubclass(type(v), _UNCHANGING))}
         if not (keys := keys - self._borrowed):
-            return False
+            return []
         ours = (one for one in self.objects() if id(one) not in self._borrowed)
         inside = Counter(filter(keys.__contains__, map(id, gc.get_referents(*ours))))
-        return any(holders[key] > inside[key] for key in keys)
+        outside = {key for key in keys if holders[key] > inside[key]}
+        return [slot.names[-1] for slot in self.slots if id(slot.value) in outside]
 
     def finish(self, bindings: Sequence[Binding]) -> Group:
         slot_of = {name: index for index, slot in enumerate(self.slots) for name in slot.names}
@@ -175,7 +187,7 @@ class Draft:
     def close(self) -> None:
         """Let go of the user's objects now, so that a later `del` frees them at once."""
         self._pickler = None
-        self.slots, self.scratch, self.borrowers = [], {}, []
+        self.slots, self.scratch = [], {}
 
     def _holds_globals(self) -> bool:
         roots = [slot.value for slot in self.slots]
@@ -238,7 +250,7 @@ class Draft:
         if reducers.runs_users_code(cls):
             return self._shop.guard.confine(reducer, cls)
         self._shop.guard.blame(self.slots[-1].names)
-        return reducers.attributes.keeping(reducer, cls)
+        return reducers.for_a_librarys_hook(reducer, cls)
 
     def _store_buffer(self, buffer: pickle.PickleBuffer) -> None:
         self.plain = False
@@ -264,12 +276,17 @@ class Draft:
         self.uses.add(name := self.classes.name_of(cls, self._cell))
         return rebuild.stored_class, (name,)
 
+    def lose_part(self, value: object, what: str) -> str:
+        self._lost[~id(value)] = what = self._shop.losses.describe(value, what, self._cell)
+        return what
+
     def lose(self, value: object, what: str) -> Any:
         if type(value) is not rebuild.Lost:
             what = self._shop.losses.describe(value, what, self._cell)
             names, objects = explore(value, self.globals)
             self.uses |= names
             self.holds |= objects
+            self._shop.forget_code(objects)
         self._lost[id(value)] = what
         return rebuild.Lost, (what,)
 

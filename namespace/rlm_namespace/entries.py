@@ -1,7 +1,7 @@
 """A running namespace's stored groups, and the records that have yet to be sent."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from rlm_namespace.blobs import Blobs
@@ -16,6 +16,7 @@ class Entry:
     loaded: bool = False
     shared: set[int] = field(default_factory=set)
     holds: set[int] = field(default_factory=set)
+    lent: Sequence[str] = ()
 
 
 class Entries(dict[str, Entry]):
@@ -71,12 +72,12 @@ class Entries(dict[str, Entry]):
         for name in before:
             del self[name]
         removed = set(old)
-        for group, shared, holds, is_lent in saved:
+        for group, shared, holds, lent in saved:
             bindings = tuple(_dated(new, before.get(new.name)) for new in group.bindings)
             entry = self.enter(group := group._replace(bindings=bindings))
-            entry.loaded, entry.holds = True, holds
+            entry.loaded, entry.holds, entry.lent = True, holds, lent
             self.share(entry, shared)
-            if is_lent:
+            if lent:
                 self.lent.add(entry)
             removed.discard(group.key)
             if old.get(group.key) != group:

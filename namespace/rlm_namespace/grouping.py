@@ -15,7 +15,7 @@ from rlm_namespace.draft import SMALL, Draft, Slot, Workshop
 from rlm_namespace.errors import StoreError, describe
 from rlm_namespace.guard import HookFailure, NeedsFork
 from rlm_namespace.records import Binding, Group, is_class
-from rlm_namespace.reducers import tensors
+from rlm_namespace.reducers import memory
 from rlm_namespace.reducers.protocol import Links
 from rlm_namespace.summary import type_name
 
@@ -28,7 +28,7 @@ class Saved(NamedTuple):
     group: Group
     shared: set[int]
     holds: set[int]
-    lent: bool
+    lent: list[str]
 
 
 class Batch(NamedTuple):
@@ -119,7 +119,7 @@ class Grouping:
         self._deep = False
 
     def save(self, batches: Iterable[Batch], holders: Mapping[int, int]) -> list[Saved]:
-        """`holders` is for `Draft.is_lent`."""
+        """`holders` is for `Draft.lent`."""
         try:
             with _pickling_conditions() as self._deep:
                 saved = []
@@ -137,26 +137,21 @@ class Grouping:
 
         def work() -> list[Saved]:
             self._classes = None  # A name that a fork gave to a class would be lost with it.
+            before = {piece: piece.draft.contents() for piece in earlier}
             self._gather(batches)
             ours = [pieces for pieces in self._connected() if not earlier.issuperset(pieces)]
             beside = (piece for pieces in ours for piece in pieces if piece in earlier)
-            self._shop.guard.vouch(lambda: all(map(self._is_unchanged, beside)))
+            self._shop.guard.vouch(all(one.draft.contents() == before[one] for one in beside))
             return [self._finish(pieces, holders) for pieces in ours]
 
         for batch in batches:
             for slot in batch.slots:
-                self._shop.losses.note_resources(slot.value, self._shop.globals, self._cell)
+                held = self._shop.losses.note_resources(slot.value, self._shop.globals, self._cell)
+                self._shop.forget_code(held)
         saved = self._shop.guard.with_hooks(work, self._shop.blobs)
         done = {name for one in saved for name in one.group.names}
         self._pieces = [piece for piece in self._pieces if piece.bindings[0].name not in done]
         return saved
-
-    def _is_unchanged(self, piece: Piece) -> bool:
-        if not piece.draft.has_memo:
-            again = self._draft_of(Batch(piece.draft.slots))
-        else:
-            again = self._draft(piece.draft.slots, piece.draft.classes)
-        return again.bindings()[0].digest == piece.bindings[0].digest
 
     def _gather(self, batches: list[Batch]) -> list[Batch]:
         """Pickle each batch apart. Returns those that have a hook of the user's own."""
@@ -184,12 +179,12 @@ class Grouping:
         shared = set[int]().union(*(piece.firm for piece in self._pieces))
         borrowers = [one for piece in doubtful for one in piece.draft.borrowers]
         everything = (one for piece in self._pieces for one in piece.draft.objects())
-        self._links.owners |= tensors.owners_of(borrowers, everything)
+        self._links.owners |= memory.owners_of(borrowers, everything)
         fresh = []
         for piece in doubtful:
             draft = piece.draft
             whole = {holder for key, holder in draft.dropped.items() if key in shared}
-            if whole or any(id(one) in self._links.owners for one in draft.borrowers):
+            if whole or not self._links.owners.keys().isdisjoint(draft.borrowers):
                 self._links.whole |= whole
                 try:
                     fresh.append(Piece.of(self._draft(draft.slots, draft.classes)))
@@ -213,7 +208,7 @@ class Grouping:
             draft.uses |= piece.draft.uses if classes else piece.draft.uses - piece.needs
         group = draft.finish([binding for piece in pieces for binding in piece.bindings])
         shared = set[int]().union(*(piece.firm for piece in pieces))
-        return Saved(group, shared, draft.holds, draft.is_lent(holders))
+        return Saved(group, shared, draft.holds, draft.lent(holders))
 
     def _connected(self) -> Iterable[list[Piece]]:
         pieces = self._pieces

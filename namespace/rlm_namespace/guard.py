@@ -162,9 +162,9 @@ class Guard:
         finally:
             self._hooks = "refused"
 
-    def vouch(self, others_are_unchanged: Callable[[], bool]) -> None:
+    def vouch(self, others_are_unchanged: bool) -> None:
         """A hook that has changed another variable would get that stored, so its fork gives up."""
-        if self._hooks == "run" and not others_are_unchanged():
+        if self._hooks == "run" and not others_are_unchanged:
             os._exit(0)
 
     def apart(self, work: Callable[[], _T], blobs: Blobs) -> _T | None:

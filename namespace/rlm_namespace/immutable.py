@@ -26,9 +26,14 @@ _BASES = {
 _PREFIXES = tuple(f"{module}." for module in _MODULES)
 
 
+def member(cls: type, name: str) -> Any:
+    """As `getattr`, or `None`, without running a descriptor: a mock's would make another mock."""
+    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+
+
 def is_immutable(cls: Any) -> bool:
-    module = str(cls.__module__)
-    if cls.__hash__ is None or cls.__hash__ is object.__hash__ or not is_library(module):
+    module, hashing = str(cls.__module__), member(cls, "__hash__")
+    if hashing is None or hashing is object.__hash__ or not is_library(module):
         return False
     if f"{module}.".startswith(_PREFIXES) or issubclass(cls, enum.Enum):
         return True

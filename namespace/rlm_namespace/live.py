@@ -15,6 +15,7 @@ from operator import ne
 from typing import Any
 
 from rlm_namespace import collector, reach, rebuild
+from rlm_namespace.callbacks import Callbacks
 from rlm_namespace.classes import ClassRecords
 from rlm_namespace.draft import SMALL, Workshop
 from rlm_namespace.entries import Entries, Entry
@@ -64,6 +65,7 @@ class Namespace:
         self._entries = Entries(shop.blobs)
         self._classes = ClassRecords(self._internal, self._entries)
         self._trials = Trials(shop)
+        self._callbacks = Callbacks()
         self._touched: set[Entry] = set()
         self._read: set[Entry] = set()
         """Those that cells could not have changed, but may have taken a part of."""
@@ -77,6 +79,7 @@ class Namespace:
     def restore(self, records: Records) -> list[str]:
         """Take up a stored state. Only small plain data is loaded now. Returns notices."""
         notices = self.process.restore(records)
+        self._callbacks.restore(records)
         with collector.Paused(), self._busy():
             for group in groups_in(records):
                 entry = self._entries.enter(group)
@@ -321,9 +324,19 @@ class Namespace:
             for name in entries.take_unused_classes():
                 self._internal.pop(name, None)
                 self._release(name)
-            self._unconfirmed = entries.unsent | (self.process.changes() if self._ran_code else {})
+            if self._ran_code:
+                entries.unsent |= self.process.changes() | self._callbacks.changes(self._lent_code)
+            self._unconfirmed = entries.unsent
             entries.unsent, self._read, self._ran_code = {}, set(), False
             return self._unconfirmed
+
+    def _lent_code(self) -> Iterator[types.CodeType]:
+        """Of the cells' functions that a library holds, where no pickle will put them back."""
+        yield from list(self.shop.unsaved_code.values())
+        for entry in self._entries.lent:
+            if len(entry.group.variables) == len(entry.group.bindings):
+                functions = (self._globals.get(name) for name in entry.lent)
+                yield from (one.__code__ for one in functions if type(one) is types.FunctionType)
 
     def _take_from_the_process(self, rebound: set[str]) -> set[str]:
         """Any code may have called back into what a library holds. Returns the internal names."""

@@ -33,11 +33,13 @@ class Losses:
             made = self._unwatched.setdefault((key, what), cell)
         return f"{what} from cell {made}" if made else what
 
-    def note_resources(self, value: object, namespace: dict[str, Any], cell: int) -> None:
-        """For a value that only a fork will pickle, and whose hook may hide its files."""
-        for one in _reachable(value, namespace):
+    def note_resources(self, value: object, namespace: dict[str, Any], cell: int) -> set[int]:
+        """For a value that only a fork will pickle. Returns the ids of the objects in it."""
+        objects = _reachable(value, namespace)
+        for one in objects:
             if kind := resources.kind_of(type(one)):
                 self.describe(one, kind, cell)
+        return set(map(id, objects))
 
     def close_files(self) -> None:
         """What a cell wrote to a file that it left open must not die in a buffer."""

@@ -36,7 +36,9 @@ class Watch:
     def __init__(self, names: Collection[str], values: Iterable[Any] = ()) -> None:
         self._names = set(names)
         self._set = {name[1:] for name in names if name.startswith(SETS)}
-        self._set = self._names if "" in self._set else self._set
+        # Such as pandas' `register_dataframe_accessor`, which sets one on a class it does not name.
+        self._registers = any(name.startswith("register_") for name in names)
+        self._set = self._names if "" in self._set or self._registers else self._set
         self._before: dict[Place, tuple[Any, dict[str, Any]]] = {}
         if self._set:
             self.add_modules()
@@ -59,8 +61,9 @@ class Watch:
         if place not in self._before and place[0] in sys.modules and not is_ours(place[0]):
             members = vars(owner)
             self._before[place] = owner, {name: members[name] for name in self._set & {*members}}
-            for name in self._names & {*members}:
-                self._add(members[name])
+            for name, member in list(members.items()):
+                if name in self._names or (self._registers and issubclass(type(member), type)):
+                    self._add(member)
 
     def changes(self) -> Iterator[tuple[Place, Any]]:
         """Each with what it held before."""

@@ -254,7 +254,7 @@ def fill_class(cls: type, attributes: dict[str, Any]) -> None:
         assign(cls, name, value)
 
 
-def finish_class(cls: Any, state: tuple[None, dict[str, Any], Sequence[str], Any]) -> None:
+def finish_class(cls: Any, state: tuple[Any, dict[str, Any], Sequence[str], Any]) -> None:
     _behaviour, data, order, registrations = state
     fill_class(cls, data)
     for name in order:
@@ -263,6 +263,12 @@ def finish_class(cls: Any, state: tuple[None, dict[str, Any], Sequence[str], Any
         fill_class(cls, {name: member})
     for abstract, subclass in registrations:
         abc.ABCMeta.register(abstract, subclass)
+
+
+def generic_model(origin: type, arguments: tuple[Any, ...], cls: type) -> None:
+    """Has `origin[arguments]` give this class again."""
+    generics = importlib.import_module("pydantic._internal._generics")
+    generics.set_cached_generic_type(origin, arguments, cls, origin, arguments)
 
 
 # Instances
@@ -292,16 +298,17 @@ def set_dict(target: object, attributes: dict[str, Any]) -> None:
     object.__setattr__(target, "__dict__", attributes)
 
 
-def set_state_and_more(target: Any, parts: tuple[Any, Any, dict[str, Any]]) -> None:
+def set_state_and_more(target: Any, parts: tuple[Any, Any, dict[str, Any], dict[str, Any]]) -> None:
     """Does what pickle would with a state and its setter, and then adds attributes."""
-    state, setter, attributes = parts
+    state, setter, attributes, defaults = parts
     if state is not None and (setter := setter or getattr(type(target), "__setstate__", None)):
         setter(target, state)
     elif state is not None:
         own, slots = state if type(state) is tuple else (state, {})
         vars(target).update(own or {})
         set_attributes(target, slots)
-    vars(target).update(attributes)
+    own = vars(target)
+    own.update({name: defaults[name] for name in defaults if name not in own} | attributes)
 
 
 def _fill_ordered(target: Any, items: list[tuple[Any, Any]]) -> None:
@@ -470,6 +477,11 @@ def array_memory(array: Any) -> memoryview:
 
     axes = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
     return memoryview(np.asarray(array).transpose(axes).reshape(-1).view(np.uint8).data)
+
+
+def borrowed_memory(owner: Any, offset: int, size: int) -> memoryview:
+    whole = array_memory(owner) if hasattr(owner, "strides") else memoryview(owner).cast("B")
+    return whole[offset : offset + size]
 
 
 def array(cls: type, shape: Any, dtype: Any, strides: Any, data: int | bytes | None) -> Any:

@@ -27,8 +27,8 @@ def storage(size: int, data: int | bytes) -> Any:
 def borrowed_storage(owner: Any, offset: int, size: int) -> Any:
     import torch
 
-    memory = rebuild.array_memory(owner) if hasattr(owner, "strides") else owner
-    return torch.frombuffer(memory, dtype=torch.uint8, count=size, offset=offset).untyped_storage()
+    memory = rebuild.borrowed_memory(owner, offset, size)
+    return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
 
 
 def as_array(storage: Any) -> Any:

@@ -14,6 +14,7 @@ GROUP_PREFIX = "="
 INTERNAL = "\0"
 """Begins the name of a value that is stored as a variable is, but is none."""
 CLASS = INTERNAL + "class "
+CALLBACKS = PROCESS_PREFIX + "callbacks"
 
 Records = Mapping[str, bytes]
 """A whole state: packed records by key."""
@@ -151,6 +152,10 @@ def groups_in(records: Mapping[str, bytes | None]) -> Iterator[Group]:
 def project_modules(records: Records) -> dict[str, ProjectModule]:
     body = records.get(PROCESS_PREFIX + "modules")
     return {name: ProjectModule(*one) for name, one in unpack(body)[0].items()} if body else {}
+
+
+def callbacks_in(records: Records) -> list[str]:
+    return list(unpack(records[CALLBACKS])) if CALLBACKS in records else []
 
 
 def difference(old: Records, new: Records) -> Delta:

@@ -135,6 +135,17 @@ def _restore_torch(torch: Any, state: Any) -> None:
     vars(torch._tensor_str.PRINT_OPTS).update(printing)
 
 
+def _capture_mpmath(mpmath: Any) -> Any:
+    contexts = mpmath.mp, mpmath.iv
+    return [(one.prec, one.pretty) for one in contexts], mpmath.mp.trap_complex
+
+
+def _restore_mpmath(mpmath: Any, state: Any) -> None:
+    for context, fields in zip((mpmath.mp, mpmath.iv), state[0], strict=True):
+        context.prec, context.pretty = fields
+    mpmath.mp.trap_complex = state[1]
+
+
 def _restore_logging(module: Any, state: Any) -> None:
     module.disable(state[0])
     module.captureWarnings(state[1])
@@ -181,10 +192,15 @@ _SKLEARN = _options("sklearn", lambda m: m.get_config(), lambda m, k, v: m.set_c
 _XARRAY = _options(
     "xarray", lambda m: dict(m.get_options()), lambda m, k, v: m.set_options(**{k: v})
 )
-_MPMATH = _options(
-    "mpmath",
-    lambda m: {name: getattr(m.mp, name) for name in ("prec", "pretty", "trap_complex")},
-    lambda m, *option: setattr(m.mp, *option),
+_SYMPY = _options(
+    "sympy.printing.printer",
+    lambda m: m.Printer._global_settings,
+    lambda m, name, value: m.Printer.set_global_settings(**{name: value}),
+)
+_POLARS = _options(
+    "polars",
+    lambda m: {k: v for k, v in m.Config.state(if_set=True).items() if k.startswith("set_")},
+    lambda m, setter, value: getattr(m.Config, setter)(value),
 )
 
 DATA: dict[str, Setting] = {
@@ -202,7 +218,12 @@ DATA: dict[str, Setting] = {
     "matplotlib": _PLOTS[0]._replace(capture=_plot_style),
     "sklearn": _SKLEARN[0],
     "xarray": _XARRAY[0],
-    "mpmath": _MPMATH[0],
+    "polars": _POLARS[0],
+    "mpmath": Setting("mpmath", _capture_mpmath, _restore_mpmath),
+    "sympy.printing": _SYMPY[0],
+    "sympy.random": Setting(
+        "sympy.core.random", lambda m: m.rng.getstate(), lambda m, state: m.rng.setstate(state)
+    ),
     "umask": Setting("os", _capture_umask, lambda m, mask: m.umask(mask)),
     "decimal": Setting("decimal", _capture_decimal, _restore_decimal),
     "recursion limit": _accessors("sys", "getrecursionlimit", "setrecursionlimit"),

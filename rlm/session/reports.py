@@ -16,6 +16,7 @@ from rlm_namespace.records import (
     PYTHON,
     Binding,
     Records,
+    callbacks_in,
     groups_in,
     is_class,
     is_internal,
@@ -72,6 +73,8 @@ def restore_report(state: State, missing_cells: list[int], python: str = "") -> 
                 lost[name] = binding.lost if binding.whole else f"its {binding.lost}"
             if is_a_variable and not binding.whole:
                 (restored if group.eager else deferred).append(name)
+    if callbacks := callbacks_in(state.records):
+        lost["callbacks in libraries"] = f"no library holds {listing(callbacks)} any more"
     return RestoreReport(
         sorted(restored), sorted(deferred), dict(sorted(lost.items())), missing_cells
     )

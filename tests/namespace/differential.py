@@ -25,6 +25,8 @@ CELL_SECONDS = 20
 HANG_SECONDS = 45
 HASH_SEED = "1234"
 _ADDRESS = re.compile(r"\b0x[0-9a-fA-F]{6,}")
+# The members of a set, and a decimal context's flags, which Python lists in no promised order.
+_UNORDERED = re.compile(r"(?<=\{)[^{}:]+(?=\})|(?<=flags=\[)[\w, ]+")
 _MISHAP = re.compile(r"kernel died|kernel was restarted|is not saved")
 
 
@@ -158,6 +160,7 @@ class Run:
         return Seen(self._masked(result.stdout), shown, result.error and result.error.type)
 
     def _masked(self, text: str) -> str:
+        text = _UNORDERED.sub(lambda found: ", ".join(sorted(found[0].split(", "))), text)
         return _ADDRESS.sub("0x…", text).replace(str(self._folder), "…")
 
     @contextlib.contextmanager

@@ -37,7 +37,14 @@ def settings_of(shell: Any) -> dict[str, Setting]:
         for (kind, name), function in state.items():
             magics.magics[kind][name] = function
 
+    plain = shell.display_formatter.formatters["text/plain"]
+    stock = {*plain.type_printers.values(), *plain.deferred_printers.values()}
+
+    def printers(_: object) -> dict[type, Any]:
+        return {cls: one for cls, one in plain.type_printers.items() if one not in stock}
+
     return {
+        "IPython's printers": Setting("sys", printers, lambda _, s: plain.type_printers.update(s)),
         "IPython's extensions": Setting("sys", extensions, load_extensions),
         "IPython's magics": Setting("sys", own_magics, register_magics),
     }

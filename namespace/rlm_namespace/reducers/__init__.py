@@ -8,16 +8,16 @@ from rlm_namespace import rebuild
 from rlm_namespace.installed import is_library
 from rlm_namespace.reducers import (
     arrays,
-    attributes,
     definitions,
+    hooks,
     instances,
+    libraries,
     runtime,
     stdlib,
     tensors,
 )
 from rlm_namespace.reducers.protocol import Context, Reduced, Reducer, qualified
 
-__all__ = ["attributes", "reducer_for", "registered", "runs_users_code"]
 _SAVING_HOOKS = (
     *("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__"),
 )
@@ -31,6 +31,7 @@ _EXACT: dict[str, Reducer] = {
     qualified(Reduced): lambda value, context: value.reduction,
     qualified(rebuild.Lost): lambda value, context: context.lose(value, value._rlm_lost),
     **stdlib.REDUCERS,
+    **libraries.REDUCERS,
 }
 _FAMILIES: dict[type, Reducer] = {
     type: definitions.klass,
@@ -60,13 +61,17 @@ def registered(value: Any, context: Context) -> Any:
     return _registration(type(value))(value)
 
 
+def for_a_librarys_hook(hook: Reducer, cls: type) -> Reducer:
+    return libraries.with_expressions(hooks.mended(hook, cls), cls)
+
+
 def runs_users_code(cls: type) -> bool:
     """Whether its hooks for saving include one that is not a library's."""
     if reducer := _registration(cls):
         return not is_library(str(getattr(reducer, "__module__", None) or "builtins"))
-    hooks = ((base, vars(base).get(name)) for base in cls.__mro__ for name in _SAVING_HOOKS)
+    found = ((base, vars(base).get(name)) for base in cls.__mro__ for name in _SAVING_HOOKS)
     # A library may have written the hook into the user's class, as `dataclass` does.
-    homes = (hook if type(hook) is types.FunctionType else base for base, hook in hooks if hook)
+    homes = (hook if type(hook) is types.FunctionType else base for base, hook in found if hook)
     return not all(is_library(str(home.__module__)) for home in homes)
 
 
@@ -89,6 +94,8 @@ def _by_protocol(cls: type) -> Reducer:
 
 def _names_its_arguments(cls: type) -> bool:
     """A library's class may intern its instances in `__new__`, and then wants it called."""
-    return is_library(cls.__module__) and (
-        hasattr(cls, "__getnewargs__") or isinstance(cls.__new__, types.FunctionType)
-    )
+    new = cls.__new__
+    # With parameters that it is not given, it would fail or make something else.
+    takes_none = isinstance(new, types.FunctionType) and new.__code__.co_argcount <= 1
+    takes_none = takes_none and not new.__code__.co_kwonlyargcount
+    return is_library(cls.__module__) and (hasattr(cls, "__getnewargs__") or takes_none)

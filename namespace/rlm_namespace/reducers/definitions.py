@@ -184,7 +184,10 @@ def klass(value: type, context: Context) -> Any:
     # Methods go in first: the data may hold instances, which need `__hash__` or `__setstate__`.
     order = [name for name in vars(value) if name in data or name in behaviour]
     order = [name for name in order if not name.startswith("__")] if data and behaviour else []
-    state = Reduced(rebuild.fill_class, (value, behaviour)), data, order, _registrations(value)
+    steps = [Reduced(rebuild.fill_class, (value, behaviour))]
+    if (generic := data.get("__pydantic_generic_metadata__")) and generic["origin"]:
+        steps.append(Reduced(rebuild.generic_model, (generic["origin"], generic["args"], value)))
+    state = steps, data, order, _registrations(value)
     made = context.scratch.setdefault(("class", id(value)), [])
     args = type(value), value.__name__, value.__bases__, header, made
     return with_state(rebuild.empty_class, args, rebuild.finish_class, state)

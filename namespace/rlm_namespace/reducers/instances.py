@@ -16,13 +16,14 @@ from collections.abc import Callable
 from typing import Any
 
 from rlm_namespace import rebuild
+from rlm_namespace.immutable import member
 from rlm_namespace.reducers.protocol import Context, Reducer, with_state
 
 _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
 _ATOMS = frozenset({str, int, float, bool, bytes, complex, types.NoneType})
 _ATOM_IDS = frozenset(map(id, _ATOMS))
 _NEW = copyreg.__newobj__  # type: ignore[attr-defined]
-_slot_names = copyreg._slotnames  # type: ignore[attr-defined]
+slot_names = copyreg._slotnames  # type: ignore[attr-defined]
 QUICK = ("bare_instance", "bare_slots", "bare_tuple", "syntax_node")
 """The reducers that cannot fail."""
 
@@ -65,18 +66,18 @@ def reducer_for(cls: type) -> Reducer | None:
     container = next((base for base in _MUTABLE if issubclass(cls, base)), None)
     if native not in _IMMUTABLE and native not in _MUTABLE:
         return None
-    slots = _slot_names(cls)
+    slots = slot_names(cls)
     # A C type may keep state of its own without defining `__new__`.
     pointers = len(slots) + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0)
     if native is object and cls.__basicsize__ > object.__basicsize__ + 8 * pointers:
         return None
     new_args = _IMMUTABLE.get(native, _IMMUTABLE[object])
-    hashed = isinstance(cls.__hash__, types.FunctionType)
+    hashed = isinstance(member(cls, "__hash__"), types.FunctionType)
     has_dict = cls.__dictoffset__ != 0
 
     def reduce(value: Any, context: Context) -> Any:
         attributes = object.__getattribute__(value, "__dict__") if has_dict else None
-        filled = _slot_values(value, slots) if slots else {}
+        filled = slot_values(value, slots) if slots else {}
         maker, args = rebuild.instance, (cls, *new_args(value))
         if hashed:
             fields = filled | (attributes or {})
@@ -150,7 +151,7 @@ def _slots_reducer(cls: type, slots: list[str]) -> Reducer | None:
     args = (cls,)
 
     def bare_slots(value: Any, context: Context) -> Any:
-        return _NEW, args, (None, _slot_values(value, slots))
+        return _NEW, args, (None, slot_values(value, slots))
 
     return bare_slots
 
@@ -167,7 +168,7 @@ def syntax_node(value: Any, context: Context) -> Any:
     return _NEW, (type(value),), value.__dict__
 
 
-def _slot_values(value: object, slots: list[str]) -> dict[str, Any]:
+def slot_values(value: object, slots: list[str]) -> dict[str, Any]:
     found = {}
     for name in slots:
         try:
@@ -193,7 +194,7 @@ def _settled(value: Any, depth: int) -> bool:
         return True
     if cls.__module__ != "__main__" or issubclass(cls, type | set | deque):
         return False
-    fields = _slot_values(value, ["__dict__", *_slot_names(cls)])
+    fields = slot_values(value, ["__dict__", *slot_names(cls)])
     return all(_settled(field, depth - 1) for field in fields.values())
 
 
@@ -211,7 +212,7 @@ def exception(value: BaseException, context: Context) -> Any:
     cls = type(value)
     builtin: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
     _, args, *state = builtin.__reduce__(value)
-    attributes = dict(*state) | _slot_values(value, _slot_names(cls))
+    attributes = dict(*state) | slot_values(value, slot_names(cls))
     for name in ("args", "__cause__", "__context__", "__suppress_context__"):
         attributes[name] = getattr(value, name)
     if isinstance(value, AttributeError | NameError):
@@ -234,9 +235,8 @@ def own_reduction(value: Any, context: Context) -> Any:
         return reduction
     if len(reduction) in (3, 4, 5) and type(reduction[2]) is dict:
         # Pickle would copy the dict, and its search for `__setstate__` might never end.
-        is_its_dict = bool(cls.__dictoffset__) and reduction[2] is object.__getattribute__(
-            value, "__dict__"
-        )
+        can_be_set = cls.__dictoffset__ and rebuild.native_base(cls) is object
+        is_its_dict = can_be_set and reduction[2] is object.__getattribute__(value, "__dict__")
         if (is_its_dict or hasattr(cls, "__getattr__")) and not hasattr(cls, "__setstate__"):
             padded = (*reduction, None, None)[:5]
             return *padded, rebuild.set_dict

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, Protocol
 
+Span = tuple[int, int]
+"""The address and size of some memory."""
+
 
 @dataclass
 class Links:
@@ -12,8 +15,8 @@ class Links:
 
     whole: set[int] = field(default_factory=set)
     """The objects whose hooks drop something that another value holds."""
-    owners: dict[int, Any] = field(default_factory=dict)
-    """By each borrower's `id`, the object whose memory it uses."""
+    owners: dict[Span, Any] = field(default_factory=dict)
+    """The object that each piece of borrowed memory belongs to."""
 
 
 class Context(Protocol):
@@ -26,8 +29,8 @@ class Context(Protocol):
     links: Links
     dropped: dict[int, int]
     """The ids of objects that a hook left out, each with that of the hook's object."""
-    borrowers: list[Any]
-    """Objects whose memory may be another's."""
+    borrowers: list[Span]
+    """Memory that may be another object's."""
 
     @property
     def is_kernel(self) -> bool:
@@ -40,6 +43,9 @@ class Context(Protocol):
 
     def reference_to(self, cls: type) -> Any:
         """The reduction that finds a class in its own record, or `None` to pickle it here."""
+
+    def lose_part(self, value: object, what: str) -> str:
+        """Name something that `value` comes back without, and return that description."""
 
     def lose(self, value: object, what: str) -> Any:
         """The reduction that puts a placeholder where `value` was."""

@@ -1,13 +1,11 @@
 """torch, whose own pickles give each view a copy of its storage, and drop its gradient."""
 
-import ctypes
 import sys
-from array import array as StandardArray
-from collections.abc import Iterable
 from typing import Any
 
-from rlm_namespace import rebuild_torch
+from rlm_namespace import rebuild, rebuild_torch
 from rlm_namespace.blobs import INLINE
+from rlm_namespace.reducers import memory
 from rlm_namespace.reducers.instances import own_reduction
 from rlm_namespace.reducers.protocol import Context, Reduced, Reducer, with_state
 
@@ -31,7 +29,7 @@ def _tensor(value: Any, context: Context) -> Any:
     graph = None
     if value.grad_fn is not None:
         name = type(value.grad_fn).__name__
-        graph = name, Reduced(*context.lose(Reduced(), "autograd graph"))
+        graph = name, Reduced(rebuild.Lost, (context.lose_part(value, "autograd graph"),))
     args = type(value), value.untyped_storage(), value.dtype, place, flags, graph
     hooks = list((value._backward_hooks or {}).values())
     grad = value.grad if value.is_leaf or value.retains_grad else None
@@ -43,35 +41,11 @@ def _storage(value: Any, context: Context) -> Any:
     if value.device.type != "cpu":
         return own_reduction(value, context)
     start, size = value.data_ptr(), value.nbytes()
-    if (owner := context.links.owners.get(id(value))) is not None:
-        return rebuild_torch.borrowed_storage, (owner, start - _span(owner)[0], size)
-    if size and not value.resizable():
-        context.borrowers.append(value)
-    memory = rebuild_torch.memory_of(value)
-    data = context.store_array(memory) if size > INLINE else bytes(memory)
+    if not value.resizable() and (place := memory.borrowed(start, size, context)):
+        return rebuild_torch.borrowed_storage, place
+    content = rebuild_torch.memory_of(value)
+    data = context.store_array(content) if size > INLINE else bytes(content)
     return rebuild_torch.storage, (size, data)
-
-
-def owners_of(storages: list[Any], objects: Iterable[Any]) -> dict[int, Any]:
-    """By each storage's `id`, the object whose memory it uses. Only their addresses tell."""
-    if not storages:
-        return {}
-    array = getattr(sys.modules.get("numpy"), "ndarray", bytearray)
-    buffers = (one for one in objects if issubclass(type(one), (array, bytearray, StandardArray)))
-    spans = [(*_span(one), one) for one in buffers if getattr(one, "base", None) is None]
-    return {
-        id(storage): owner
-        for storage in storages
-        for start, size, owner in spans
-        if start <= storage.data_ptr() <= start + size - storage.nbytes()
-    }
-
-
-def _span(owner: Any) -> tuple[int, int]:
-    if hasattr(owner, "__array_interface__"):
-        return owner.__array_interface__["data"][0], owner.nbytes
-    size = memoryview(owner).nbytes
-    return size and ctypes.addressof(ctypes.c_char.from_buffer(owner)), size
 
 
 def reducer_for(cls: Any) -> Reducer | None:

@@ -1,0 +1,63 @@
+"""Libraries whose own hooks lose something that no general rule can see."""
+
+import sys
+from typing import Any
+
+from rlm_namespace import rebuild
+from rlm_namespace.installed import is_library
+from rlm_namespace.reducers import instances, memory
+from rlm_namespace.reducers.protocol import Context, Reduced, Reducer, with_state
+
+_SYMPY_CACHES = ("_args", "_mhash", "_assumptions")
+
+
+def with_expressions(hook: Reducer, cls: type) -> Reducer:
+    """sympy's hook calls the class with the arguments, which evaluates them or refuses them."""
+    basic: Any = getattr(sys.modules.get("sympy"), "Basic", ())
+    if not issubclass(cls, basic):
+        return hook
+    names = [name for name in instances.slot_names(cls) if name not in _SYMPY_CACHES]
+
+    def reduce(value: Any, context: Context) -> Any:
+        if not getattr(value, "_args", ()):
+            return hook(value, context)
+        state = getattr(value, "__dict__", None), instances.slot_values(value, names), "", None
+        return with_state(basic.__new__, (cls, *value._args), rebuild.fill_instance, state)
+
+    return reduce
+
+
+def _callbacks(value: Any, context: Context) -> Any:
+    """matplotlib's hook drops them all, such as the one by which a colour bar follows its image."""
+    stand_in = object.__new__(type(value))
+    vars(stand_in).update(vars(value), _cid_gen=_counter_at(value._cid_gen))
+    connected = (pair for table in value.callbacks.values() for pair in table.items())
+    kept = {number for number, reference in connected if not _serves_a_window(reference())}
+    stand_in._pickled_cids = value._pickled_cids | kept
+    state = stand_in.__getstate__() | {"_pickled_cids": value._pickled_cids}
+    return rebuild.instance, (type(value),), state
+
+
+def _counter_at(counter: Any) -> Any:
+    """The hook would move the live one on."""
+    return iter([int(repr(counter).removeprefix("count(").removesuffix(")"))])
+
+
+def _serves_a_window(callback: Any) -> bool:
+    """A restored figure gets a new canvas, which connects its own."""
+    owner = getattr(callback, "__self__", callback)
+    home = str(getattr(owner, "__module__", None) or "builtins")
+    return callback is None or (is_library(home) and ("backend" in home or "pylab" in home))
+
+
+def _arrow_buffer(value: Any, context: Context) -> Any:
+    """An Arrow array that was made from a numpy array uses that array's memory."""
+    if value.is_cpu and (place := memory.borrowed(value.address, value.size, context)):
+        return sys.modules["pyarrow"].py_buffer, (Reduced(rebuild.borrowed_memory, place),)
+    return value.__reduce_ex__(5)
+
+
+REDUCERS: dict[str, Reducer] = {
+    "matplotlib.cbook.CallbackRegistry": _callbacks,
+    "pyarrow.lib.Buffer": _arrow_buffer,
+}
