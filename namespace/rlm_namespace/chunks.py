@@ -1,6 +1,8 @@
 """The content-addressed store that all sessions share: one file a chunk, named by its BLAKE3."""
 
+import errno
 import fcntl
+import logging
 import os
 import re
 import shutil
@@ -14,6 +16,7 @@ from blake3 import blake3
 
 from rlm_namespace.errors import StoreError
 
+_log = logging.getLogger(__name__)
 MAX_CHUNK = 1 << 20
 _RAW, _ZSTD = b"R", b"Z"
 _SAMPLE = 1 << 14
@@ -62,6 +65,14 @@ def waiting_in(outbox: Path) -> set[bytes]:
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
+        if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, `fsync` stops at the drive's cache.
+            try:
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+                return
+            except OSError as error:
+                if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):
+                    raise
+                _log.debug("the file system of %s has no F_FULLFSYNC: %s", path, error)
         os.fsync(descriptor)
     finally:
         os.close(descriptor)

@@ -46,6 +46,7 @@ class Database:
         # One damaged character should not fail the whole query.
         connection.text_factory = lambda data: data.decode(errors="replace")
         try:
+            _sync_fully(connection)
             connection.execute(first)
         except BaseException:
             connection.close()
@@ -146,6 +147,7 @@ class Database:
         with self._lock, self._errors():
             target = sqlite3.connect(path)
             try:
+                _sync_fully(target)
                 self._connection.backup(target)
             finally:
                 target.close()
@@ -165,6 +167,12 @@ class Database:
             raise StoreError(f"cannot use {self.path}: {error}{cure}") from error
         except UnicodeDecodeError as error:  # SQLite's message quotes the damaged schema.
             raise self.damaged("its schema is not text") from error
+
+
+def _sync_fully(connection: sqlite3.Connection) -> None:
+    """On macOS, a plain sync stops at the drive's cache. Elsewhere these have no effect."""
+    connection.execute("PRAGMA fullfsync = ON")
+    connection.execute("PRAGMA checkpoint_fullfsync = ON")
 
 
 def _code(error: sqlite3.Error) -> int:
