@@ -1,5 +1,6 @@
 """SQLite, as every package here uses it: WAL, explicit transactions, and versioned tables."""
 
+import os
 import sqlite3
 import threading
 import time
@@ -167,6 +168,14 @@ class Database:
             raise StoreError(f"cannot use {self.path}: {error}{cure}") from error
         except UnicodeDecodeError as error:  # SQLite's message quotes the damaged schema.
             raise self.damaged("its schema is not text") from error
+
+
+def is_at(path: Path, file: os.stat_result) -> bool:
+    """Whether a file is still at its path. Keep it open, or another may be given its inode."""
+    try:
+        return os.path.samestat(file, os.stat(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return False
 
 
 def _sync_fully(connection: sqlite3.Connection) -> None:

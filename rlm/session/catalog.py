@@ -28,7 +28,8 @@ class Summary(NamedTuple):
 
 def summaries(root: StateRoot, *, children: bool = False) -> list[Summary]:
     """The one that was used last comes first."""
-    names = [n for n in root.names() if children or not (root.folder(n) / FRAME).exists()]
+    names = root.names() + root.lost_names()
+    names = [n for n in names if children or not (root.folder(n) / FRAME).exists()]
     return sorted((_summary(root, name) for name in names), key=lambda one: -one.used)
 
 

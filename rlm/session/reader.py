@@ -183,6 +183,7 @@ class Reader:
                     shutil.copyfile(file, folder / file.name)
 
     def _refuse_existing(self, name: str) -> None:
+        self.root.refuse_lost(name)
         if self.root.has(name):
             raise UsageError(f"there is already a session {name!r}; choose another name")
 
@@ -268,5 +269,6 @@ def drafting(
         draft.replace(folder / DATABASE)
     finally:
         remove("draft.db*")
+    root.mark(name)
     sync(folder)
     sync(folder.parent)

@@ -1,6 +1,7 @@
 """The state folder: its layout, its sessions' names, and who may write each."""
 
 import fcntl
+import logging
 import os
 import re
 import sys
@@ -13,10 +14,17 @@ from pathlib import Path
 from typing import IO, Self
 
 from rlm_namespace.chunks import ChunkStore
+from rlm_namespace.database import is_at
 from rlm_namespace.errors import RLMError, StoreError, UsageError
 
+_log = logging.getLogger(__name__)
 DATABASE = "session.db"
 SHOWN_CHUNKS = "shown-chunks"
+_MARK = "has-database"
+# These come only after a database. All but the mark are there for sessions of earlier releases.
+_AFTER_A_DATABASE = re.compile(
+    rf"{_MARK}|outbox|{SHOWN_CHUNKS}|parcels.*|answer-.*|output\.md|checkpoint\.db|session\.db-.*"
+)
 _NAME = re.compile(r"\w[\w.-]*")
 _MAX_NAME_BYTES = 200
 _LOCK_PATIENCE = 0.3
@@ -61,12 +69,45 @@ class StateRoot:
 
     def existing(self, name: str) -> Path:
         if not self.has(name):
+            self.refuse_lost(name)
             raise UsageError(f"there is no session {name!r} in {self.path}; see `rlm sessions`")
         return self.folder(name)
 
     def names(self) -> list[str]:
         found = (path.parent.name for path in self._sessions.glob(f"*/{DATABASE}"))
         return sorted(filter(_NAME.fullmatch, found))
+
+    def mark(self, name: str) -> None:
+        """Record that the session has a database, so that its loss will be noticed."""
+        try:
+            (self.folder(name) / _MARK).touch(exist_ok=False)
+        except OSError as error:  # It is there already, or else the next writer makes it.
+            _log.debug("session %s was not marked: %s", name, error)
+
+    def is_lost(self, name: str) -> bool:
+        """Whether its folder had a database, and has none now."""
+        folder = self.folder(name)
+        with self.explaining():
+            try:
+                if not (files := os.listdir(folder)):
+                    time.sleep(_LOCK_PATIENCE)  # A new folder is empty for an instant.
+                    files = os.listdir(folder)
+            except (FileNotFoundError, NotADirectoryError):
+                return False
+        # A session that was copied, or came in a clone, may have had no other file.
+        return DATABASE not in files and (not files or any(map(_AFTER_A_DATABASE.fullmatch, files)))
+
+    def lost_names(self) -> list[str]:
+        found = {path.name for path in self._sessions.glob("*")}.difference(self.names())
+        return sorted(name for name in found if _NAME.fullmatch(name) and self.is_lost(name))
+
+    def refuse_lost(self, name: str) -> None:
+        """Call it before taking the lock, whose file would make an empty folder look new."""
+        if self.is_lost(name):
+            raise StoreError(
+                f"{self.folder(name) / DATABASE} is missing. Restore it from a backup, or delete "
+                f"the session with `rlm rm {name}`."
+            )
 
     def prepare(self) -> None:
         if self._sessions.is_dir() and self.chunks.folder.is_dir():
@@ -101,7 +142,7 @@ class StateRoot:
                 self._refuse_links(path.parent)
                 file = open(path, "a+", errors="replace")  # noqa: SIM115
             # `rlm rm` may have deleted the file since, and a lock on that excludes nobody.
-            if _try_lock(file, fcntl.LOCK_EX) and os.fstat(file.fileno()).st_nlink:
+            if _try_lock(file, fcntl.LOCK_EX) and is_at(path, os.fstat(file.fileno())):
                 break
             with file:
                 if time.monotonic() > deadline:

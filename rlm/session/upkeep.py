@@ -1,16 +1,20 @@
 """Checking, freeing and removing what is stored."""
 
 import contextlib
+import errno
+import os
 import shutil
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rlm.session import parcels
 from rlm.session.reader import Reader, connect
-from rlm.session.root import DATABASE, SHOWN_CHUNKS, SessionInUseError, StateRoot
+from rlm.session.root import SHOWN_CHUNKS, SessionInUseError, StateRoot
 from rlm_namespace.chunks import DamagedChunkError, waiting_in
 from rlm_namespace.errors import StoreError
 from rlm_subagents import frames
+
+_REMOVED = ".removed-"
 
 
 class Problem(NamedTuple):
@@ -33,7 +37,8 @@ def verify(root: StateRoot, names: Sequence[str]) -> tuple[int, list[Problem]]:
     verdicts: dict[bytes, str] = {}
     problems: list[Problem] = []
     for name in names:
-        root.existing(name)
+        if not root.is_lost(name):
+            root.existing(name)
         try:
             with root.explaining(), contextlib.closing(Reader.read(root, name)) as store:
                 found = list(_problems(store, verdicts))
@@ -69,6 +74,7 @@ def collect(root: StateRoot, *, keep: int | None = None, thin: Sequence[str] = (
     """Delete the chunks that nothing refers to, after cutting `thin` to their last `keep` cells."""
     if not root.chunks.folder.exists():
         return Freed(0, 0, [])
+    _refuse_lost(root)
     busy = []
     for name in thin if keep is not None else ():
         try:
@@ -77,6 +83,9 @@ def collect(root: StateRoot, *, keep: int | None = None, thin: Sequence[str] = (
             busy.append(name)
     abandoned = [size for name in root.names() for size in _empty_outbox(root, name)]
     with root.explaining(), root.chunks.lock(exclusive=True):
+        _refuse_lost(root)  # Again, since waiting for the lock may have taken long.
+        for remains in root.path.glob(f"sessions/{_REMOVED}*"):
+            shutil.rmtree(remains)
         wanted = set(parcels.chunks_in(root.path.glob("sessions/*/*.parcel")))
         # A session that cannot be read raises here, before anything of its own could be deleted.
         for name in root.names():
@@ -84,6 +93,12 @@ def collect(root: StateRoot, *, keep: int | None = None, thin: Sequence[str] = (
                 wanted.update(store.history.addresses())
         count, size = root.chunks.sweep(wanted)
     return Freed(count + len(abandoned), size + sum(abandoned), busy)
+
+
+def _refuse_lost(root: StateRoot) -> None:
+    """Only its database says which chunks a session needs, and a backup may bring that back."""
+    for name in root.lost_names():
+        root.refuse_lost(name)
 
 
 def _empty_outbox(root: StateRoot, name: str) -> list[int]:
@@ -122,8 +137,13 @@ def remove(root: StateRoot, name: str) -> None:
         for child in frames.descendants(folder.parent, name):
             if child.parent == name:
                 remove(root, child.id)
-        # From here on it is gone, whatever becomes of the rest.
-        (folder / DATABASE).unlink(missing_ok=True)
-        shutil.rmtree(folder)
+        try:
+            # It goes at one stroke, since half a folder would pass for a session that was damaged.
+            remains = folder.rename(folder.with_name(_REMOVED + os.urandom(6).hex()))
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            remains = folder  # There is no room even for the new name.
+        shutil.rmtree(remains)
         for record in root.pass_records.glob(f"{folder.name}@*.json"):
             record.unlink()

@@ -41,6 +41,7 @@ class Writer(Reader):
         hash_seed: int | None = None,
         shared_disk: bool = False,
     ) -> None:
+        root.refuse_lost(name)
         folder = root.folder(name) if create else root.existing(name)
         with contextlib.ExitStack() as undo:
             self._lock = undo.enter_context(root.lock(name))
@@ -58,6 +59,7 @@ class Writer(Reader):
                 self.history.adopt(self.signer)
                 self.current = self.state(signed=True)
             self.history.mend_index()
+            root.mark(name)
             self.outbox = folder / "outbox"
             self.shown_chunks = ChunkStore(folder / SHOWN_CHUNKS)
             """All of the store that a sandboxed kernel sees."""

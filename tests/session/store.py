@@ -2,9 +2,13 @@
 
 import contextlib
 import json
+import shutil
 import sqlite3
 from pathlib import Path
 
+import pytest
+
+from rlm.session import upkeep
 from rlm.session.root import StateRoot
 from rlm_namespace.records import Group
 from tests.support import cli
@@ -36,6 +40,18 @@ def chunks_of(variable):
 
 def all_chunks():
     return set(Path(".rlm/chunks").glob("??/*"))
+
+
+def interrupt_rm(name):
+    """`rlm rm`, stopped when it has deleted the database and nothing else."""
+
+    def delete_one_file(folder):
+        (folder / "session.db").unlink()
+        raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(shutil, "rmtree", delete_one_file)
+        upkeep.remove(StateRoot(Path(".rlm")), name)
 
 
 def flipped(data, at):

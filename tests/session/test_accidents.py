@@ -2,14 +2,27 @@
 
 import errno
 import fcntl
+import json
 import os
 import random
+import shutil
+from pathlib import Path
 
 import pytest
 
 import rlm
 from rlm.api.core import core_of
-from tests.session.store import chunks_of
+from tests.model_server import cell
+from tests.session.store import (
+    all_chunks,
+    assert_one_message,
+    chunks_of,
+    database,
+    interrupt_rm,
+    problems,
+)
+from tests.session.test_format import DATA
+from tests.support import cli
 
 
 def noise(seed):
@@ -47,3 +60,64 @@ def test_chunks_are_synced_with_f_fullfsync_where_there_is_one(session, monkeypa
     session.set("x", noise(1))
     written = {path.stat().st_ino for chunk in chunks_of("x") for path in (chunk, chunk.parent)}
     assert written <= (plain if failure else full)
+
+
+# A folder without its database
+
+
+@pytest.fixture(params=["used", "forked", "first release", "first release, with its lock"])
+def lost(request, open_session):
+    """A session whose database is now in `backup.db`."""
+    if request.param.startswith("first release"):
+        shutil.copytree(DATA / "format-1", ".rlm")
+        if "lock" in request.param:  # As that release left it. git keeps neither of these.
+            database("old").with_name("lock").write_text("process 1 (rlm)")
+            database("old").with_name("outbox").mkdir()
+    else:
+        with open_session("old" if request.param == "used" else "origin") as session:
+            session.set("x", noise(1))
+        if request.param == "forked":
+            assert cli("fork", "old", "-s", "origin").returncode == 0
+            assert cli("rm", "origin").returncode == 0
+    database("old").rename("backup.db")
+    return "old"
+
+
+def test_a_session_without_its_database_is_refused_and_keeps_its_chunks(lost, open_session):
+    before, cure = all_chunks(), "session.db is missing. Restore it from a backup, or delete"
+    for arguments in (["exec", "-s", lost, "1"], ["vars", "-s", lost], ["gc"], ["gc", "--keep", 0]):
+        assert_one_message(cli(*arguments), cure)
+    with pytest.raises(rlm.StoreError, match=cure):
+        open_session("other").fork(lost)
+    for arguments in (["verify"], ["verify", "-s", lost]):
+        done = cli(*arguments)
+        assert done.returncode == 1 and done.stdout.startswith("old: ") and cure in done.stdout
+    assert cure in cli("sessions", "--json").stdout
+    assert all_chunks() == before
+    Path("backup.db").rename(database(lost))
+    assert problems() == []
+
+
+def test_rm_removes_a_session_without_its_database(lost):
+    assert cli("rm", lost).returncode == 0
+    assert json.loads(cli("gc", "--json").stdout)["chunks"] > 0
+    assert problems() == []
+
+
+def test_folders_that_never_had_a_database_are_no_problem(open_session, server):
+    server.respond = lambda request: cell("__import__('time').sleep(60)")
+    session = open_session(**server.options(), concurrency=1)
+    session.run("one")
+    queued = session.run("two", vars={"x": noise(1)}, returns=int)
+    open_session("half-removed").close()
+    interrupt_rm("half-removed")
+    for name, files in {"locked": ["lock"], "half-made": ["lock", "draft.db", "output"]}.items():
+        database(name).parent.mkdir()
+        for file in files:
+            database(name).with_name(file).touch()
+    assert problems() == []
+    assert json.loads(cli("gc", "--json").stdout)["chunks"] == 0
+    assert queued.status == "queued" and not database(queued.id).exists()
+    assert not list(Path(".rlm/sessions").glob(".*"))
+    for name in ("locked", "half-made", "half-removed"):
+        assert open_session(name).variables() == []

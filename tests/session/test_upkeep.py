@@ -13,7 +13,15 @@ import rlm
 from rlm.session import upkeep
 from rlm.session.root import StateRoot
 from rlm.session.writer import Writer
-from tests.session.store import all_chunks, assert_one_message, big, chunks_of, database, problems
+from tests.session.store import (
+    all_chunks,
+    assert_one_message,
+    big,
+    chunks_of,
+    database,
+    interrupt_rm,
+    problems,
+)
 from tests.support import cli, run
 
 
@@ -140,7 +148,7 @@ def test_the_remains_of_a_killed_rm_do_not_leak_into_a_fork(session, open_sessio
     with open_session("doomed") as doomed:
         doomed.set("stale", 2)
         shutil.copytree(database("doomed").parent, database("copy").parent)
-    database("copy").unlink()
+    interrupt_rm("copy")
     with session.fork("copy") as fork:
         assert [variable.name for variable in fork.variables()] == ["wanted"]
 

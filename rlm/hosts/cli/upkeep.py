@@ -13,8 +13,8 @@ from rlm_namespace.errors import UsageError
 
 
 def _chosen(session: str | None, latest: bool, *, deletes: bool) -> list[str]:
-    name = named(session, latest, deletes=deletes)
-    return state_root().names() if name is None else [name]
+    name, root = named(session, latest, deletes=deletes), state_root()
+    return root.names() + root.lost_names() if name is None else [name]
 
 
 def verify(session: Name = None, latest: Continue = False, json: Json = False) -> None:
@@ -68,7 +68,8 @@ def rm(
     if not doomed:
         raise UsageError("name the sessions to delete")
     for name in doomed:
-        root.existing(name)
+        if not root.is_lost(name):
+            root.existing(name)
     for name in doomed:
         upkeep.remove(root, name)
         display.say(f"Deleted {name}.")
