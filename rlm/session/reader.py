@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rlm.session import reports
+from rlm.session import reports, unrecorded
 from rlm.session.cells import CellLog, CellRecord, Row
 from rlm.session.root import DATABASE, StateRoot
 from rlm.session.transcript import Transcript
@@ -120,6 +120,7 @@ class Reader:
         last = self.cells.get(self.field("cell"))
         running = last.number and last.status == "running" and self.root.in_use(self.name)
         missing = self.cells.unsaved_up_to(last.parent if running else last.number)
+        missing += unrecorded.after(self.folder, self.cells.highest)
         return reports.restore_report(state, missing)
 
     def origins(self) -> Iterator[tuple[str, float]]:
@@ -171,6 +172,8 @@ class Reader:
             with drafting(root, name, source=self.database) as copy:
                 copy._become_fork(self.name, at)
                 self._share_output(target / "output", copy.cells.highest)
+                if at is None and (cells := unrecorded.after(self.folder, copy.cells.highest)):
+                    unrecorded.note(target, cells[-1])
 
     def _share_output(self, folder: Path, highest: int) -> None:
         shutil.rmtree(folder, ignore_errors=True)

@@ -1,6 +1,7 @@
 """One session's files, as their one writer changes them. Every call here blocks."""
 
 import contextlib
+import logging
 import os
 import secrets
 import shutil
@@ -10,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rlm.session import reports
+from rlm.session import reports, unrecorded
 from rlm.session.cells import Changes, Row
 from rlm.session.reader import SETTINGS_LABEL, Reader, connect, drafting
 from rlm.session.root import SHOWN_CHUNKS, StateRoot
@@ -26,6 +27,8 @@ from rlm_namespace.records import (
     pack,
     unpack,
 )
+
+_log = logging.getLogger(__name__)
 
 
 class Writer(Reader):
@@ -71,7 +74,18 @@ class Writer(Reader):
             if (last := self.cells.get(self._highest)).status == "running" and last.number:
                 last.status = "crashed"
                 self.note(last)
+            self._record_unrecorded()
             undo.pop_all()
+
+    def _record_unrecorded(self) -> None:
+        """Give each a row, so that it is named as missing and its number is not used again."""
+        for number in unrecorded.after(self.folder, self._highest):
+            start = self.head, self.transcript.head
+            row = Row(number, self.cell, time.time(), unrecorded.CODE, *start, status="crashed")
+            self.cell = self._highest = number
+            self._unwritten[number] = row
+        if last := self._unwritten.get(self._highest):
+            self.note(last)
 
     def store_settings(self, settings: Mapping[str, Any]) -> None:
         body = pack(settings)
@@ -120,10 +134,13 @@ class Writer(Reader):
     def note(self, row: Row) -> None:
         """Record a cell if the disk allows: it may be the very cell that makes room."""
         self._unwritten[row.number] = row
-        with contextlib.suppress(StoreError):
+        try:
             with self.database.transaction(durable=False):
                 self._write_cells()
             self._unwritten.clear()
+        except StoreError as error:
+            _log.info("cell %d has no row yet: %s", row.number, error)
+            unrecorded.note(self.folder, self._highest)
 
     def _write_cells(self) -> None:
         for row in self._unwritten.values():

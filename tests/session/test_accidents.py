@@ -16,13 +16,14 @@ from tests.model_server import cell
 from tests.session.store import (
     all_chunks,
     assert_one_message,
+    big,
     chunks_of,
     database,
     interrupt_rm,
     problems,
 )
 from tests.session.test_format import DATA
-from tests.support import cli
+from tests.support import cli, run
 
 
 def noise(seed):
@@ -121,3 +122,29 @@ def test_folders_that_never_had_a_database_are_no_problem(open_session, server):
     assert not list(Path(".rlm/sessions").glob(".*"))
     for name in ("locked", "half-made", "half-removed"):
         assert open_session(name).variables() == []
+
+
+# A full disk
+
+
+@pytest.mark.parametrize("room", [0, 200_000], ids=["no rows", "rows"])
+def test_the_cells_that_a_full_disk_cost_are_named_on_reopening(no_room, open_session, room):
+    session = open_session()
+    kernel = int(run(session, "import os; kept = [1]; os.getpid()"))
+    session.flush()
+    with no_room(kernel, room):
+        run(session, f"kept.append({big(1)})", "later = 3")
+        with pytest.raises(rlm.StoreError, match="cell 3 is not saved"):
+            session.close()
+    assert open_session(read_only=True).restore_report.missing_cells == [2, 3]
+    assert cli("fork", "copy", "-s", "test").returncode == 0
+    for name in ("test", "copy"):
+        with open_session(name) as session:
+            assert session.restore_report.missing_cells == [2, 3]
+            result = session.execute("kept")
+            assert (result.cell, result.result) == (4, "[1]")
+            assert "Changes to variables by cells 2, 3 are missing" in result.text
+            session.flush()
+            assert [record.saved for record in session.log()] == [True, False, False, True]
+        assert open_session(name).restore_report.missing_cells == []
+    assert problems() == []
