@@ -4,11 +4,13 @@ import os
 import sqlite3
 import threading
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from rlm_namespace.chunks import sync
 from rlm_namespace.errors import StoreError
 from rlm_namespace.records import unpack
 
@@ -20,6 +22,8 @@ _CURES = {
     **dict.fromkeys(_NO_ROOM, ". Make room on the disk, or check it."),
     **dict.fromkeys(_NO_ACCESS, ". Check its permissions."),
 }
+_writable = weakref.WeakSet["Database"]()
+_listing = threading.Lock()
 
 
 class Database:
@@ -35,6 +39,10 @@ class Database:
         """Whether the connection is blind to later changes."""
         with self._errors():
             self._connection = self._connect_to_read() if read_only else self._connect_to_write()
+        self._identity = path.stat() if path.exists() else None
+        if not read_only:
+            with _listing:
+                _writable.add(self)
 
     def _connect(self, options: str, first: str = "PRAGMA schema_version") -> sqlite3.Connection:
         connection = sqlite3.connect(
@@ -153,8 +161,34 @@ class Database:
             finally:
                 target.close()
 
+    def is_removed(self) -> bool:
+        """Whether its file was deleted or replaced. The connection still reads and writes it."""
+        return self._identity is not None and not is_at(self.path, self._identity)
+
+    def write_out_again(self, *, overwrite: bool) -> None:
+        """Put a removed database back. Unless told to `overwrite` one that is there, use that."""
+        with self._lock:
+            # A copy would wait for ever for this connection's own transaction.
+            if not self.is_removed() or self._connection.in_transaction:
+                return
+            if overwrite or not self.path.exists():
+                draft = Path(f"{self.path}.again")
+                try:
+                    _delete(draft)
+                    self.copy_to(draft)
+                    _delete(self.path)  # SQLite would apply the old file's log to the new one.
+                    draft.replace(self.path)
+                finally:
+                    _delete(draft)
+                sync(self.path.parent)
+            with self._errors():
+                stale, self._connection = self._connection, self._connect_to_write()
+                stale.close()
+            self._identity, self._durable = self.path.stat(), None
+
     def close(self) -> None:
         with self._lock:
+            self._identity = None
             self._connection.close()
 
     @contextmanager
@@ -168,6 +202,17 @@ class Database:
             raise StoreError(f"cannot use {self.path}: {error}{cure}") from error
         except UnicodeDecodeError as error:  # SQLite's message quotes the damaged schema.
             raise self.damaged("its schema is not text") from error
+
+
+def open_in(folder: Path) -> list[Database]:
+    """This process's connections that write to the databases of a folder."""
+    with _listing:
+        return [database for database in _writable if database.path.parent == folder]
+
+
+def _delete(database: Path) -> None:
+    for suffix in ("-wal", "-shm", "-journal", ""):
+        Path(f"{database}{suffix}").unlink(missing_ok=True)
 
 
 def is_at(path: Path, file: os.stat_result) -> bool:

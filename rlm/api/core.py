@@ -91,6 +91,7 @@ class Core:
         """Read the store once every finished cell is in it. A running cell is not waited for."""
         if self.running and not self.closed:
             await self.running.evaluator.caught_up()
+            await self.running.evaluator.write_out_if_idle()
         return await offload(read, self.reader)
 
     async def copy(self, name: str, at: int | None) -> None:

@@ -189,6 +189,7 @@ class Delegation:
         folder = confinement.child_folder(options, store.root, cwd)
         if max_cost or seat.limits.cost < math.inf:
             await self._models.priced(choice)
+        await self._live.evaluator.put_files_back()
         id = frames.new_id(store.name)
         cell, line = caller.get((0, 0))
         returns, inputs = parcels.split(records, RETURNS)
@@ -226,6 +227,7 @@ class Delegation:
     async def _answer(self, outbox: Path, text: str, records: Sequence[bytes]) -> None:
         store, parcel = self._store, parcels.Parcel(records, text)
         path = store.folder / parcels.answer_of(caller.get().cell)
+        await self._live.evaluator.put_files_back()
         await offload(parcels.store, store.root, path, parcel, outbox, store.signer)
 
     async def _folder(self, id: str) -> str:

@@ -1,6 +1,7 @@
 """Runs cells in order, commits each, and replaces the kernel whenever it has to go."""
 
 import contextlib
+import logging
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -11,8 +12,9 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
-from rlm.session import outcomes, reports
+from rlm.session import outcomes, removal, reports
 from rlm.session.cells import Row
+from rlm.session.root import SessionInUseError
 from rlm.session.threads import offload
 from rlm.session.turns import Turn, Turns
 from rlm.session.writer import Writer
@@ -24,10 +26,11 @@ from rlm_kernel.host.process import KernelDied
 from rlm_kernel.results import CellResult
 from rlm_namespace import masking
 from rlm_namespace.chunks import DamagedChunkError
-from rlm_namespace.errors import StoreError
-from rlm_namespace.records import Binding, Group, pack
+from rlm_namespace.errors import RLMError, StoreError
+from rlm_namespace.records import Binding, Delta, Group, pack
 from rlm_subagents import allowance
 
+_log = logging.getLogger(__name__)
 _RETRYING = "Its variables are still in the kernel, and saving is tried again after each cell."
 
 
@@ -56,7 +59,7 @@ class Evaluator:
         """The cell that a further save amends."""
         self._owed: Row | None = None
         """The last cell that finished, until `flush` has vouched for it."""
-        self._unsaved: StoreError | None = None
+        self._unsaved: RLMError | None = None
         self._notices: list[str] = []
         self._capture: Capture | None = None
         self._report_is_due, self._restarted = True, False
@@ -142,9 +145,12 @@ class Evaluator:
             async with AsyncExitStack() as self.while_cell_runs:
                 outcome = await kernel.execute(code, capture, clock)
                 self.while_cell_runs = None
+        duration = time.perf_counter() - started
+        if not outcome.death and self._was_removed():
+            await self._save()  # Before the result, which may be the last that anyone reads.
         self._on_output = self._capture = None
         capture.notices += self._new_failures(outcome) + outcomes.explain(outcome, clock)
-        result = outcomes.result_of(outcome, capture, time.perf_counter() - started)
+        result = outcomes.result_of(outcome, capture, duration)
         if not call:
             self.outside_changes += 1
         self._committed = anyio.Event()
@@ -185,6 +191,8 @@ class Evaluator:
         if self._kernel and not self._kernel.alive:
             self._notices.append(f"The kernel died between cells ({self._kernel.death}).")
             await self._retire_kernel(unexpectedly=True)
+        if self._was_removed():
+            await self._save()
         if self._kernel is None:
             masking.learn()
             self.store.empty_outbox()
@@ -235,27 +243,36 @@ class Evaluator:
 
     async def _save(self, *, sweep: bool = False) -> None:
         """Commit what changed. A failure becomes a notice, and the next save makes up for it."""
-        kernel, row = self._kernel, self._last
-        if kernel is None or not kernel.alive:
+        kernel = self._kernel if self._kernel and self._kernel.alive else None
+        row, footing = self._last if kernel else None, self.store.footing
+        if kernel is None and not self._was_removed():
             return
         before = reports.bindings_in(self.store.current.records) if self.failures else {}
         for _ in range(2):
             try:
-                retry = self._unsaved is not None
-                delta = await kernel.save(self.store.cell, sweep=sweep, retry=retry)
-                if delta or (row and row.saved is None):
+                if removed := self._was_removed():
+                    await offload(self.store.put_files_back)
+                delta: Delta = {}
+                if kernel:
+                    retry = self._unsaved is not None or footing.wants_values
+                    sweep |= removed and self.store.shows_chunks  # That kernel is about to go.
+                    delta = await kernel.save(self.store.cell, sweep=sweep, retry=retry)
+                if delta or removed or (row and row.saved is None):
                     await offload(self.store.commit, delta, row)
                 if self.failures:
                     self._drop_failures(before)
-                if self._unsaved:
+                if removed:
+                    await self._finish_writing_out()
+                if self._unsaved and kernel is self._kernel:  # A dead one's cell stays unsaved.
                     self._notices = [one for one in self._notices if _RETRYING not in one]
-                self._unsaved = None
+                    self._unsaved = None
                 return
             except DamagedChunkError as error:
                 self._unsaved = error  # `gc` took a chunk that the kernel had counted on.
-            except StoreError as error:
+            except (StoreError, SessionInUseError) as error:
                 self._unsaved = error
-                break
+                if removed or not self._was_removed():  # Or else it was, during this very save.
+                    break
             except KernelDied as death:
                 self._notices.append(f"The kernel died while saving{kernel.culprit()} ({death}).")
                 await self._retire_kernel(unexpectedly=True)
@@ -268,6 +285,35 @@ class Evaluator:
         if notice not in self._notices:
             self._notices.append(notice)
 
+    def _was_removed(self) -> bool:
+        """Whether the session must be written out again. It is not if its project went too."""
+        footing = self.store.footing
+        if not (footing.unfinished or footing.is_removed()):
+            return False
+        return self.store.root.path.parent.exists() or self.cwd.exists()
+
+    async def _finish_writing_out(self) -> None:
+        self.add_notice(await offload(self.store.footing.finish))
+        self._report = self._report and self._report._with_failures(self.store.footing.lost)
+        if self._kernel and self.store.shows_chunks:
+            # The mounts that hid the state folder from a sandboxed kernel went with that folder.
+            await self._retire_kernel(unexpectedly=True)
+
+    async def put_files_back(self) -> None:
+        """For work that needs the state folder, and cannot wait for a running cell to end."""
+        if self._was_removed():
+            try:
+                await offload(self.store.put_files_back)
+            except RLMError as error:  # The next save tries again, and gives a notice.
+                _log.info("session %s was not written out again: %s", self.store.name, error)
+
+    async def write_out_if_idle(self) -> None:
+        if self._was_removed() and not (self._turns.closed or self._turns.lock.locked()):
+            await self.exclusively(self._save)
+
+    def _removal_notices(self) -> list[str]:
+        return [notice for notice in self._notices if notice.startswith(removal.NOTICE)]
+
     def _drop_failures(self, before: dict[str, Binding]) -> None:
         """A name that was rebound or deleted is no longer lost."""
         now = reports.bindings_in(self.store.current.records)
@@ -276,7 +322,7 @@ class Evaluator:
 
     async def settle(self, *, sweep: bool = False) -> None:
         """Within a turn: have everything on disk, or raise the reason why it is not."""
-        if sweep or self._unsaved:
+        if sweep or self._unsaved or self._was_removed():
             await self._save(sweep=sweep)
         if self._unsaved:
             raise StoreError(f"cell {self.store.cell} is not saved: {self._unsaved}")
@@ -288,7 +334,7 @@ class Evaluator:
     async def flush(self) -> None:
         self._turns.check_open()
         await self.caught_up()
-        if self._unsaved:
+        if self._unsaved or self._was_removed():
             await self.exclusively(self.settle)
         if self._committed.is_set():
             owed, self._owed = self._owed, None
@@ -322,7 +368,7 @@ class Evaluator:
         async def work() -> None:
             await self.settle(sweep=True)
             await offload(commit)
-            self._notices.clear()
+            self._notices = self._removal_notices()
             await self._retire_kernel()
             self.outside_changes += 1
             self._report = None
@@ -337,6 +383,8 @@ class Evaluator:
         async with self._turns.lock:
             try:
                 await self.settle(sweep=True)
+                for notice in self._removal_notices():  # No cell is left to carry it.
+                    _log.warning("%s", notice)
             finally:
                 await self._retire_kernel()
 

@@ -12,6 +12,7 @@ from rlm_namespace.signing import Signer, intact
 
 INPUTS = "inputs.parcel"
 RETURNS = "returns.parcel"
+ANSWERS = "answer-*.parcel"
 _LABEL = "parcel"
 _FORMAT = 1
 

@@ -113,7 +113,10 @@ class Reader:
     def _kept(self, cell: int) -> Row:
         row = self.cells.get(cell)
         if cell and row.commit < self.field("oldest"):
-            raise UsageError(f"the variables of cell {cell} were dropped by `rlm gc --keep`")
+            raise UsageError(
+                f"the variables of cell {cell} were dropped by `rlm gc --keep`, or removed with "
+                "the session's files"
+            )
         return row
 
     def restore_report(self, state: State) -> reports.RestoreReport:

@@ -14,6 +14,7 @@ from typing import Any
 from rlm.session import reports, unrecorded
 from rlm.session.cells import Changes, Row
 from rlm.session.reader import SETTINGS_LABEL, Reader, connect, drafting
+from rlm.session.removal import Footing
 from rlm.session.root import SHOWN_CHUNKS, StateRoot
 from rlm_namespace.chunks import ChunkStore, waiting_in
 from rlm_namespace.errors import StoreError, UntrustedError
@@ -47,7 +48,7 @@ class Writer(Reader):
         root.refuse_lost(name)
         folder = root.folder(name) if create else root.existing(name)
         with contextlib.ExitStack() as undo:
-            self._lock = undo.enter_context(root.lock(name))
+            lock = undo.enter_context(root.lock(name))
             if create and not root.has(name):
                 with root.explaining():
                     _create(root, name, hash_seed, shared_disk)
@@ -64,9 +65,12 @@ class Writer(Reader):
             self.history.mend_index()
             root.mark(name)
             self.outbox = folder / "outbox"
+            with root.explaining():
+                self.footing = Footing(self, lock, self.outbox)
+            undo.callback(self.footing.close)
             self.shown_chunks = ChunkStore(folder / SHOWN_CHUNKS)
             """All of the store that a sandboxed kernel sees."""
-            self._shows_chunks = False
+            self.shows_chunks = False
             self._committing = threading.Lock()
             self.head, self.cell = self.history.head, self.field("cell")
             self._highest = self.cells.highest
@@ -99,23 +103,33 @@ class Writer(Reader):
         shutil.rmtree(self.shown_chunks.folder, ignore_errors=True)
         with self.root.explaining():
             self.shown_chunks.folder.mkdir()
-        self._shows_chunks = True
+        self.shows_chunks = True
         self.show_chunks(groups_in(self.current.records))
 
     def show_chunks(self, groups: Iterable[Group]) -> None:
         self._show({address for group in groups for address in group.chunks()})
 
     def _show(self, addresses: Iterable[bytes]) -> None:
-        if self._shows_chunks:
+        if self.shows_chunks:
             with self.root.explaining():
                 self.root.chunks.lend(self.shown_chunks, addresses)
 
     def empty_outbox(self) -> None:
         """A kernel that was killed half-way through a save leaves chunks there."""
+        if not self.footing.has_lock() and self.footing.is_removed():
+            return  # If there is one, it is another session's.
         with self.root.explaining():
             self.outbox.mkdir(exist_ok=True)
             for leftover in self.outbox.iterdir():
                 leftover.unlink()
+
+    def put_files_back(self) -> None:
+        """If they were removed. The next commit brings the values, and then `footing.finish`."""
+        with self._committing, self.root.explaining():
+            if self.footing.is_removed():
+                self.footing.put_files_back(self.current.records)
+                if self.shows_chunks:
+                    self.shown_chunks.folder.mkdir(exist_ok=True)
 
     def begin(self, code: str, call: str) -> Row:
         """Number a cell and record it before it runs, so that a kill cannot hide it."""
@@ -166,6 +180,7 @@ class Writer(Reader):
 
     def _commit(self, delta: Delta, row: Row | None) -> None:
         records = self.current.records
+        delta, wanting = self.footing.completed(delta)
         # A record that is unchanged may still bring a fresh copy of a damaged chunk.
         old = list(groups_in({key: records.get(key) for key in delta}))
         new = list(groups_in(delta))
@@ -181,6 +196,7 @@ class Writer(Reader):
         if row:
             row.saved, row.changes = head, changes
         self.head = head
+        self.footing.committed(wanting)
         self._unwritten.clear()
         for key in retired:
             del self.current.damaged[key]
@@ -240,6 +256,7 @@ class Writer(Reader):
                 )
                 state = self.state(signed=True)
         self.head, self.cell, self.current = head, cell, state
+        self.footing.committed({})
         self._unwritten.clear()
 
     def untold(self, lost: dict[str, str]) -> list[str]:
@@ -253,11 +270,11 @@ class Writer(Reader):
         return [name for name, reason in lost.items() if told.get(name) != reason]
 
     def close(self) -> None:
-        if self._shows_chunks:
-            self._shows_chunks = False
+        if self.shows_chunks:
+            self.shows_chunks = False
             shutil.rmtree(self.shown_chunks.folder, ignore_errors=True)
         super().close()
-        self._lock.close()
+        self.footing.close()
 
 
 def _create(root: StateRoot, name: str, seed: int | None, shared_disk: bool) -> None:

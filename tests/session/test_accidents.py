@@ -6,6 +6,7 @@ import json
 import os
 import random
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -23,7 +24,8 @@ from tests.session.store import (
     problems,
 )
 from tests.session.test_format import DATA
-from tests.support import cli, run
+from tests.subagents.conftest import obey
+from tests.support import cli, require, run, wait_until
 
 
 def noise(seed):
@@ -147,4 +149,208 @@ def test_the_cells_that_a_full_disk_cost_are_named_on_reopening(no_room, open_se
             session.flush()
             assert [record.saved for record in session.log()] == [True, False, False, True]
         assert open_session(name).restore_report.missing_cells == []
+    assert problems() == []
+
+
+# Files that are removed under a session
+
+REMOVED = "Files of this session were removed"
+PARTS = [".rlm", ".rlm/chunks", ".rlm/sessions/test", ".rlm/sessions/test/session.db"]
+
+
+def remove(path=".rlm"):
+    subprocess.run(["rm", "-r", path], check=True)
+
+
+@pytest.fixture
+def repository():
+    subprocess.run(["git", "init", "-q"], check=True)
+
+
+@pytest.mark.parametrize("part", ["git clean", *PARTS])
+def test_a_session_is_written_out_again(repository, session, resume, part):
+    run(session, f"x = {big(1)}", f"x = {big(2)}; small = [1]", "import os; os.environ['A'] = 'b'")
+    session.flush()
+    if part != "git clean":
+        remove(part)
+    first = session.execute("small.append(2)" + "; sh('git clean -fdx')" * (part == "git clean"))
+    (notice,) = first.notices
+    chunks_went = "sessions" not in part
+    assert notice.startswith(REMOVED) and "Lost" not in notice
+    assert ("cannot go back to cell 1 or earlier" in notice) == chunks_went
+    assert session.execute(f"y = {big(3)}").notices == []
+    session.flush()
+    assert_one_message(cli("exec", "-s", "test", "1"), "in use")
+    assert Path(".rlm").stat().st_mode & 0o777 == 0o700
+    assert subprocess.check_output(["git", "status", "--porcelain"]) == b""
+
+    session = resume(session)
+    assert (session.restore_report.lost, session.restore_report.missing_cells) == ({}, [])
+    assert [record.saved for record in session.log()] == [True] * 5
+    check = f"x == {big(2)}, y == {big(3)}, small, os.environ['A']"
+    assert session.execute(check).text == "(True, True, [1, 2], 'b')"
+    assert problems() == []
+    session.rewind(2)
+    assert session.get("x") == noise(2)
+    if chunks_went:
+        with pytest.raises(
+            rlm.UsageError, match=r"cell 1 were .* removed with the session's files"
+        ):
+            session.rewind(1)
+    else:
+        session.rewind(1)
+        assert session.get("x") == noise(1)
+
+
+CALLS = {
+    "close": lambda session: session.close(),
+    "flush": lambda session: session.flush(),
+    "get": lambda session: session.get("x"),
+    "set": lambda session: session.set("y", noise(2)),
+    "rewind": lambda session: session.rewind(1),
+    "fork": lambda session: session.fork("copy").close(),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_any_call_writes_it_out_again_and_someone_is_told(session, open_session, caplog, call):
+    run(session, f"x = {big(1)}")
+    session.flush()
+    remove()
+    CALLS[call](session)
+    assert open_session(read_only=True).get("x") == noise(1)
+    session.close()
+    assert REMOVED in caplog.text
+    assert problems() == []
+
+
+def test_the_command_that_removed_it_says_so(repository):
+    done = cli("exec", f"x = {big(1)}; sh('git clean -fdx');")
+    assert done.returncode == 0 and done.stderr.count(REMOVED) == 1
+    assert cli("exec", "len(x)").stdout == "1500000\n"
+
+
+@pytest.mark.parametrize("started", [True, False], ids=["kernel", "no kernel"])
+def test_values_that_were_not_loaded_are_named_and_stop_no_others(session, resume, started):
+    run(session, f"a = [{big(1)}]; b = [a]; c = [a]; used = {big(2)}; small = 1")
+    session = resume(session)
+    if started:
+        run(session, "len(used)")
+        session.flush()
+    remove()
+    lost = ["a", "b", "c"] + ["used"] * (not started)
+    assert f"no cell had loaded them: {', '.join(lost)}." in session.execute("small").notices[0]
+    assert sorted(session.restore_report.lost) == lost
+    assert session.execute("len(b)").error.type == "LostValueError"
+    run(session, f"a = {big(3)}")
+    session = resume(session)
+    assert sorted(session.restore_report.lost) == lost[1:]
+    assert (session.get("a"), session.get("small")) == (noise(3), 1)
+    assert not started or session.get("used") == noise(2)
+    assert session.execute("len(c)").error.type == "LostValueError"
+    assert problems() == []
+
+
+def test_a_session_that_took_the_name_is_not_overwritten(session, resume):
+    run(session, f"x = {big(1)}")
+    session.flush()
+    remove()
+    assert cli("exec", "-s", "test", "theirs = 1").returncode == 0
+    assert "another session has taken its name" in session.execute("y = 2").text
+    with pytest.raises(rlm.StoreError, match="rlm rm test"):
+        session.flush()
+    assert cli("exec", "-s", "test", "theirs").stdout == "1\n"
+    assert cli("rm", "test").returncode == 0
+    session = resume(session)
+    assert (session.get("x"), session.get("y")) == (noise(1), 2)
+
+
+def test_an_older_copy_in_its_place_is_brought_up_to_date(session, resume):
+    run(session, "x = 1")
+    session.flush()
+    shutil.copytree(".rlm", "stash")
+    run(session, f"x = {big(1)}")
+    session.flush()
+    remove()
+    Path("stash").rename(".rlm")
+    assert resume(session).get("x") == noise(1)
+    assert problems() == []
+
+
+def test_a_project_that_was_deleted_is_not_brought_back(project, open_session):
+    (folder := project / "scratch").mkdir()
+    session = open_session(cwd=folder)
+    run(session, "x = 1")
+    session.flush()
+    remove(folder)
+    session.close()
+    assert not folder.exists()
+
+
+def test_the_conversation_and_the_graph_are_written_out_too(repository, open_session, server):
+    with open_session("earlier") as earlier:
+        run(earlier, "esr.create_entity('t', 'Task')")
+    session = open_session(**server.options())
+    server.script = [cell("sh('git clean -fdx'); esr.get_entity('t').role"), "Cleaned."]
+    assert session.ask("Clean up.").text == "Cleaned."
+    assert "'Task'" in server.requests[-1].last and REMOVED in server.requests[-1].last
+    session.close()
+    assert cli("exec", "-s", "later", "esr.get_entity('t').role").stdout == "'Task'\n"
+    server.script = ["Yes."]
+    open_session(**server.options()).ask("Done?")
+    assert ("assistant", "Cleaned.") in server.requests[-1].messages
+
+
+def test_the_goals_of_a_project_are_written_out_too(open_session):
+    shutil.copytree(DATA / "format-1", ".rlm")
+    session, states = open_session(), "[one.state for one in goal.runs()]"
+    assert run(session, states) == "['achieved']"
+    session.flush()
+    remove()
+    session.close()
+    assert run(open_session("later"), states) == "['achieved']"
+
+
+def test_a_running_child_and_its_parent_both_survive(repository, open_session, server):
+    server.respond = obey
+    session = open_session(**server.options())
+    task = f"do mine = {big(2)} ;; sh('git clean -fdx'); ;; rlm.answer(mine)"
+    run(session, f"x = {big(1)}", f"child = rlm.run({task!r}); got = child.result()")
+    (child,) = session.children()
+    session.close()
+    session = open_session()
+    assert (session.get("x"), session.get("got")) == (noise(1), noise(2))
+    assert run(session, "child.status") == "'completed'"
+    assert open_session(child.id, read_only=True).get("mine") == noise(2)
+    assert problems() == []
+
+
+def test_a_cell_can_clean_and_then_delegate(repository, open_session, server):
+    server.respond = obey
+    session = open_session(**server.options())
+    assert run(session, "sh('git clean -fdx'); rlm.run('do 6 * 7').result()") == "'42'"
+
+
+def test_a_removal_that_is_under_way_is_let_finish(session, resume):
+    run(session, f"x = {big(1)}")
+    session.flush()
+    for number in range(30_000):  # So that it takes a while.
+        Path(f".rlm/chunks/{number}").touch()
+    with subprocess.Popen(["rm", "-r", ".rlm/sessions", ".rlm/chunks"]) as removing:
+        wait_until(lambda: not database().exists())
+        session.flush()
+    assert removing.returncode == 0
+    assert resume(session).get("x") == noise(1)
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_a_sandboxed_session_is_written_out_and_stays_confined(open_session, resume, part):
+    require("bwrap")
+    session = open_session(sandbox=True)
+    run(session, f"x = {big(1)}")
+    session.flush()
+    remove(part)
+    result = session.execute(f"import os; y = {big(2)}; os.path.exists({str(database())!r})")
+    assert result.result == "False" and REMOVED in result.text
+    assert run(resume(session), f"x == {big(1)}, y == {big(2)}") == "(True, True)"
     assert problems() == []

@@ -95,6 +95,7 @@ class EsrSystem(System):
         return number
 
     async def _ask(self, *request: Any) -> Any:
+        await self.live.evaluator.put_files_back()  # Or a new graph would take this one's place.
         if self._service:
             value, changes = await self._service(*request)
         else:

@@ -42,6 +42,7 @@ class GoalSystem(System):
         live = self.live
         if live.store.database.shared_disk:
             raise UsageError("a child on a cluster cannot use goals; its root session can")
+        live.store.footing.folders.add(live.store.root.path / RUNS)
         return Goals(live.store.root, lambda: live.options, live.store.name, self._host)
 
     def _host(self, id: str) -> None:

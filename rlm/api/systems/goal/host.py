@@ -25,6 +25,7 @@ from rlm.goal.ports import Ports
 from rlm.goal.shell import run_command
 from rlm.goal.state import Checkpoint, Meter
 from rlm.goal.store import Store
+from rlm.session.evaluator import Evaluator
 from rlm.session.root import StateRoot
 from rlm.session.threads import offload
 from rlm.session.writer import Writer
@@ -78,6 +79,7 @@ async def _serve(
     )
     options = dataclasses.replace(options, settings=settings)
     session = await offload(partial(Writer, root, run.session, create=True, trust=options.trust))
+    session.footing.folders.add(store.folder(run.id))
     async with grow(session, options, clients) as tree, anyio.create_task_group() as tasks:
         launcher = Children(tree, run, clients, partial(store.write, run.id))
         git = Git(Path(run.origin.top), run.origin.programs)
@@ -88,7 +90,7 @@ async def _serve(
         engine.site.record("engine_started", pid=os.getpid())
         if run.unpriced:
             engine.site.record("unpriced", max_tokens=run.config.max_tokens)
-        tasks.start_soon(_watch, engine, store)
+        tasks.start_soon(_watch, engine, store, tree.live.evaluator)
         try:
             await engine.run()
         finally:
@@ -106,9 +108,10 @@ async def _settle_prices(run: Checkpoint, options: Options, clients: RunClients)
         clients.unknown_price = 0.0
 
 
-async def _watch(engine: Engine, store: Store) -> None:
+async def _watch(engine: Engine, store: Store, evaluator: Evaluator) -> None:
     run = engine.site.run
     while True:
+        await evaluator.write_out_if_idle()  # Its session runs no cell that would notice.
         meter, lease = engine.site.meter, store.lease()
         store.beat(run.id, meter)
         if not lease or lease.run != run.id:
