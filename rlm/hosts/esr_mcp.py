@@ -10,6 +10,7 @@ from typing import Any
 import anyio
 from mcp import types
 
+from rlm import signals
 from rlm.api.systems.esr.project import Project
 from rlm.hosts import mcp_stdio
 from rlm_esr import ESRError, Graph, checks, providers, records
@@ -179,7 +180,8 @@ async def serve(project: Project) -> None:
         return mcp_stdio.result(said)
 
     # There is nothing to save, and unwinding would wait for ever on the thread that reads stdin.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    for number in (signal.SIGINT, *signals.ending()):
+        signal.signal(number, signal.SIG_DFL)
     instructions = files(__package__).joinpath("esr_mcp.md").read_text(encoding="utf-8")
     tools = [tool.listing(name) for name, tool in _TOOLS.items()]
     await mcp_stdio.serve("rlm-esr", instructions, tools, call)

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 
 import anyio
 
+from rlm import signals
 from rlm.api.asynchronous import AsyncSession
 from rlm.api.core import core_of
 from rlm_kernel.results import CellResult
@@ -62,8 +63,9 @@ async def execute(
 
 async def close_on_signal(close: Callable[[], Awaitable[None]]) -> None:
     """Save and exit. Unwinding would wait for ever on the thread that reads stdin."""
-    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
-        await anext(signals)
+    with anyio.open_signal_receiver(signal.SIGINT, *signals.ending()) as received:
+        await anext(received)
+        signals.leave_a_closed_terminal()
         await close_or_say_why(close)
         os._exit(130)
 

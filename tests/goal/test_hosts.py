@@ -129,6 +129,18 @@ def test_a_goal_replaces_the_terminals_and_a_model_that_only_claims_success_ends
     assert last_used(StateRoot(repo / ".rlm")) != status["session"]
 
 
+def test_an_engine_halts_on_sighup_and_records_it_though_its_files_were_removed(repo, server):
+    server.respond = team(STUCK)
+    id = call("set", "it works", [], {}, **server.options()).id
+    family = stuck_processes(repo)
+    (repo / ".rlm").rename(repo / ".git/trash")
+    wait_until((repo / ".rlm/state.db").exists)
+    os.kill(family[0], signal.SIGHUP)
+    wait_until(lambda: all(map(is_gone, family)))
+    status = call("status", id)
+    assert (status.state, status.reason) == ("halted", "its engine was sent SIGHUP")
+
+
 @pytest.mark.long
 def test_clear_kills_an_engine_that_hangs_and_all_that_it_started(repo, server, monkeypatch):
     server.respond = team(STUCK)

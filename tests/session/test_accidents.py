@@ -6,14 +6,17 @@ import json
 import os
 import random
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
+import pexpect
 import pytest
 
 import rlm
 from rlm.api.core import core_of
 from tests.model_server import cell
+from tests.plan.cast import PLAN
 from tests.session.store import (
     all_chunks,
     assert_one_message,
@@ -25,7 +28,7 @@ from tests.session.store import (
 )
 from tests.session.test_format import DATA
 from tests.subagents.conftest import obey
-from tests.support import cli, require, run, wait_until
+from tests.support import RLM, cli, require, run, start_cli, wait_until
 
 
 def noise(seed):
@@ -354,3 +357,106 @@ def test_a_sandboxed_session_is_written_out_and_stays_confined(open_session, res
     assert result.result == "False" and REMOVED in result.text
     assert run(resume(session), f"x == {big(1)}, y == {big(2)}") == "(True, True)"
     assert problems() == []
+
+
+# Signals
+
+UNTIL_GO = (
+    "x = 1; import os, time; open('started', 'w').close()\n"
+    "while not os.path.exists('go'): print('.'); time.sleep(0.01)"
+)
+
+
+def saved_x():
+    return cli("exec", "-s", "s", "x").stdout
+
+
+@pytest.fixture(params=["exec", "run"])
+def command(request, server):
+    """The arguments of a command that binds `x` and then waits, in the session `s`."""
+    server.script = [cell(UNTIL_GO), "Done."]
+    last = [UNTIL_GO] if request.param == "exec" else [*server.flags(), "go"]
+    return [request.param, "-s", "s", *last]
+
+
+def test_sighup_stops_the_cell_and_saves_what_it_bound(command):
+    with start_cli(*command) as process:
+        wait_until(Path("started").exists)
+        process.send_signal(signal.SIGHUP)
+        assert "Traceback" not in process.communicate()[1]
+    assert (process.returncode, saved_x()) == (130, "1\n")
+
+
+def test_a_second_sighup_does_not_cut_the_save_short():
+    slow_to_stop = f"try: exec({UNTIL_GO!r})\nfinally: open('stopping', 'w'); time.sleep(1); x = 2"
+    with start_cli("exec", "-s", "s", slow_to_stop) as process:
+        for file in ("started", "stopping"):
+            wait_until(Path(file).exists)
+            process.send_signal(signal.SIGHUP)
+        process.communicate()
+    assert (process.returncode, saved_x()) == (130, "2\n")
+
+
+def test_a_command_whose_terminal_closes_saves(command):
+    process = pexpect.spawn(RLM[0], [*RLM[1:], *command])
+    wait_until(Path("started").exists)
+    process.ptyproc.fileobj.close()
+    wait_until(lambda: not process.isalive())
+    assert (process.signalstatus, saved_x()) == (None, "1\n")
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGHUP, "closed"])
+def test_the_conversation_saves_and_ends(start, server, how):
+    server.script = [cell(UNTIL_GO)]
+    terminal = start("-s", "s", *server.flags())
+    terminal.enter("go")
+    wait_until(lambda: terminal.text() and Path("started").exists())
+    if how == "closed":
+        terminal.process.ptyproc.fileobj.close()
+    else:
+        terminal.process.kill(how)
+        terminal.sees("Come back with: rlm -s s")
+    wait_until(lambda: not terminal.process.isalive())
+    assert (terminal.process.exitstatus, saved_x()) == (130, "1\n")
+
+
+def test_a_plan_that_is_hung_up_on_saves(open_session, server):
+    server.script = [cell(UNTIL_GO)]
+    with open_session("planner") as session:
+        run(session, "plan.start()", f"plan.write({PLAN!r})")
+    with start_cli("plan", "run", "-s", "planner", "--review=auto", *server.flags()) as process:
+        wait_until(Path("started").exists)
+        process.send_signal(signal.SIGHUP)
+        assert "Carry on with" in process.communicate()[1]
+    assert cli("exec", "-c", "x").stdout == "1\n"
+
+
+def ignore_sighup():
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+
+def test_a_command_under_nohup_runs_on(command):
+    with start_cli(*command, preexec_fn=ignore_sighup) as process:
+        wait_until(Path("started").exists)
+        process.send_signal(signal.SIGHUP)
+        Path("go").touch()
+        process.communicate()
+    assert process.returncode == 0
+
+
+@pytest.mark.parametrize("words", [["mcp"], ["esr", "mcp"]], ids=" ".join)
+@pytest.mark.parametrize("nohup", [False, True])
+def test_a_server_ends_on_sighup_unless_it_is_under_nohup(words, nohup):
+    def ping():
+        print(json.dumps({"jsonrpc": "2.0", "id": 1, "method": "ping"}), file=process.stdin)
+        process.stdin.flush()
+        return process.stdout.readline()
+
+    options = {"preexec_fn": ignore_sighup} if nohup else {}
+    with start_cli(*words, stdin=subprocess.PIPE, **options) as process:
+        assert ping()
+        process.send_signal(signal.SIGHUP)
+        if nohup:
+            assert ping() and ping()
+            process.stdin.close()
+        assert (process.wait(30) == 0) == nohup

@@ -6,6 +6,7 @@ import sys
 import warnings
 from types import FrameType
 
+from rlm import signals
 from rlm.hosts.cli.menu import application
 from rlm.hosts.cli.options import Exit
 from rlm_namespace.errors import RLMError, UsageError
@@ -28,7 +29,8 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     warnings.showwarning = lambda message, *where: print(f"[{message}]", file=sys.stderr)
-    signal.signal(signal.SIGTERM, _as_ctrl_c)
+    for number in signals.ending():
+        signal.signal(number, _as_ctrl_c)
     try:
         try:
             _check_working_directory()
@@ -52,5 +54,9 @@ def _check_working_directory() -> None:
 
 def _as_ctrl_c(number: int, frame: FrameType | None) -> None:
     """A script's background jobs ignore SIGINT itself, so it cannot just be sent."""
+    if number == signal.SIGHUP:
+        # The shell sends one and the system another, which would interrupt the save.
+        signal.signal(number, lambda *again: signals.leave_a_closed_terminal())
+    signals.leave_a_closed_terminal()
     handler = signal.getsignal(signal.SIGINT)
     (handler if callable(handler) else signal.default_int_handler)(number, frame)

@@ -31,10 +31,15 @@ def terminal(
         raise UsageError('this is no terminal; use rlm run "TASK", or see rlm --help')
     import anyio
 
-    anyio.run(_converse, flags.named(session, latest), trust, given)
+    if anyio.run(_converse, flags.named(session, latest), trust, given):
+        raise typer.Exit(flags.Exit.INTERRUPTED)
 
 
-async def _converse(name: str | None, trust: bool, settings: dict[str, Any]) -> None:
+async def _converse(name: str | None, trust: bool, settings: dict[str, Any]) -> bool:
+    """Returns whether a signal or a closed terminal ended it."""
+    import anyio
+
+    from rlm import signals
     from rlm.api.asynchronous import open_in_host
     from rlm.api.core import core_of
     from rlm.hosts.terminal.app import Terminal
@@ -42,13 +47,16 @@ async def _converse(name: str | None, trust: bool, settings: dict[str, Any]) -> 
 
     chosen = catalog.fresh_name() if name is None else name
     terminal = Terminal(await open_in_host(chosen, cwd=project.folder(), trust=trust, **settings))
-    try:
-        await terminal.run()
-        store = core_of(terminal.session).store
-        used = store.cells.highest or store.transcript.head or terminal.session.name != chosen
-    finally:
-        await terminal.session.close()
+    # Open until the session has closed, so that a second signal cannot cut the save short.
+    with anyio.open_signal_receiver(*signals.ending()) as received:
+        try:
+            stopped = await terminal.run(received)
+            store = core_of(terminal.session).store
+            used = store.cells.highest or store.transcript.head or terminal.session.name != chosen
+        finally:
+            await terminal.session.close()
     if name is None and not used:
         upkeep.remove(store.root, chosen)
     else:
         display.say(f"Come back with: {project.command('-s', terminal.session.name)}")
+    return stopped

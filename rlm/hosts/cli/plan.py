@@ -108,11 +108,17 @@ async def _drive(stage: "Stage", *, auto: bool) -> "Status":
     import asyncio
     import signal
 
+    from rlm import signals
     from rlm.api.systems.plan.driver import Driver
 
     driver = Driver(stage, auto=auto)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, driver.interrupt)
+
+    def stop() -> None:
+        signals.leave_a_closed_terminal()
+        driver.interrupt()
+
+    for number in (signal.SIGINT, *signals.ending()):
+        asyncio.get_running_loop().add_signal_handler(number, stop)
     await driver.run()
     return await stage.live.plan.report()
 

@@ -1,10 +1,11 @@
 """Binds the keyboard and the screen to a session."""
 
+import logging
 import shutil
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import redirect_stderr, redirect_stdout
 from typing import Any
 
@@ -19,6 +20,7 @@ from prompt_toolkit.patch_stdout import StdoutProxy
 from prompt_toolkit.styles import Style
 from rich.text import Text
 
+from rlm import signals
 from rlm.agent.answer import Answer
 from rlm.api.asynchronous import AsyncSession
 from rlm.api.systems.plan.driver import Driver
@@ -35,6 +37,7 @@ from rlm_namespace.errors import RLMError
 from rlm_subagents.allowance import Allowance, granted
 from rlm_subagents.frames import Frame
 
+_log = logging.getLogger(__name__)
 _KEYS = """\
 >>> CODE   runs a cell in the agent's own namespace
 Alt-Enter  new line       Ctrl-O  open or fold cells
@@ -49,7 +52,7 @@ class Terminal:
         self._screen = Screen(lambda words: sys.stdout.write(words), _width)
         self.stage = TerminalStage(self._desk, self._screen, self._turn)
         self._waiting: deque[str] = deque()
-        self._working = self._asking = self._warned = False
+        self._working = self._asking = self._warned = self._stopped = False
         self._children: list[Frame] = []
         self._tasks: TaskGroup
         self._prompt: PromptSession[str] = PromptSession(
@@ -97,15 +100,33 @@ class Terminal:
             await panel.browse(tabs)
         return True
 
-    async def run(self) -> None:
+    async def run(self, received: AsyncIterator[int]) -> bool:
+        """Returns whether one of the signals `received`, or a closed terminal, ended it."""
         # It prints above the input. Its usual pause would leave a gap where a finished line goes.
         above: Any = StdoutProxy(sleep_between_writes=0.01, raw=True)
         with above, redirect_stdout(above), redirect_stderr(above):
             async with anyio.create_task_group() as self._tasks:
                 await self._greet()
                 self._tasks.start_soon(self._tick)
-                await self._prompt.prompt_async()
+                self._tasks.start_soon(self._end_on_signal, received)
+                try:
+                    await self._prompt.prompt_async()
+                except (EOFError, OSError) as error:  # Either may come before the SIGHUP does.
+                    if sys.stdin.isatty():
+                        raise
+                    _log.debug("the terminal has closed: %r", error)
+                    self._end()
                 self._tasks.cancel_scope.cancel()
+        return self._stopped
+
+    async def _end_on_signal(self, received: AsyncIterator[int]) -> None:
+        await anext(received)
+        self._end()
+
+    def _end(self) -> None:
+        signals.leave_a_closed_terminal()
+        self._stopped = True
+        self._tasks.cancel_scope.cancel()
 
     async def _greet(self) -> None:
         session, screen = self.session, self._screen

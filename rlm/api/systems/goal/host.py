@@ -12,6 +12,7 @@ from pathlib import Path
 
 import anyio
 
+from rlm import signals
 from rlm.api import confinement
 from rlm.api.options import Options
 from rlm.api.systems.goal.agents import Children, RunClients, environments
@@ -126,8 +127,8 @@ async def _watch(engine: Engine, store: Store, evaluator: Evaluator) -> None:
 
 
 async def _stop_on_signal(store: Store, id: str) -> None:
-    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
-        async for number in signals:
+    with anyio.open_signal_receiver(signal.SIGINT, *signals.ending()) as received:
+        async for number in received:
             store.ask_to_stop(id, f"its engine was sent {number.name}")
 
 
