@@ -104,6 +104,7 @@ class StateRoot:
     def refuse_lost(self, name: str) -> None:
         """Call it before taking the lock, whose file would make an empty folder look new."""
         if self.is_lost(name):
+            self._refuse_links(self.folder(name))  # `rlm rm` would, so this is mended first.
             raise StoreError(
                 f"{self.folder(name) / DATABASE} is missing. Restore it from a backup, or delete "
                 f"the session with `rlm rm {name}`."
