@@ -1,5 +1,7 @@
 """SQLite, as every package here uses it: WAL, explicit transactions, and versioned tables."""
 
+import errno
+import logging
 import os
 import sqlite3
 import threading
@@ -14,6 +16,7 @@ from rlm_namespace.chunks import sync
 from rlm_namespace.errors import StoreError
 from rlm_namespace.records import unpack
 
+_log = logging.getLogger(__name__)
 _PATIENCE_SECONDS = 30
 _NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 _NO_ACCESS = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
@@ -219,8 +222,10 @@ def is_at(path: Path, file: os.stat_result) -> bool:
     """Whether a file is still at its path. Keep it open, or another may be given its inode."""
     try:
         return os.path.samestat(file, os.stat(path))
-    except (FileNotFoundError, NotADirectoryError):
-        return False
+    except OSError as error:
+        # Any other failure, such as of permissions, is no sign that it went.
+        _log.debug("cannot look at %s: %s", path, error)
+        return error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
 
 def _sync_fully(connection: sqlite3.Connection) -> None:

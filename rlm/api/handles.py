@@ -28,6 +28,7 @@ class ScriptPort:
         self._member = tree.member
         self._functions: dict[str, Any] = tree.live.delegation.functions(outbox)
         self._packer = tree.live.packer(outbox)
+        self._put_files_back = tree.live.evaluator.put_files_back
         self._loop, self._loop_thread = current_token(), threading.get_ident()
         self.load = self._packer.load
 
@@ -45,6 +46,8 @@ class ScriptPort:
         return result
 
     def hand_over(self, values: Mapping[str, Any], method: str, /, *args: Any) -> Any:
+        if not self.closed:
+            anyio.from_thread.run(self._put_files_back, token=self._loop)
         return self._packer.send(values, lambda records: self.call(method, *args, records))
 
     async def wait(self, ids: Sequence[str], timeout: float | None) -> None:

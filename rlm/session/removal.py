@@ -53,11 +53,12 @@ class Footing:
         return open(os.open(self._chunk_lock, flags, 0o666), "rb", buffering=0)
 
     def _chunks_went(self) -> bool:
-        witness = self._witness
-        return not (witness.closed or is_at(self._chunk_lock, os.fstat(witness.fileno())))
+        return not is_at(self._chunk_lock, os.fstat(self._witness.fileno()))
 
     def is_removed(self) -> bool:
-        return self._store.database.is_removed() or self._chunks_went()
+        if self._witness.closed:  # And so is the session.
+            return False
+        return self._lock.closed or self._store.database.is_removed() or self._chunks_went()
 
     def has_lock(self) -> bool:
         path = self._store.folder / "lock"
@@ -80,16 +81,16 @@ class Footing:
         # No `gc` may sweep before it can see the database, and only one writer puts back esr.db.
         with root.chunks.lock(exclusive=True):
             self._refuse_a_successor()
+            self.unfinished = True
             store.database.write_out_again(overwrite=True)
             root.mark(store.name)
             for folder in list(self.folders):
                 folder.mkdir(parents=True, exist_ok=True)
             for shared in open_in(root.path):
                 shared.write_out_again(overwrite=False)
-            for folder in (store.folder.parent, root.path, root.path.parent):
+            for folder in (store.folder.parent, root.path):
                 sync(folder)
             self._take_back(ChunkStore(store.folder / SHOWN_CHUNKS))
-            self.unfinished = True
             for key, body in {**records, **self._wanting}.items():
                 if missing := self._missing({key: body}):
                     self._gone |= missing

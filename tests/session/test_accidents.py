@@ -334,6 +334,26 @@ def test_a_cell_can_clean_and_then_delegate(repository, open_session, server):
     assert run(session, "sh('git clean -fdx'); rlm.run('do 6 * 7').result()") == "'42'"
 
 
+def test_a_script_can_delegate_after_a_removal(open_session, server):
+    server.respond = obey
+    session = open_session(**server.options())
+    remove()
+    assert session.run("do len(v)", vars={"v": noise(1)}).result() == "1500000"
+
+
+def test_the_conversation_goes_on_after_a_removal(start):
+    terminal = start("-s", "s")
+    terminal.enter(f">>> x = {big(1)}; 111 * 2")
+    terminal.sees("222")
+    wait_until(lambda: "x" in cli("vars").stdout.split())
+    remove()
+    terminal.enter(">>> 111 * 3")
+    assert "Exception" not in terminal.sees("333")
+    terminal.sees(REMOVED)
+    assert terminal.leave() == 0
+    assert cli("exec", "-s", "s", "len(x)").stdout == "1500000\n"
+
+
 def test_a_removal_that_is_under_way_is_let_finish(session, resume):
     run(session, f"x = {big(1)}")
     session.flush()

@@ -1,6 +1,7 @@
 """What the input line understands."""
 
 import codeop
+import logging
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +13,7 @@ from prompt_toolkit.history import FileHistory
 from rlm.hosts.commands import COMMANDS
 from rlm_namespace.masking import mask
 
+_log = logging.getLogger(__name__)
 CELL = ">>>"
 
 
@@ -61,4 +63,7 @@ class Completions(Completer):
 
 class MaskedHistory(FileHistory):
     def store_string(self, string: str) -> None:
-        super().store_string(mask(string))
+        try:
+            super().store_string(mask(string))
+        except OSError as error:  # The line must still run: it may bring the folder back.
+            _log.info("the line is not kept in the history: %s", error)
