@@ -25,6 +25,17 @@ _QUICK, _SLOW = 101, 9
 """How many samples to take of what lasts milliseconds, and of what lasts about a second."""
 _NOOP, _INCREMENT = "pass", "x += 1"
 _APPEND, _READ = "rows.append({'id': len(rows), 'name': 'new', 'score': 0.5})", "rows[0]['id']"
+_READERS = "len(rows)", "rows[0]", "best = [row['id'] for row in rows if row['score'] > 70_000]"
+_OTHER_READER = "__import__('random').choice(rows)"
+_MENTIONS = {
+    "`rows` in a comment": "x += 1  # rows",
+    "`docker exec` in a string": "line = 'docker exec'",
+}
+_PROCESS_STATE = """
+import logging, textwrap, warnings, helpers
+logging.basicConfig(level="INFO"); warnings.simplefilter("ignore", pd.errors.PerformanceWarning)
+pd.options.display.float_format = "{:.2f}".format; textwrap.fill = str.upper; helpers.SEEN.append(1)
+"""
 _UNITS: dict[str, Callable[[float], str]] = {"seconds": duration, "written": size, "memory": size}
 
 
@@ -110,7 +121,7 @@ def first_save(bench: Bench) -> Iterator[Line]:
     _, _, dill = bench.rlm, bench.kishu, bench.bare.first_save()
     ours, kishu = bench.first_saves["rlm"], bench.first_saves.get("kishu")
     held = "the namespace", Sample(0, memory=bench.bare.holds)
-    yield Line("First save", "seconds", ours, 1 / 2, ("dill", dill), dill, kishu)
+    yield Line("First save", "seconds", ours, 1 / 5, ("dill", dill), dill, kishu)
     yield Line("First save, peak memory", "memory", ours, 1.5, held, dill, kishu)
 
 
@@ -141,29 +152,58 @@ def append(bench: Bench) -> Iterator[Line]:
     ours, dumps = interleaved(_SLOW, partial(bench.rlm.durable, _APPEND), bench.bare.pickle_rows)
     others = bench.bare.durable(_APPEND), bench.on_kishu(_APPEND)
     peer = "`pickle.dumps`", dumps
-    yield Line("Append to the dicts, durable", "seconds", ours, 3, peer, *others)
+    yield Line("Append to the dicts, durable", "seconds", ours, 1.2, peer, *others)
     yield Line("Append to the dicts, written", "written", ours, MIB, None, *others)
 
 
 def read(bench: Bench) -> Iterator[Line]:
-    def bare_reply() -> Sample:
-        # rlm's reply follows a save of the dicts, so this one must find the caches as cold.
-        bench.bare.pickle_rows()
-        return bench.bare.reply(_READ)
+    subject, bare = bench.rlm, bench.bare
+    for name, code in zip(("`len(rows)`", "`rows[0]`", "A comprehension"), _READERS, strict=True):
+        ours, theirs = interleaved(
+            _QUICK, partial(subject.durable, code), partial(bare.reply, code)
+        )
+        yield Line(f"{name}, durable", "seconds", ours, 2, ("bare", theirs))
+    takers = partial(subject.reply, _READ), partial(bare.reply, _READ)
+    ours, theirs = interleaved(_QUICK, *takers)
+    yield Line(
+        "Read the dicts, reply", "seconds", ours, 1.3, ("bare", theirs), None, bench.on_kishu(_READ)
+    )
+    ours, dumps = interleaved(_SLOW, partial(subject.durable, _OTHER_READER), bare.pickle_rows)
+    others = bare.durable(_OTHER_READER), bench.on_kishu(_OTHER_READER)
+    yield Line("Any other read, durable", "seconds", ours, 0.7, ("`pickle.dumps`", dumps), *others)
+    yield Line("Any other read, written", "written", ours, 64 * KIB, None, *others)
 
-    durable = bench.rlm.durable
-    takers = partial(durable, _READ), partial(durable, _APPEND), partial(bench.rlm.reply, _READ)
-    ours, appended, reply, bare = interleaved(2 * _SLOW + 1, *takers, bare_reply)
-    others = bench.bare.durable(_READ), bench.on_kishu(_READ)
-    yield Line("Read the dicts, reply", "seconds", reply, 1.3, ("bare", bare), None, others[1])
-    yield Line("Read the dicts, durable", "seconds", ours, 1, ("an append", appended), *others)
-    yield Line("Read the dicts, written", "written", ours, 64 * KIB, None, *others)
+
+def mention(bench: Bench) -> Iterator[Line]:
+    for name, code in _MENTIONS.items():
+        ours, plain = interleaved(
+            _QUICK, *(partial(bench.rlm.durable, c) for c in (code, _INCREMENT))
+        )
+        yield Line(f"{name}, durable", "seconds", ours, 1.1, ("`x += 1`", plain))
+
+
+def instances(bench: Bench) -> Iterator[Line]:
+    make = f"[Item(n) for n in range({int(100_000 * bench.scale)})]"
+    with (
+        contextlib.closing(Rlm(bench.folder())) as many,
+        contextlib.closing(Rlm(bench.folder())) as one,
+    ):
+        for subject, count in ((many, 21), (one, 1)):
+            subject.durable("class Item:\n    def __init__(self, n): self.n = n")
+            for index in range(count):
+                subject.durable(f"items_{index} = {make}")
+        takers = (partial(subject.durable, "items_0[0].n += 1") for subject in (many, one))
+        ours, alone = interleaved(2 * _SLOW, *takers)
+    measure = "One instance, beside 20 lists of its class"
+    yield Line(measure, "seconds", ours, 1.2, ("with no other list", alone))
 
 
 def resume(bench: Bench) -> Iterator[Line]:
-    ours, bare = interleaved(_SLOW, bench.rlm.resume, bench.start_bare)
+    (bench.rlm.folder / "helpers.py").write_text("SEEN = []")
+    bench.rlm.durable(_PROCESS_STATE)
+    ours, bare = interleaved(2 * _SLOW, bench.rlm.resume, bench.start_bare)
     others = bench.bare.resume(), bench.kishu.resume() if bench.kishu else None
-    yield Line("Resume and read `x`", "seconds", ours, 1.5, ("bare start", bare), *others)
+    yield Line("Resume and read `x`", "seconds", ours, 0.9, ("bare start", bare), *others)
     yield Line("Resume, kernel's memory", "memory", ours, 100 * MIB, None, *others)
 
 
@@ -208,6 +248,8 @@ _ROWS: dict[str, Callable[[Bench], Iterator[Line]]] = {
     "element": element,
     "append": append,
     "read": read,
+    "mention": mention,
+    "instances": instances,
     "resume": resume,
     "size": larger,
     "names": more_names,

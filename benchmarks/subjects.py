@@ -32,12 +32,12 @@ x = 0
 
 class Rlm:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._session = self._open()
         self._pids = [os.getpid(), _kernel_pid(self._session)]
 
     def _open(self) -> rlm.Session:
-        return rlm.Session.open(root=self._folder / ".rlm", cwd=self._folder)
+        return rlm.Session.open(root=self.folder / ".rlm", cwd=self.folder)
 
     def fill(self, scale: float) -> Sample:
         """The first save, less the cell's own time. Memory is host and kernel's rise to a peak."""

@@ -29,6 +29,7 @@ from rlm_namespace.reducers.singletons import SENTINELS, Singletons
 from rlm_namespace.summary import preview, type_name
 
 SMALL = 1 << 18
+_MOST_VISITS = 8
 _FINDERS = (
     *(rebuild.imported, rebuild.module, rebuild.logger),
     *(rebuild.stored_class, rebuild.enum_member),
@@ -87,6 +88,7 @@ class Draft:
         self.has_memo = True
         self.plain = True
         self._has_code = False
+        self._visits = Counter[int]() if deep else None
         self._lost: dict[int, str] = {}
         self._reducers: dict[int, Reducer] = {}
         self._quick: dict[int, Reducer] = {}
@@ -222,6 +224,8 @@ class Draft:
         try:
             if guard.verdicts:
                 guard.check(value)
+            if self._visits is not None and self._is_going_in_circles(value):
+                return instances.reducer_without_hooks(type(value))(value, self)
             return self._reducers[id(type(value))](value, self)
         except (RecursionError, StoreError, NeedsFork):
             raise
@@ -230,6 +234,12 @@ class Draft:
         except BaseException as error:
             why = describe(error)
         return self.lose(value, f"{type_name(type(value))} ({why})")
+
+    def _is_going_in_circles(self, value: Any) -> bool:
+        """Pickle remembers an object only once its maker's arguments are done."""
+        assert self._visits is not None
+        self._visits[id(value)] += 1
+        return self._visits[id(value)] > _MOST_VISITS
 
     def _choose(self, cls: type) -> None:
         self.plain = False

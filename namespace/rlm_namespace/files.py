@@ -7,6 +7,8 @@ import stat
 from functools import partial
 from pathlib import Path
 
+from rlm_namespace.chunks import sync
+
 
 def rewrite(path: Path, data: bytes, *, mode_if_new: int = 0o666) -> None:
     """It keeps its mode and owner, and a symlink keeps pointing at it."""
@@ -24,8 +26,7 @@ def rewrite(path: Path, data: bytes, *, mode_if_new: int = 0o666) -> None:
                     os.chown(draft, status.st_uid, -1)
                 draft.chmod(stat.S_IMODE(status.st_mode))
             file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+        sync(draft)
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)

@@ -162,6 +162,16 @@ def finish_function(target: types.FunctionType, state: tuple[Any, dict[str, Any]
     target.__globals__.update(carried_globals)
 
 
+def live_globals(copies: dict[str, Any]) -> dict[str, Any]:
+    """A library may call it long after the load. Outside a kernel, the copies have to do."""
+    main = sys.modules["__main__"]
+    if not hasattr(type(main), "revive"):
+        return copies
+    for name in copies:
+        getattr(main, name, None)
+    return vars(main)
+
+
 def cell() -> types.CellType:
     return types.CellType()
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from xxhash import xxh3_64_digest
 
+from rlm_namespace.chunks import sync
 from rlm_namespace.errors import StoreError
 
 _KEY_BYTES = 32
@@ -49,7 +50,7 @@ def _create(key_file: Path) -> None:
     with tempfile.NamedTemporaryFile(dir=key_file.parent) as draft:
         draft.write(secrets.token_bytes(_KEY_BYTES))
         draft.flush()
-        os.fsync(draft.fileno())
+        sync(Path(draft.name))
         # A link never overwrites, so processes that race here end up with the same key.
         with contextlib.suppress(FileExistsError):
             os.link(draft.name, key_file)

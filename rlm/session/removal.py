@@ -158,7 +158,7 @@ class Footing:
 
     @property
     def lost(self) -> dict[str, str]:
-        return {name: LOST for group in groups_in(self._wanting) for name in group.names}
+        return {one.name: LOST for group in groups_in(self._wanting) for one in group.variables}
 
     # History
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from rlm_namespace.chunks import sync
 from rlm_namespace.errors import StoreError
 from rlm_subagents.usage import Usage
 
@@ -74,11 +75,9 @@ def new_id(parent: str) -> str:
 def replace_file(path: Path, text: str, *, durable: bool = False) -> None:
     draft = path.with_name(f".{path.name}")
     try:
-        with draft.open("wb") as file:
-            file.write(text.encode(errors="replace"))
-            file.flush()
-            if durable:
-                os.fsync(file.fileno())
+        draft.write_bytes(text.encode(errors="replace"))
+        if durable:
+            sync(draft)
         draft.replace(path)
     except OSError as error:
         raise StoreError(f"cannot write {path}: {error.strerror}") from error

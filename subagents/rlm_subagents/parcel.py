@@ -55,7 +55,7 @@ class Packer:
 
     def _pack(self, values: Mapping[str, Any]) -> list[bytes]:
         outbox = self._shop.blobs.outbox
-        outbox.mkdir(exist_ok=True)
+        outbox.mkdir(parents=True, exist_ok=True)
         for leftover in outbox.iterdir():
             leftover.unlink()
         groups = export(self._shop, values)

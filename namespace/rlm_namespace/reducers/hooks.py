@@ -13,7 +13,7 @@ from typing import Any
 from rlm_namespace import reach, rebuild
 from rlm_namespace.immutable import member, significant
 from rlm_namespace.installed import is_library
-from rlm_namespace.reducers import instances
+from rlm_namespace.reducers import inner_pickles, instances
 from rlm_namespace.reducers.protocol import Context, Reducer
 
 _log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def mended(hook: Reducer, cls: type) -> Reducer:
 
     def reduce(value: Any, context: Context) -> Any:
         try:
-            reduction = hook(value, context)
+            reduction = inner_pickles.reduction_of(hook, value, context)
         except Exception as error:
             if not by_attributes or isinstance(error, RecursionError):
                 raise
@@ -38,21 +38,16 @@ def mended(hook: Reducer, cls: type) -> Reducer:
         if type(reduction) is not tuple:
             return reduction
         passed = [*reduction[2:3], *reduction[1], *_parts(reduction[2] if reduction[2:] else None)]
-        for part in passed:
-            # It would be looked up among the very variables that are being loaded.
-            if by_attributes and type(part) is str and part.startswith("__main__:"):
-                return by_attributes(value, context)
-            if type(part) is bytes and len(part) < 1 << 20 and _holds_a_cells_function(part):
-                context.lose_part(value, "function's link to the variables")
+        # Such a name would be looked up among the very variables that are being loaded.
+        if by_attributes and any(
+            type(one) is str and one.startswith("__main__:") for one in passed
+        ):
+            return by_attributes(value, context)
         return (
             _with_attributes(value, reduction, passed, context) if cls.__dictoffset__ else reduction
         )
 
     return reduce
-
-
-def _holds_a_cells_function(data: bytes) -> bool:
-    return b"cloudpickle" in data and b"<cell " in data
 
 
 def _with_attributes(value: Any, reduction: Any, passed: list[Any], context: Context) -> Any:

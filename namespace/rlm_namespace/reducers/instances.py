@@ -101,7 +101,7 @@ def reducer_for(cls: type) -> Reducer | None:
 
 
 def reducer_without_hooks(cls: type) -> Reducer:
-    what = f"{cls.__name__} (its pickling hook cannot run apart from the program)"
+    what = f"{cls.__name__} (its pickling hook cannot be used)"
     return reducer_for(cls) or (lambda value, context: context.lose(value, what))
 
 
