@@ -13,6 +13,8 @@ from rlm_namespace.errors import StoreError
 from rlm_namespace.records import Blob
 
 INLINE = 1 << 12
+SMALL = 1 << 18
+"""A pickle below this size is cheap to make again."""
 _PENDING = 4 * MAX_CHUNK
 _CUTTER = FastCDC(MAX_CHUNK // 4, min_size=MAX_CHUNK // 16, max_size=MAX_CHUNK * 3 // 4)
 

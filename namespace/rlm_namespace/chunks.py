@@ -8,6 +8,7 @@ import re
 import shutil
 import stat
 from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,6 +21,7 @@ _log = logging.getLogger(__name__)
 MAX_CHUNK = 1 << 20
 _RAW, _ZSTD = b"R", b"Z"
 _SAMPLE = 1 << 14
+_SYNCS_AT_ONCE = 8
 _NAME = re.compile("[0-9a-f]{64}")
 
 
@@ -78,6 +80,16 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _sync_all(paths: Collection[Path]) -> None:
+    """Syncs that wait together share the disk's flushes."""
+    if len(paths) < _SYNCS_AT_ONCE:
+        for path in paths:
+            sync(path)
+        return
+    with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
+        list(pool.map(sync, paths))
+
+
 class ChunkStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -113,7 +125,7 @@ class ChunkStore:
 
     def adopt(self, outbox: Path, addresses: Iterable[bytes]) -> None:
         """Make every address durable, moving in those that wait in `outbox`. Hold the lock."""
-        folders = set()
+        moves = {}
         for address in addresses:
             source, target = outbox / address.hex(), self.path(address)
             if not source.exists():
@@ -124,12 +136,14 @@ class ChunkStore:
                 raise StoreError(f"{source} is not a regular file")
             if target.exists():
                 read_chunk(source, address)  # Only the right bytes may replace a stored chunk.
-            sync(source)
-            target.parent.mkdir(exist_ok=True)
-            source.replace(target)
-            folders |= {target.parent, self.folder}
+            moves[source] = target
+        _sync_all(moves)
+        folders = {target.parent for target in moves.values()}
         for folder in folders:
-            sync(folder)
+            folder.mkdir(exist_ok=True)
+        for source, target in moves.items():
+            source.replace(target)
+        _sync_all(folders and {*folders, self.folder})
 
     def lend(self, other: "ChunkStore", addresses: Iterable[bytes]) -> None:
         """Give `other` these chunks, without copying them where the file system has links."""

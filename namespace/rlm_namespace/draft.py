@@ -5,54 +5,33 @@ import gc
 import pickle
 import sys
 import types
-import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_64
 
-from rlm_namespace import long_lists, picklers, reach, rebuild, reducers
-from rlm_namespace.blobs import Blobs, StreamWriter
+from rlm_namespace import long_lists, picklers, reach, rebuild
+from rlm_namespace.blobs import SMALL, StreamWriter
 from rlm_namespace.classes import ClassRecords
 from rlm_namespace.errors import StoreError, describe
-from rlm_namespace.guard import Guard, HookFailure, NeedsFork, timed
+from rlm_namespace.guard import HookFailure, NeedsFork, timed
 from rlm_namespace.immutable import SHORT, is_slight, significant
 from rlm_namespace.installed import is_library
-from rlm_namespace.losses import Losses, explore
+from rlm_namespace.losses import explore
 from rlm_namespace.records import PYTHON, Binding, Blob, Group, pack
-from rlm_namespace.reducers import instances
+from rlm_namespace.reducers import choice, instances
 from rlm_namespace.reducers.protocol import Links, Reducer, Span
-from rlm_namespace.reducers.singletons import SENTINELS, Singletons
+from rlm_namespace.reducers.singletons import SENTINELS
 from rlm_namespace.summary import preview, type_name
+from rlm_namespace.workshop import Workshop
 
-SMALL = 1 << 18
 _MOST_VISITS = 8
 _FINDERS = (
     *(rebuild.imported, rebuild.module, rebuild.logger),
     *(rebuild.stored_class, rebuild.enum_member),
 )
-
-
-@dataclass
-class Workshop:
-    """What every draft in one process shares."""
-
-    globals: dict[str, Any]
-    blobs: Blobs
-    guard: Guard = field(default_factory=Guard)
-    losses: Losses = field(default_factory=Losses)
-    singletons: Singletons = field(default_factory=Singletons)
-    unsaved_code: weakref.WeakValueDictionary[int, types.CodeType] = field(
-        default_factory=weakref.WeakValueDictionary
-    )
-    """Of functions that cells made and no pickle holds. While one lives, a library has it."""
-
-    def forget_code(self, keys: set[int]) -> None:
-        for key in keys.intersection(self.unsaved_code):
-            self.unsaved_code.pop(key, None)
 
 
 class Slot(NamedTuple):
@@ -244,8 +223,8 @@ class Draft:
     def _choose(self, cls: type) -> None:
         self.plain = False
         self._shop.singletons.refresh()
-        reducer = reducers.reducer_for(cls)
-        if reducer is instances.own_reduction or reducer is reducers.registered:
+        reducer = choice.reducer_for(cls)
+        if reducer is instances.own_reduction or reducer is choice.registered:
             self._reducers[id(cls)] = self._for_a_hook(reducer, cls)
         elif issubclass(cls, enum.Enum) and cls.__module__ == "__main__":
             self._reducers[id(cls)] = partial(_member, reducer)
@@ -257,10 +236,10 @@ class Draft:
             self._borrowed |= _class_constants(cls)
 
     def _for_a_hook(self, reducer: Reducer, cls: type) -> Reducer:
-        if reducers.runs_users_code(cls):
+        if choice.runs_users_code(cls):
             return self._shop.guard.confine(reducer, cls)
         self._shop.guard.blame(self.slots[-1].names)
-        return reducers.for_a_librarys_hook(reducer, cls)
+        return choice.for_a_librarys_hook(reducer, cls)
 
     def _store_buffer(self, buffer: pickle.PickleBuffer) -> None:
         self.plain = False

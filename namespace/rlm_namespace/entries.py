@@ -3,11 +3,18 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from rlm_namespace.blobs import Blobs
-from rlm_namespace.grouping import Saved
 from rlm_namespace.reach import EVERYTHING
 from rlm_namespace.records import Binding, Delta, Group, is_class, is_internal, pack
+
+
+class Saved(NamedTuple):
+    group: Group
+    shared: set[int]
+    holds: set[int]
+    lent: list[str]
 
 
 @dataclass(eq=False, slots=True)

@@ -10,25 +10,21 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rlm_namespace import collector, long_lists, rebuild
+from rlm_namespace.blobs import SMALL
 from rlm_namespace.classes import ClassRecords
-from rlm_namespace.draft import SMALL, Draft, Slot, Workshop
+from rlm_namespace.draft import Draft, Slot
+from rlm_namespace.entries import Saved
 from rlm_namespace.errors import StoreError, describe
 from rlm_namespace.guard import HookFailure, NeedsFork
 from rlm_namespace.records import Binding, Group, is_class
 from rlm_namespace.reducers import memory
 from rlm_namespace.reducers.protocol import Links
 from rlm_namespace.summary import type_name
+from rlm_namespace.workshop import Workshop
 
 _log = logging.getLogger(__name__)
 _ATTEMPTS = 5
 _SAFE_DEPTH = 1000
-
-
-class Saved(NamedTuple):
-    group: Group
-    shared: set[int]
-    holds: set[int]
-    lent: list[str]
 
 
 class Batch(NamedTuple):

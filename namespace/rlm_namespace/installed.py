@@ -20,6 +20,13 @@ def is_library(module_name: str) -> bool:
     return module_name != "__main__" and is_installed(module_name, str(file))
 
 
+def is_users_own(module_name: object) -> bool:
+    """Not merely no library's: a compiled class may name a module that has no file."""
+    name = str(module_name)
+    has_file = "__file__" in getattr(sys.modules.get(name), "__dict__", ())
+    return name == "__main__" or (has_file and not is_library(name))
+
+
 def is_installed(module_name: str, file: str) -> bool:
     if module_name.partition(".")[0] in sys.stdlib_module_names or is_ours(module_name):
         return True

@@ -15,9 +15,9 @@ from operator import ne
 from typing import Any
 
 from rlm_namespace import collector, reach, rebuild
+from rlm_namespace.blobs import SMALL
 from rlm_namespace.callbacks import Callbacks
 from rlm_namespace.classes import ClassRecords
-from rlm_namespace.draft import SMALL, Workshop
 from rlm_namespace.entries import Entries, Entry
 from rlm_namespace.errors import describe
 from rlm_namespace.immutable import significant
@@ -36,8 +36,8 @@ from rlm_namespace.records import (
     label,
     pack,
 )
-from rlm_namespace.saving import Save, other_holders
 from rlm_namespace.trials import Trials
+from rlm_namespace.workshop import Workshop
 
 _NEVER_SAVED = {
     *("__builtins__", "__doc__", "__warningregistry__", "rlm"),
@@ -352,6 +352,8 @@ class Namespace:
         return before | now.keys()
 
     def _save_values(self, cell: int, rebound: set[str]) -> None:
+        from rlm_namespace.saving import Save, other_holders  # A resume need not wait for it.
+
         names = rebound.union(*(entry.group.names for entry in self._touched))
         holders = other_holders(self._globals, names)
         now = self._globals.copy()

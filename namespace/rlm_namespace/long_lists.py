@@ -6,7 +6,7 @@ fast. It is right only if no batch shares a mutable object with anything, which 
 
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, NoReturn
 
@@ -37,9 +37,8 @@ def suits(value: Any) -> bool:
 def dump(value: Any, write: Callable[[bytes], object]) -> bool:
     """Write one ordinary pickle. Returns false, with a part written, if `value` is not a tree."""
     cls, size = type(value), len(value)
-    items = iter(value.items() if cls is dict else value)
     write(_START[cls])
-    while batch := cls(islice(items, _ITEMS)):
+    for batch in _batches(value):
         pickler = picklers.Fast(stream := io.BytesIO(), _PROTOCOL)
         pickler.reduce_with(_refuse)
         try:
@@ -53,3 +52,10 @@ def dump(value: Any, write: Callable[[bytes], object]) -> bool:
         write(stream.getvalue()[len(_START[cls]) : -len(pickle.STOP)])
     write(pickle.STOP)
     return len(value) == size  # Or a thread has moved its items between two batches.
+
+
+def _batches(value: Any) -> Iterator[Any]:
+    if type(value) is list:
+        return (value[start : start + _ITEMS] for start in range(0, len(value), _ITEMS))
+    items = iter(value.items())
+    return iter(lambda: dict(islice(items, _ITEMS)), {})

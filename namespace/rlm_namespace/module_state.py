@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from rlm_namespace import rebuild
-from rlm_namespace.installed import is_library, is_ours
+from rlm_namespace.installed import is_library, is_ours, is_users_own
 from rlm_namespace.reach import SETS
 from rlm_namespace.reducers.definitions import importable
 
@@ -205,6 +205,6 @@ def _inside(value: Any) -> tuple[list[Any], Any]:
         return [], small and xxh3_64_intdigest(value if cls is bytearray else value.tobytes())
     if cls.__name__ == "Generator" and str(cls.__module__).startswith("numpy."):
         return [], repr(value.bit_generator.state)
-    if cls.__dictoffset__ and (cls is types.SimpleNamespace or not is_library(str(cls.__module__))):
+    if cls.__dictoffset__ and (cls is types.SimpleNamespace or is_users_own(cls.__module__)):
         return [object.__getattribute__(value, "__dict__")], 0
     return [], None

@@ -8,7 +8,8 @@ import threading
 import types
 from collections.abc import Callable
 from contextvars import copy_context
-from itertools import compress
+from itertools import compress, repeat
+from operator import lt
 from typing import Any, ClassVar
 
 _LEVELS_PER_THREAD = 120
@@ -85,7 +86,7 @@ def widely_held(pickler: Any) -> list[Any]:
     objects = memoised(pickler)
     # Counted beforehand, because `compress` holds each item while it asks about it.
     counts = list(map(sys.getrefcount, objects))
-    return list(compress(objects, map(_HELD_ONCE.__lt__, counts)))
+    return list(compress(objects, map(lt, repeat(_HELD_ONCE), counts)))
 
 
 def _calibrate() -> tuple[bool, int]:

@@ -6,11 +6,13 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
+from rlm_namespace.blobs import SMALL
 from rlm_namespace.classes import ClassRecords
-from rlm_namespace.draft import SMALL, Slot, Workshop
+from rlm_namespace.draft import Slot
 from rlm_namespace.entries import Entries, Entry
 from rlm_namespace.grouping import Batch, Grouping, Piece, slots_of
 from rlm_namespace.trials import Trials
+from rlm_namespace.workshop import Workshop
 
 _MANY_NAMES = 64
 

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rlm_namespace.installed import is_library
+from rlm_namespace.installed import is_library, is_users_own
 from rlm_namespace.reducers.definitions import importable
 
 _log = logging.getLogger(__name__)
@@ -182,7 +182,7 @@ def _signal_handlers(signal: Any) -> dict[int, Any]:
 
 
 def _is_the_users(function: Any) -> bool:
-    return callable(function) and not is_library(getattr(function, "__module__", None) or "sys")
+    return callable(function) and is_users_own(getattr(function, "__module__", None))
 
 
 _NUMPY = _options("numpy", lambda numpy: numpy.get_printoptions(), _set_numpy_option)

@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from rlm_namespace.draft import Workshop
 from rlm_namespace.errors import describe
 from rlm_namespace.installed import is_library
 from rlm_namespace.loading import PartialLoadError, load
 from rlm_namespace.records import Group
+from rlm_namespace.workshop import Workshop
 
 _LARGEST = 4 << 20
 

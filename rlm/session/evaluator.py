@@ -274,7 +274,8 @@ class Evaluator:
                 if removed or not self._was_removed():  # Or else it was, during this very save.
                     break
             except KernelDied as death:
-                self._notices.append(f"The kernel died while saving{kernel.culprit()} ({death}).")
+                culprit = kernel.culprit() if kernel else ""
+                self._notices.append(f"The kernel died while saving{culprit} ({death}).")
                 await self._retire_kernel(unexpectedly=True)
                 return
         with contextlib.suppress(StoreError):  # Half a save would keep the disk full.

@@ -19,12 +19,12 @@ from rlm.wording import listing
 from rlm_namespace.blobs import Blobs
 from rlm_namespace.chunks import ChunkStore, sync, waiting_in
 from rlm_namespace.database import is_at, open_in
-from rlm_namespace.draft import Workshop
 from rlm_namespace.errors import StoreError
 from rlm_namespace.grouping import export
 from rlm_namespace.rebuild import Lost
 from rlm_namespace.records import Delta, Group, Records, groups_in, pack
 from rlm_namespace.signing import intact
+from rlm_namespace.workshop import Workshop
 
 NOTICE = "Files of this session were removed"
 LOST = "its stored value was removed before a cell had loaded it"

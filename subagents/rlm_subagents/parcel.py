@@ -9,13 +9,12 @@ from typing import Any, TypeVar
 
 from rlm_namespace.blobs import Blobs
 from rlm_namespace.chunks import ChunkStore, DamagedChunkError
-from rlm_namespace.draft import Workshop
 from rlm_namespace.errors import UsageError
-from rlm_namespace.grouping import export
 from rlm_namespace.inert import load_inert
 from rlm_namespace.loading import load_alone
 from rlm_namespace.own_classes import Reach
 from rlm_namespace.records import Group, pack
+from rlm_namespace.workshop import Workshop
 
 _T = TypeVar("_T")
 VALUE = "value"
@@ -54,6 +53,8 @@ class Packer:
                 return deliver(self._pack(named))
 
     def _pack(self, values: Mapping[str, Any]) -> list[bytes]:
+        from rlm_namespace.grouping import export  # A kernel's start need not wait for it.
+
         outbox = self._shop.blobs.outbox
         outbox.mkdir(parents=True, exist_ok=True)
         for leftover in outbox.iterdir():

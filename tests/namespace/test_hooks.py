@@ -161,6 +161,21 @@ holder = Slim(); both = [holder, frame.clone()]
     )
 
 
+def test_an_ordinary_frame_and_model_need_no_fork_and_raise_no_notice(session, resume):
+    run(
+        session,
+        "import os, pandas as pd; from sklearn.linear_model import Ridge\n"
+        "frame = pd.DataFrame({'a': [1.0, 2], 'b': ['x', 'y']})\n"
+        "model = Ridge().fit(frame[['a']], frame.a)\n"
+        "totals = frame.groupby('b').agg(lambda a: a.sum())",
+        "import resource",
+    )
+    forks = "resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt"
+    assert run(session, forks) == run(session, "frame.loc[0, 'a'] = 0; model.coef_", forks)
+    used = resume(session).execute("model.predict(frame[['a']]).shape")
+    assert (used.result, used.notices) == ("(2,)", [])
+
+
 @pytest.fixture
 def library(session, project):
     def install(source):

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from rlm_namespace import long_lists, rebuild
 from rlm_namespace.blobs import Blobs
 from rlm_namespace.chunks import ChunkStore, read_chunk
-from rlm_namespace.draft import Workshop
 from rlm_namespace.live import Namespace
 from rlm_namespace.reach import EVERYTHING
+from rlm_namespace.workshop import Workshop
 from tests.support import run
 
 RESUME = "# resume"

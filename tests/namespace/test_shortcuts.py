@@ -5,9 +5,10 @@ import pytest
 from rlm.api.core import core_of
 from rlm_namespace.blobs import Blobs
 from rlm_namespace.chunks import ChunkStore
-from rlm_namespace.draft import Draft, Workshop
+from rlm_namespace.draft import Draft
 from rlm_namespace.live import Namespace
 from rlm_namespace.records import groups_in, is_class
+from rlm_namespace.workshop import Workshop
 from tests.support import run
 
 ROWS = "rows = [{'id': n, 'name': f'row {n}'} for n in range(20_000)]; x = 0"

@@ -74,13 +74,16 @@ def kill_kernel(host, report):
     return revived, "kernel, cell lost" if lost else "kernel, nothing lost"
 
 
+LONG = [pytest.mark.long, pytest.mark.timeout(3600)]
+
+
 @pytest.mark.parametrize(
-    "kills", [12, pytest.param(200, marks=[pytest.mark.long, pytest.mark.timeout(3600)])]
+    ("kills", "seed"), [(12, 12), *(pytest.param(250, seed, marks=LONG) for seed in range(8))]
 )
-def test_a_kill_at_any_instant_leaves_a_whole_commit(session, project, kills):
+def test_a_kill_at_any_instant_leaves_a_whole_commit(session, project, kills, seed):
     run(session, stepper.SETUP)
     session.close()
-    root, chance = StateRoot(project / ".rlm"), random.Random(kills)
+    root, chance = StateRoot(project / ".rlm"), random.Random(seed)
     flushed, missing, outcomes = set(), [], Counter()
 
     def reach_a_random_instant(host):

@@ -32,12 +32,12 @@ from rlm_kernel.guest.streams import Streams
 from rlm_kernel.messages import CULPRIT, Report, Settings
 from rlm_namespace.blobs import Blobs
 from rlm_namespace.chunks import ChunkStore
-from rlm_namespace.draft import Workshop
 from rlm_namespace.guard import Guard
 from rlm_namespace.live import Namespace
 from rlm_namespace.process import ProcessState
 from rlm_namespace.reach import EVERYTHING
 from rlm_namespace.records import Delta, Group, Records, label
+from rlm_namespace.workshop import Workshop
 
 _log = logging.getLogger(__name__)
 _MAX_RESULT = 64 << 20
