@@ -145,12 +145,21 @@ class Draft:
         """
         values = (slot.value for slot in self.slots if holders.get(id(slot.value)))
         keys = {id(v) for v in values if not (is_slight(v) or issubclass(type(v), _UNCHANGING))}
-        if not (keys := keys - self._borrowed):
+        parts = self._parts_held_twice()
+        if not (keys := (keys | parts) - self._borrowed):
             return []
         ours = (one for one in self.objects() if id(one) not in self._borrowed)
         inside = Counter(filter(keys.__contains__, map(id, gc.get_referents(*ours))))
-        outside = {key for key in keys if holders[key] > inside[key]}
-        return [slot.names[-1] for slot in self.slots if id(slot.value) in outside]
+        outside = {key for key in keys if (2 if key in parts else holders[key]) > inside[key]}
+        lent = (slot for slot in self.slots if id(slot.value) in outside)
+        return [slot.names[-1] for slot in lent] or self.slots[0].names[: len(outside)]
+
+    def _parts_held_twice(self) -> set[int]:
+        """Only of small built-in data, where no reducer has left a reference out."""
+        if not (self.plain and self.size < SMALL and len(self.slots) == 1):
+            return set()
+        parts = (one for one in picklers.widely_held(self._pickler) if type(one) in _MUTABLE)
+        return set(map(id, parts)) - {id(self.slots[0].value), id(vars(self._pickler))}
 
     def finish(self, bindings: Sequence[Binding]) -> Group:
         slot_of = {name: index for index, slot in enumerate(self.slots) for name in slot.names}
@@ -280,6 +289,7 @@ class Draft:
         return rebuild.Lost, (what,)
 
 
+_MUTABLE = (list, dict, set, bytearray)
 _UNCHANGING = (type, str, bytes)
 """Every class has holders that no pickle shows."""
 

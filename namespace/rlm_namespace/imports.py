@@ -191,6 +191,8 @@ class Imports:
                 contexts.enter_context(self._around(this))
             if in_project:
                 contexts.enter_context(self._running(name, str(spec.origin), this.again))
+            elif all(outer.in_project for outer in stack):
+                contexts.enter_context(self._noting_extensions(name))
             stack.append(this)
             try:
                 yield
@@ -251,6 +253,17 @@ class Imports:
         if is_first:
             self._note_changes_in_the_project(name)
 
+    @contextmanager
+    def _noting_extensions(self, name: str) -> Iterator[None]:
+        """Such as `import hvplot.pandas`, which gives every DataFrame a method."""
+        others = {one.partition(".")[0] for one in self._direct} - {name.partition(".")[0]}
+        before = {one: _public_members(one) for one in others - sys.stdlib_module_names}
+        yield
+        for other, count in before.items():
+            if 0 < count < _public_members(other) and name not in self._changed_by.get(other, ()):
+                self._note_change(other, name)
+                self._has_news = True
+
     def _note_changes_in_the_project(self, outermost: str) -> None:
         """Such as a function that a decorator has put in another module's table."""
         differences = list(self._state.differences())
@@ -264,6 +277,13 @@ class Imports:
     def _note_change(self, module: str, by: str) -> None:
         if module != by:
             self._changed_by.setdefault(module, {})[by] = None
+
+
+def _public_members(module: str) -> int:
+    """Of its classes."""
+    members = list(getattr(sys.modules.get(module), "__dict__", {}).values())
+    classes = (vars(one) for one in members if issubclass(type(one), type))
+    return sum(len(names) - ("__slotnames__" in names) for names in classes)
 
 
 def _is_a_definition(value: Any) -> bool:

@@ -1,11 +1,13 @@
 """Finds what has changed inside imported modules and their classes.
 
-In a library, that is the attributes which the code at hand is written to set. In a project's own
-module it is any data that differs from what its import left. The rest is made again by importing
-it, and must not be stored: it may be a connection, or a key that was read from the environment.
+In a library, that is the attributes which the code at hand sets, itself or through a setter. In a
+project's own module it is any data that differs from what its import left. The rest is made again
+by importing it, and must not be stored: it may be a connection, or a key from the environment.
 """
 
+import inspect
 import random
+import re
 import sys
 import types
 from collections import deque
@@ -17,7 +19,7 @@ from xxhash import xxh3_64_intdigest
 
 from rlm_namespace import rebuild
 from rlm_namespace.installed import is_library, is_ours, is_users_own
-from rlm_namespace.reach import SETS
+from rlm_namespace.reach import SETS, globals_set_by
 from rlm_namespace.reducers.definitions import importable
 
 Place = tuple[str, str]
@@ -25,6 +27,8 @@ Place = tuple[str, str]
 _CONTAINERS = (list, tuple, set, frozenset, deque)
 _DEFINITIONS = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 _STANDARD = {("sys", name) for name in ("stdin", "stdout", "stderr", "argv", "path", "modules")}
+_SETTER = re.compile(r"set|enable|disable")
+"""A library's function of such a name keeps a setting in the globals that it binds."""
 _OPENED = 500
 """So many objects inside each value are looked into."""
 _HASHED = 16 << 20
@@ -39,37 +43,51 @@ class Watch:
         # Such as pandas' `register_dataframe_accessor`, which sets one on a class it does not name.
         self._registers = any(name.startswith("register_") for name in names)
         self._set = self._names if "" in self._set or self._registers else self._set
-        self._before: dict[Place, tuple[Any, dict[str, Any]]] = {}
-        if self._set:
+        self._is_needed = bool(self._set) or any(map(_SETTER.match, names))
+        self._seen: set[int] = set()
+        self._before: list[tuple[Any, Place, set[str], dict[str, Any]]] = []
+        """Each owner with its place, the names to look at, and what those held."""
+        if self._is_needed:
             self.add_modules()
             for value in values:
                 self._add(value)
 
     def add_modules(self) -> None:
         """Call it again after an import."""
-        for name in list(sys.modules) if self._set else ():
+        for name in list(sys.modules) if self._is_needed else ():
             if name.rpartition(".")[2] in self._names:
                 self._add(sys.modules.get(name))
 
     def _add(self, owner: Any) -> None:
+        if type(owner) is types.FunctionType and _SETTER.match(owner.__name__):
+            function = inspect.unwrap(owner)
+            home = sys.modules.get(function.__module__)
+            is_outside = is_library(function.__module__) and not is_ours(function.__module__)
+            if home and type(function) is types.FunctionType and is_outside:
+                self._note(home, (home.__name__, ""), set(globals_set_by(function.__code__)))
+            return
         if issubclass(type(owner), type) and importable(owner):
             place = owner.__module__, owner.__qualname__ + "."
         elif type(owner) is types.ModuleType or _is_a_module(owner):
             place = vars(owner).get("__name__", ""), ""
         else:
             return
-        if place not in self._before and place[0] in sys.modules and not is_ours(place[0]):
-            members = vars(owner)
-            self._before[place] = owner, {name: members[name] for name in self._set & {*members}}
-            for name, member in list(members.items()):
+        if id(owner) not in self._seen and place[0] in sys.modules and not is_ours(place[0]):
+            self._seen.add(id(owner))
+            self._note(owner, place, self._set)
+            for name, member in list(vars(owner).items()):
                 if name in self._names or (self._registers and issubclass(type(member), type)):
                     self._add(member)
 
+    def _note(self, owner: Any, place: Place, names: set[str]) -> None:
+        members = vars(owner)
+        self._before.append((owner, place, names, {n: members[n] for n in names & members.keys()}))
+
     def changes(self) -> Iterator[tuple[Place, Any]]:
         """Each with what it held before."""
-        for (module, prefix), (owner, before) in self._before.items():
+        for owner, (module, prefix), names, before in self._before:
             members = vars(owner)
-            for name in self._set & {*members, *before}:
+            for name in before.keys() | (names & members.keys()):
                 old, new = before.get(name, rebuild.Absent), members.get(name, rebuild.Absent)
                 is_an_import = old is rebuild.Absent and issubclass(type(new), types.ModuleType)
                 if old is not new and not is_an_import and (module, name) not in _STANDARD:

@@ -131,7 +131,7 @@ def names_in_code(code: types.CodeType) -> frozenset[str]:
             names.add(EVERYTHING)
     if "get_ipython" in names or {"sys", "modules"} <= names:
         names.add(EVERYTHING)
-    names.update(_attributes_set_by(code))
+    names.update(SETS + name for name in _operands(code, _ATTRIBUTE_STORES))
     constants = list(code.co_consts)
     while constants:
         match constants.pop():
@@ -144,12 +144,16 @@ def names_in_code(code: types.CodeType) -> frozenset[str]:
     return frozenset(_with_what_they_open(names))
 
 
-def _attributes_set_by(code: types.CodeType) -> Iterator[str]:
+def globals_set_by(code: types.CodeType) -> Iterator[str]:
+    return _operands(code, (dis.opmap["STORE_GLOBAL"],))
+
+
+def _operands(code: types.CodeType, operations: tuple[int, ...]) -> Iterator[str]:
     """Read from the bytes, since `dis` would take a millisecond for each function."""
     high = 0
     for operation, argument in zip(code.co_code[::2], code.co_code[1::2], strict=True):
-        if operation in _ATTRIBUTE_STORES:
-            yield SETS + code.co_names[high | argument]
+        if operation in operations:
+            yield code.co_names[high | argument]
         high = (high | argument) << 8 if operation == dis.EXTENDED_ARG else 0
 
 

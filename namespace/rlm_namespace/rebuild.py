@@ -121,6 +121,14 @@ def enum_member(cls: Any, name: str) -> Any:
     return cls._member_map_[name]
 
 
+project = types.SimpleNamespace(folder=os.curdir)
+"""A kernel sets its folder, which may have moved since the value was saved."""
+
+
+def in_the_project(path: str) -> str:
+    return os.path.join(project.folder, path)
+
+
 def logger(name: str) -> Any:
     import logging
 

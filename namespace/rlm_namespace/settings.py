@@ -255,6 +255,9 @@ DATA: dict[str, Setting] = {
 
 OBJECTS: dict[str, Setting] = {
     "numpy's formatters": _NUMPY[1],
+    "numpy's error handler": Setting(
+        "numpy", lambda m: m.geterrcall() and [m.geterrcall()], lambda m, one: m.seterrcall(*one)
+    ),
     "pandas' options": _PANDAS[1],
     "warning filters": Setting(
         "warnings",

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from rlm_namespace import rebuild
 from rlm_namespace.settings import Setting, has_a_library_category
 
 _IN_THE_PROJECT = "\0"
@@ -15,7 +16,7 @@ _IN_THE_PROJECT = "\0"
 
 class Surroundings:
     def __init__(self, after_import: Callable[[str, Callable[[], object]], object]) -> None:
-        self.home = Path.cwd()
+        self.home = rebuild.project.folder = Path.cwd()
         self._after_import = after_import
         self._inherited_path = list(sys.path)
         self._inherited_environment = dict(os.environ)

@@ -69,6 +69,20 @@ def record_the_fenced_protocol(project):
         assert fenced.ask("Start the job.").text == "Started."
 
 
+def record_the_process(project):
+    Path(project, "app.py").write_text("SEEN = []")
+    with ModelServer() as server, opened("process", project, server) as process:
+        run(
+            process,
+            "import app, logging, string, sys; app.SEEN.append(seen := [1]); string.digits = '01'",
+            "logging.basicConfig(stream=sys.stdout, format='said %(msg)s')",
+            "class Old: n = 1\nold = Old()",
+            "class Old: n = 2",
+        )
+    Path(project, "app.py").unlink()
+    shutil.rmtree(Path(project, "__pycache__"), ignore_errors=True)
+
+
 def record_a_goal(project):
     git("init", "-q", "-b", "main", "--template=", at=project)
     commit(Path(project), {"README": "Tea\n"})
@@ -90,6 +104,7 @@ def main(target):
         record(folder)
         record_the_systems(folder)
         record_the_fenced_protocol(folder)
+        record_the_process(folder)
         os.environ |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
         record_a_goal(folder)
         for path in Path(folder).rglob("frame.json"):  # It names the machine that ran the child.

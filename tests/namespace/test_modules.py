@@ -43,6 +43,11 @@ def write(project):
             "from fractions import Fraction; Fraction.twice = lambda s: 2 * s",
             "Fraction(1, 4).twice()",
         ),
+        (
+            "from scipy.cluster import hierarchy; hierarchy.set_link_color_palette(['c'])",
+            "hierarchy.dendrogram(hierarchy.ward([[0], [1], [9]]), no_plot=True)['color_list']",
+        ),
+        ("import mpmath; one = mpmath.eye(2)", "one * mpmath.eye(2)"),
         ("import sys; sys.argv = ['tool', '-v']", "sys.argv"),
         ("import gc; gc.set_threshold(5000)", "gc.get_threshold()"),
         (
@@ -170,6 +175,25 @@ def test_a_module_comes_back_with_one_that_it_changed(
     assert run(resume(session), use) == expected
 
 
+def test_a_library_comes_back_with_one_whose_classes_it_extended(session, resume, project):
+    (project / "site-packages").mkdir()
+    (project / "site-packages/frames.py").write_text("class Frame: pass")
+    (project / "site-packages/plots.py").write_text("import frames; frames.Frame.plot = 1")
+    run(session, "import os, sys; sys.path.append(os.path.abspath('site-packages'))")
+    run(session, "import frames; frame = frames.Frame()", "import plots")
+    assert run(resume(session), "frame.plot") == "1"
+
+
+def test_a_callback_that_no_library_will_hold_is_named(session, resume):
+    run(
+        session,
+        "import atexit\ndef bye(): pass\natexit.register(bye); sorted([1], key=lambda n: n)",
+    )
+    session = resume(session)
+    assert "holds bye from cell 1 any more" in session.execute("bye()").text
+    assert resume(session).restore_report.lost == {}
+
+
 def test_a_repeated_import_disturbs_nothing(session, resume, write):
     write(
         setup="""
@@ -219,8 +243,11 @@ def test_a_project_can_be_moved(open_session, project):
         (project / f"old/lib/{name}.py").write_text("")
     with open_session(cwd=project / "old") as session:
         run(session, "import os, sys; sys.path.insert(0, os.path.abspath('lib')); import first")
+        run(session, "import logging; logging.basicConfig(filename='log', format='%(msg)s')")
     shutil.copytree(project / "old", project / "new")
     session = open_session(cwd=project / "new")
+    run(session, "logging.error('moved')")
+    assert (project / "new/log").read_text() == "moved\n"
     files = session.execute("import second; print(first.__file__, second.__file__)").stdout
     assert files.split() == [f"{project}/new/lib/{name}.py" for name in ("first", "second")]
 

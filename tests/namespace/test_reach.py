@@ -85,6 +85,7 @@ def test_a_change_by_a_callback_that_a_library_holds_is_saved_on_closing(session
         "atexit.register(lambda: heard.append(1));",
         "def note(): heard.append(1)\natexit.register(note);",
         "atexit.register(heard.append, 1);",
+        "heard = [[]]; atexit.register(heard[0].append, 1);",
         "heard = bytearray(1); atexit.register(memoryview(heard).__setitem__, 0, 1);",
     ],
 )
@@ -92,7 +93,7 @@ def test_a_change_through_what_a_library_holds_belongs_to_its_cell(lend, session
     run(session, "import atexit; heard = []; atexit._clear()", lend, "atexit._run_exitfuncs()")
     run(session, "heard.append(2) if type(heard) is list else None")
     session.rewind(3)
-    assert run(session, "list(heard)") == "[1]"
+    assert run(session, "list(heard)") in ("[1]", "[[1]]")
 
 
 def test_names_that_no_longer_share_are_stored_apart(session, resume):

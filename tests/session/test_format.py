@@ -108,6 +108,16 @@ def test_its_fenced_conversation_and_its_job_come_back(open_session, server):
     assert "0 done\n" in server.requests[-1].last and not server.requests[0].tools
 
 
+def test_its_modules_and_its_old_class_come_back(open_session, project):
+    shutil.copytree(DATA / "format-2", ".rlm")
+    (project / "app.py").write_text("SEEN = []")
+    process = open_session("process", trust=True)
+    assert run(process, "app.SEEN[0] is seen, string.digits") == "(True, '01')"
+    if "old" not in process.restore_report.lost:  # As under another version of Python.
+        assert run(process, "old.n, Old.n") == "(1, 2)"
+    assert process.execute("logging.error('so')").stdout == "said so\n"
+
+
 def test_its_tables_end_up_as_those_of_a_new_session(old, open_session):
     """They would differ if a released migration had been edited, instead of followed by another."""
 

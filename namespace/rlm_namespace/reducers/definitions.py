@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rlm_namespace import reach, rebuild
+from rlm_namespace.installed import is_library
 from rlm_namespace.reducers.protocol import Context, Reduced, with_state
 
 _HEAP_TYPE = 1 << 9
@@ -48,6 +49,16 @@ def _by_name(value: Any) -> Any:
     place = value.__module__, value.__qualname__
     replaced = {(place[0], place[1].partition(".")[0]), place} & rebuild.originals.keys()
     return (rebuild.imported, place) if replaced else NotImplemented
+
+
+def _published(value: Any) -> Any:
+    """A library may make a class in a function, and put it in its package under any name."""
+    home = str(value.__module__)
+    for module in (home.partition(".")[0], home) if is_library(home) else ():
+        for name, found in list(getattr(sys.modules.get(module), "__dict__", {}).items()):
+            if found is value and (module, name) not in rebuild.originals:
+                return rebuild.imported, (module, name)
+    return None
 
 
 def function(value: types.FunctionType, context: Context) -> Any:
@@ -161,7 +172,7 @@ def klass(value: type, context: Context) -> Any:
         for name, found in vars(sys.modules[directory]).items():
             if found is value:
                 return rebuild.imported, (directory, name)
-    if found := _ctypes_class(value):
+    if found := _ctypes_class(value) or _published(value):
         return found
     if not value.__flags__ & _HEAP_TYPE or rebuild.native_base(value) is value:
         return context.lose(value, f"class {value.__name__}, which cannot be imported")

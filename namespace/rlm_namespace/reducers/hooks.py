@@ -38,6 +38,13 @@ def mended(hook: Reducer, cls: type) -> Reducer:
         if type(reduction) is not tuple:
             return reduction
         passed = [*reduction[2:3], *reduction[1], *_parts(reduction[2] if reduction[2:] else None)]
+        if (
+            by_attributes
+            and _is_new(reduction[0])
+            and len(reduction[1]) == 1
+            and _needs_arguments(cls)
+        ):
+            return by_attributes(value, context)
         # Such a name would be looked up among the very variables that are being loaded.
         if by_attributes and any(
             type(one) is str and one.startswith("__main__:") for one in passed
@@ -48,6 +55,18 @@ def mended(hook: Reducer, cls: type) -> Reducer:
         )
 
     return reduce
+
+
+def _is_new(maker: Any) -> bool:
+    return str(getattr(maker, "__name__", "")).startswith("__newobj")
+
+
+def _needs_arguments(cls: type) -> bool:
+    new = cls.__new__
+    return (
+        type(new) is types.FunctionType
+        and new.__code__.co_argcount - len(new.__defaults__ or ()) > 1
+    )
 
 
 def _with_attributes(value: Any, reduction: Any, passed: list[Any], context: Context) -> Any:
@@ -62,7 +81,7 @@ def _with_attributes(value: Any, reduction: Any, passed: list[Any], context: Con
     else:
         kept = _users_own(value, left_out, stored, passed, context)
     # Where `__init__` is not called and nothing takes its place, no attribute is made again.
-    is_bare = state is None and getattr(maker, "__name__", "").startswith("__newobj")
+    is_bare = state is None and _is_new(maker)
     missing = {
         k: v for k, v in left_out.items() if k not in stored and (is_bare or type(v) in _LABELS)
     }

@@ -23,7 +23,6 @@ _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
 _ATOMS = frozenset({str, int, float, bool, bytes, complex, types.NoneType})
 _ATOM_IDS = frozenset(map(id, _ATOMS))
 _NEW = copyreg.__newobj__  # type: ignore[attr-defined]
-slot_names = copyreg._slotnames  # type: ignore[attr-defined]
 QUICK = ("bare_instance", "bare_slots", "bare_tuple", "syntax_node")
 """The reducers that cannot fail."""
 
@@ -166,6 +165,15 @@ def _tuple_reducer(cls: type) -> Reducer:
 def syntax_node(value: Any, context: Context) -> Any:
     """Its own reduction calls `__init__`, which is slow and, from Python 3.13, warns."""
     return _NEW, (type(value),), value.__dict__
+
+
+def slot_names(cls: type) -> list[str]:
+    """`copyreg` would leave its answer on the user's class."""
+    had_one = "__slotnames__" in vars(cls)
+    names: list[str] = copyreg._slotnames(cls)  # type: ignore[attr-defined]
+    if not had_one and "__slotnames__" in vars(cls):
+        type.__delattr__(cls, "__slotnames__")
+    return names
 
 
 def slot_values(value: object, slots: list[str]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from rlm_namespace.installed import is_library
 from rlm_namespace.reducers import instances, memory
 from rlm_namespace.reducers.protocol import Context, Reduced, Reducer, with_state
 
-_SYMPY_CACHES = ("_args", "_mhash", "_assumptions")
+_SYMPY_MAKES = ("_args", "_mhash")
 
 
 def with_expressions(hook: Reducer, cls: type) -> Reducer:
@@ -16,12 +16,17 @@ def with_expressions(hook: Reducer, cls: type) -> Reducer:
     basic: Any = getattr(sys.modules.get("sympy"), "Basic", ())
     if not issubclass(cls, basic):
         return hook
-    names = [name for name in instances.slot_names(cls) if name not in _SYMPY_CACHES]
+    names = [name for name in instances.slot_names(cls) if name not in _SYMPY_MAKES]
 
     def reduce(value: Any, context: Context) -> Any:
         if not getattr(value, "_args", ()):
             return hook(value, context)
-        state = getattr(value, "__dict__", None), instances.slot_values(value, names), "", None
+        slots = instances.slot_values(value, names)
+        if slots.get("_assumptions") is type(value).default_assumptions:
+            del slots[
+                "_assumptions"
+            ]  # sympy copies that before it writes, and knows it by identity.
+        state = getattr(value, "__dict__", None), slots, "", None
         return with_state(basic.__new__, (cls, *value._args), rebuild.fill_instance, state)
 
     return reduce
@@ -36,6 +41,10 @@ def _callbacks(value: Any, context: Context) -> Any:
     stand_in._pickled_cids = value._pickled_cids | kept
     state = stand_in.__getstate__() | {"_pickled_cids": value._pickled_cids}
     return rebuild.instance, (type(value),), state
+
+
+def _by_attributes(value: Any, context: Context) -> Any:
+    return instances.reducer_without_hooks(type(value))(value, context)
 
 
 def _counter_at(counter: Any) -> Any:
@@ -59,5 +68,6 @@ def _arrow_buffer(value: Any, context: Context) -> Any:
 
 REDUCERS: dict[str, Reducer] = {
     "matplotlib.cbook.CallbackRegistry": _callbacks,
+    "matplotlib.cbook.Grouper": _by_attributes,  # Its hook gives each member a group of its own.
     "pyarrow.lib.Buffer": _arrow_buffer,
 }

@@ -3,12 +3,14 @@
 import asyncio
 import decimal
 import logging
+import os
 import sys
+from pathlib import Path
 from typing import Any
 
 from rlm_namespace import rebuild
 from rlm_namespace.reducers import resources
-from rlm_namespace.reducers.protocol import Context, Reducer, with_state
+from rlm_namespace.reducers.protocol import Context, Reduced, Reducer, with_state
 
 
 def _file(value: Any, context: Context) -> Any:
@@ -49,6 +51,9 @@ def _logger(value: logging.Logger, context: Context) -> Any:
 def _file_handler(value: logging.FileHandler, context: Context) -> Any:
     """It opens its file at the next message, and then to append."""
     state = vars(value) | {"stream": None, "mode": "a", "_builtin_open": open}
+    if context.is_kernel and Path(value.baseFilename).is_relative_to(rebuild.project.folder):
+        inside = os.path.relpath(value.baseFilename, rebuild.project.folder)
+        state["baseFilename"] = Reduced(rebuild.in_the_project, (inside,))
     return with_state(rebuild.instance, (type(value),), rebuild.set_dict, state)
 
 
