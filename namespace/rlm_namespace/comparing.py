@@ -24,8 +24,6 @@ _REBUILD = "rlm_namespace.rebuild."
 _ADDRESSES = range(0x5500_0000_0000, 0x8000_0000_0000, 16)
 """Libraries key their tables by `id`, which differs from run to run."""
 _ADDRESS_IN_TEXT = re.compile(r"\b(?:0x[0-9a-f]{12}|[1-9]\d{13,14})\b", re.A)
-_MOVED_BY_SAVING = ("_cid_gen",)
-"""matplotlib counts on each time that a figure is pickled."""
 _KINDS = "f8", "f4", "f2", "b1", "M8", "m8", "i8", "i4", "i2", "i1", "u8", "u4", "u2", "u1"
 _NUMBERS = dict(zip(_KINDS, "dfe?qqqihbQIHB", strict=True))
 """The `struct` code of each kind of numpy number."""
@@ -172,7 +170,7 @@ def _inner_parts(path: str, old: Any, new: Any) -> Iterator[_Pair]:
     if type(old) is not type(new) or type(old) not in (list, tuple, dict) or len(old) != len(new):
         yield path, old, new
     elif isinstance(old, dict) and old.keys() == new.keys():
-        for key in (key for key in old if key not in _MOVED_BY_SAVING):
+        for key in old:
             yield path if str(key)[:1] == "_" else f"{path}.{key}", old[key], new[key]
     elif isinstance(old, dict):
         yield path, old, new

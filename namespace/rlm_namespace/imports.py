@@ -6,21 +6,23 @@ import logging
 import os
 import re
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, chdir, contextmanager
+from functools import partial
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_digest
 
-from rlm_namespace import writes
 from rlm_namespace.installed import is_installed, is_library, is_ours
 from rlm_namespace.module_state import ModuleState, Watch
 from rlm_namespace.reach import SETS, names_in_text
 from rlm_namespace.records import ProjectModule
+from rlm_namespace.settings import Setting
 
 _log = logging.getLogger(__name__)
 _SETS_ATTRIBUTE = re.compile(
@@ -51,12 +53,14 @@ class Imports:
         state: ModuleState,
         around: Callable[[Import], AbstractContextManager[object]],
         notice: Callable[[str], object],
+        environment: Setting,
     ) -> None:
         """`around` encloses each import that is not a mere part of another."""
         self.cell = Watch(())
         self.edited: set[str] = set()
         """Modules whose files have changed since the stored state's process imported them."""
         self._home, self._state, self._around, self._notice = home, state, around, notice
+        self._environment = environment
         self._known = set(sys.modules)
         self._count = len(sys.modules)
         self._submodules: set[str] = set()
@@ -134,13 +138,14 @@ class Imports:
         self._changed_by = {name: dict.fromkeys(others) for name, others in changed_by.items()}
         self._awaited = {*self._project, *direct} - sys.modules.keys()
 
-    def note_code_of(self, name: str, written: Collection[str] = (), cwd: str = "") -> None:
-        """Call it when a project's module has run."""
+    def note_code_of(self, name: str, **how: Any) -> None:
+        """Call it when a project's module has run. `how` is what is known of that run."""
         file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
         if isinstance(file, str):
-            paths = tuple(sorted(map(self._relative, written)))
-            folder = self._relative(cwd or os.getcwd())
-            self._project[name] = ProjectModule(self._relative(file), _digest(file), folder, paths)
+            known = self._project.get(name) or ProjectModule("", cwd=self._relative(os.getcwd()))
+            self._project[name] = known._replace(
+                file=self._relative(file), digest=_digest(file), **how
+            )
             self._has_news = True
             self._state.note_import(name)
 
@@ -229,29 +234,38 @@ class Imports:
     @contextmanager
     def _running(self, name: str, file: str, again: bool) -> Iterator[None]:
         """Around the top level of a project's module."""
+        from rlm_namespace.writes import Writes  # It imports sqlite3, which a start does not need.
+
         stack, known = self._thread.stack, self._project.get(name) if again else None
         is_first = not any(outer.in_project for outer in stack)
         if known and known.digest not in (b"", _digest(file)):
             self._notice(f"The module {name} has changed since it was imported, and runs anew.")
             self.edited.add(name)
-            known = None
         if is_first:
             self._state.add_differences()
-        spared = {str(self._home / path) for path in known.written} if known else set()
-        folder = self._home / known.cwd if known and known.digest else Path.cwd()
+        spared = {str(self._home / path) for path in known.written if path} if known else set()
+        writes = Writes(spared, partial(self._is_running, name))
         self._thread.watches.append(watch := _watch_for(file))
         with ExitStack() as contexts:
             contexts.callback(self._thread.watches.pop)
-            if known and folder.is_dir():
+            if known and known.digest and (folder := self._home / known.cwd).is_dir():
                 contexts.enter_context(chdir(folder))
-            is_its_own = lambda: bool(stack) and stack[-1].name == name  # noqa: E731
-            written = contexts.enter_context(writes.watched(spared, is_its_own))
+            if known and known.environment is not None:
+                self._environment.restore(os, known.environment)  # `around` puts it back.
+            how = {"cwd": self._relative(os.getcwd()), "environment": self._environment.capture(os)}
+            contexts.enter_context(writes.watching())
             yield
-        self.note_code_of(name, written, str(folder))
+        paths = (path and self._relative(path) for path in writes.paths)
+        scratch = tempfile.gettempdir()
+        written = tuple(sorted(path for path in paths if not path.startswith(scratch)))
+        self.note_code_of(name, written=written, **how)
         for (module, _), _ in watch.changes():
             self._note_change(module, name)
         if is_first:
             self._note_changes_in_the_project(name)
+
+    def _is_running(self, name: str) -> bool:
+        return [one.name for one in self._thread.stack[-1:]] == [name]
 
     @contextmanager
     def _noting_extensions(self, name: str) -> Iterator[None]:
@@ -287,7 +301,7 @@ def _public_members(module: str) -> int:
 
 
 def _is_a_definition(value: Any) -> bool:
-    return issubclass(type(value), type) or type(value) is type(_digest)
+    return issubclass(type(value), type) or type(value) is FunctionType
 
 
 def _source(file: str) -> bytes:

@@ -6,85 +6,97 @@ by importing it, and must not be stored: it may be a connection, or a key from t
 """
 
 import inspect
-import random
+import logging
 import re
 import sys
 import types
-from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from operator import is_
-from typing import Any, NamedTuple
-
-from xxhash import xxh3_64_intdigest
+from typing import Any
 
 from rlm_namespace import rebuild
-from rlm_namespace.installed import is_library, is_ours, is_users_own
+from rlm_namespace.installed import is_library, is_ours
+from rlm_namespace.outlines import DEFINITIONS, Outline, outline
 from rlm_namespace.reach import SETS, globals_set_by
 from rlm_namespace.reducers.definitions import importable
 
 Place = tuple[str, str]
 """A module, and an attribute of it or of one of its classes, such as `Model.count`."""
-_CONTAINERS = (list, tuple, set, frozenset, deque)
-_DEFINITIONS = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+_log = logging.getLogger(__name__)
 _STANDARD = {("sys", name) for name in ("stdin", "stdout", "stderr", "argv", "path", "modules")}
 _SETTER = re.compile(r"set|enable|disable")
 """A library's function of such a name keeps a setting in the globals that it binds."""
-_OPENED = 500
-"""So many objects inside each value are looked into."""
-_HASHED = 16 << 20
+_TABLES = (list, dict, set)
+_OF_FUNCTIONS = ("__defaults__", "__kwdefaults__")
+_HAVE_SETTINGS = ("sys", "warnings", "copyreg", "logging", "posix")
+"""Their tables are stored as settings, or belong to the process."""
 
 
 class Watch:
-    """Notes the attributes that some code may set, on the modules and classes that it names."""
+    """Notes what some code may change in the modules that it names, and in their members."""
 
     def __init__(self, names: Collection[str], values: Iterable[Any] = ()) -> None:
-        self._names = set(names)
+        self.names = set(names)
         self._set = {name[1:] for name in names if name.startswith(SETS)}
         # Such as pandas' `register_dataframe_accessor`, which sets one on a class it does not name.
         self._registers = any(name.startswith("register_") for name in names)
-        self._set = self._names if "" in self._set or self._registers else self._set
-        self._is_needed = bool(self._set) or any(map(_SETTER.match, names))
+        self._set = self.names if "" in self._set or self._registers else self._set
         self._seen: set[int] = set()
         self._before: list[tuple[Any, Place, set[str], dict[str, Any]]] = []
         """Each owner with its place, the names to look at, and what those held."""
-        if self._is_needed:
-            self.add_modules()
-            for value in values:
-                self._add(value)
+        self._tables: dict[Place, Outline] = {}
+        self.add_modules()
+        for value in values:
+            self._add(value)
 
     def add_modules(self) -> None:
         """Call it again after an import."""
-        for name in list(sys.modules) if self._is_needed else ():
-            if name.rpartition(".")[2] in self._names:
+        for name in list(sys.modules) if self.names else ():
+            if name.rpartition(".")[2] in self.names:
                 self._add(sys.modules.get(name))
 
     def _add(self, owner: Any) -> None:
-        if type(owner) is types.FunctionType and _SETTER.match(owner.__name__):
-            function = inspect.unwrap(owner)
-            home = sys.modules.get(function.__module__)
-            is_outside = is_library(function.__module__) and not is_ours(function.__module__)
-            if home and type(function) is types.FunctionType and is_outside:
-                self._note(home, (home.__name__, ""), set(globals_set_by(function.__code__)))
+        if id(owner) in self._seen:
             return
-        if issubclass(type(owner), type) and importable(owner):
-            place = owner.__module__, owner.__qualname__ + "."
-        elif type(owner) is types.ModuleType or _is_a_module(owner):
-            place = vars(owner).get("__name__", ""), ""
-        else:
+        try:
+            if type(owner) is types.FunctionType and _SETTER.match(owner.__name__):
+                self._add_setter(inspect.unwrap(owner))
+            elif issubclass(type(owner), type) and self._set and importable(owner):
+                self._add_owner(owner, owner.__module__, owner.__qualname__ + ".")
+            elif _is_a_module(owner):
+                self._add_owner(owner, vars(owner).get("__name__", ""), "")
+        except Exception as error:  # It must not fail the user's cell.
+            _log.debug("cannot watch a %s: %r", type(owner).__name__, error)
+
+    def _add_setter(self, function: types.FunctionType) -> None:
+        if is_library(home := function.__module__) and not is_ours(home):
+            self._note(sys.modules[home], (home, ""), set(globals_set_by(function.__code__)))
+
+    def _add_owner(self, owner: Any, module: str, prefix: str) -> None:
+        if module not in sys.modules or is_ours(module):
             return
-        if id(owner) not in self._seen and place[0] in sys.modules and not is_ours(place[0]):
-            self._seen.add(id(owner))
-            self._note(owner, place, self._set)
-            for name, member in list(vars(owner).items()):
-                if name in self._names or (self._registers and issubclass(type(member), type)):
-                    self._add(member)
+        self._seen.add(id(owner))
+        self._note(owner, (module, prefix), self._set)
+        members = dict(vars(owner))
+        for name in members.keys() if self._registers else self.names & members.keys():
+            if name in self.names or issubclass(type(members[name]), type):
+                self._add(members[name])
+            is_public = name in self.names and name[0] != "_" and module not in _HAVE_SETTINGS
+            if is_public and not prefix and is_library(module):
+                self._add_data(members[name], module, name)
+
+    def _add_data(self, value: Any, module: str, name: str) -> None:
+        """Such as `urllib.parse.uses_netloc`, or `reprlib.aRepr`."""
+        if type(value) in _TABLES:
+            self._tables[module, name] = outline(value)
+        elif type(value).__dictoffset__ and not issubclass(type(value), DEFINITIONS):
+            self._note(value, (module, name + "."), self._set)
 
     def _note(self, owner: Any, place: Place, names: set[str]) -> None:
         members = vars(owner)
         self._before.append((owner, place, names, {n: members[n] for n in names & members.keys()}))
 
     def changes(self) -> Iterator[tuple[Place, Any]]:
-        """Each with what it held before."""
+        """Each with what it held before, unless that itself has changed."""
         for owner, (module, prefix), names, before in self._before:
             members = vars(owner)
             for name in before.keys() | (names & members.keys()):
@@ -92,37 +104,32 @@ class Watch:
                 is_an_import = old is rebuild.Absent and issubclass(type(new), types.ModuleType)
                 if old is not new and not is_an_import and (module, name) not in _STANDARD:
                     yield (module, prefix + name), old
+        for place, table in self._tables.items():
+            if not table.matches(outline(table.objects[0])):
+                yield place, rebuild.Absent
 
 
 def _is_a_module(value: Any) -> bool:
     """Reading the dict of a lazy one would import it."""
     cls = type(value)
-    return issubclass(cls, types.ModuleType) and "__getattribute__" not in vars(cls)
-
-
-class _Outline(NamedTuple):
-    objects: list[Any]
-    contents: list[Any]
-
-    def matches(self, other: "_Outline") -> bool:
-        same_size = len(self.objects) == len(other.objects) and self.contents == other.contents
-        return same_size and all(map(is_, self.objects, other.objects))
+    is_lazy = cls is not types.ModuleType and "__getattribute__" in vars(cls)
+    return issubclass(cls, types.ModuleType) and not is_lazy
 
 
 class ModuleState:
     def __init__(self) -> None:
         self._changed: dict[Place, None] = {}
-        self._outlines: dict[str, dict[str, _Outline]] = {}
+        self._outlines: dict[str, dict[str, Outline]] = {}
         """Of each project module's data that is still as its import left it."""
 
     def add(self, place: Place, original: Any) -> None:
         self._changed[place] = None
-        if is_library(place[0]) or issubclass(type(original), _DEFINITIONS):
+        if is_library(place[0]) or issubclass(type(original), DEFINITIONS):
             rebuild.originals.setdefault(place, original)
 
     def note_import(self, module: str) -> None:
         """Take a project's module as it is now for what importing it gives."""
-        self._outlines[module] = {name: _outline(value) for name, value in _data_of(module)}
+        self._outlines[module] = {name: outline(value) for name, value in _data_of(module)}
 
     def forget(self, module: str) -> None:
         """Its code has run again, and so has put everything back."""
@@ -136,16 +143,24 @@ class ModuleState:
             data = dict(_data_of(module))
             for name in [*data, *(outlines.keys() - data.keys())] if module in sys.modules else ():
                 if (module, name) not in self._changed:
-                    now = _outline(data.get(name, rebuild.Absent))
+                    now = outline(data.get(name, rebuild.Absent))
                     if name not in outlines or not now.matches(outlines[name]):
                         yield (module, name), now.objects
 
-    def add_differences(self, is_held: Callable[[int], bool] = lambda key: False) -> None:
-        """What a variable holds counts too, or the two would come back as separate objects."""
+    def add_differences(
+        self, is_held: Callable[[int], bool] = lambda key: False, named: Collection[str] = ()
+    ) -> None:
+        """Two more kinds of value count as changed.
+
+        One that a variable holds would come back as two objects. Of one that is too large to look
+        through, all that is known is that the code has `named` it.
+        """
         places = [place for place, _ in self.differences()]
         for module, outlines in self._outlines.items():
-            mutable = ((name, one.objects[0]) for name, one in outlines.items() if one.contents)
-            places += ((module, name) for name, value in mutable if is_held(id(value)))
+            for name, one in outlines.items():
+                is_doubtful = not one.is_whole and name.rpartition(".")[2] in named
+                if is_doubtful or (one.contents and is_held(id(one.objects[0]))):
+                    places.append((module, name))
         for module, name in places:
             self._changed[module, name] = None
             self._outlines[module].pop(name, None)
@@ -160,12 +175,20 @@ class ModuleState:
     def restore(self, place: Place, value: Any) -> None:
         self.add(place, old := _at(place))
         owner, name = _owner(place)
+        if is_library(place[0]) and type(old) is type(value) and type(old) in _TABLES:
+            _refill(old, value)  # Other modules may have imported it by name.
         if value is not rebuild.Absent:
             setattr(owner, name, value)
         elif old is not rebuild.Absent:
             delattr(owner, name)
         if old is value:
             rebuild.originals.pop(place, None)
+
+
+def _refill(table: Any, contents: Any) -> None:
+    contents = contents.copy()
+    table.clear()
+    (table.extend if type(table) is list else table.update)(contents)
 
 
 def _owner(place: Place) -> tuple[Any, str]:
@@ -178,51 +201,22 @@ def _owner(place: Place) -> tuple[Any, str]:
 
 def _at(place: Place) -> Any:
     owner, name = _owner(place)
-    return vars(owner).get(name, rebuild.Absent)
+    return getattr(owner, name) if name in _OF_FUNCTIONS else vars(owner).get(name, rebuild.Absent)
 
 
 def _data_of(module: str) -> Iterator[tuple[str, Any]]:
     for name, value in list(getattr(sys.modules.get(module), "__dict__", {}).items()):
         if type(name) is not str or name.startswith("__"):
             continue
-        if not issubclass(type(value), _DEFINITIONS):
+        if not issubclass(type(value), DEFINITIONS):
             yield name, value
-        elif issubclass(type(value), type) and value.__module__ == module:
+        elif type(value) is types.FunctionType and value.__module__ == module:
+            defaults = ((inner, getattr(value, inner)) for inner in _OF_FUNCTIONS)
+            yield from ((f"{name}.{inner}", one) for inner, one in defaults if one)
+            for inner, member in list(vars(value).items()):
+                if inner[:1] != "_" and not callable(member):
+                    yield f"{name}.{inner}", member
+        elif issubclass(type(value), type) and vars(value).get("__module__") == module:
             for inner, member in list(vars(value).items()):
                 if inner[:1] != "_" and not hasattr(type(member), "__get__"):
                     yield f"{name}.{inner}", member
-
-
-def _outline(value: Any) -> _Outline:
-    """The objects are kept, so that no new one can take an old one's address."""
-    found, seen = _Outline([value], []), set()
-    for index, one in enumerate(found.objects):
-        if index == _OPENED:
-            break
-        if id(one) not in seen:
-            seen.add(id(one))
-            parts, content = _inside(one)
-            found.objects.extend(parts)
-            found.contents.extend([] if content is None else [content])
-    return found
-
-
-def _inside(value: Any) -> tuple[list[Any], Any]:
-    """Its parts, and data that stands for the rest. That is `None` if it is not looked into."""
-    cls: Any = type(value)
-    if issubclass(cls, _DEFINITIONS):
-        return [], None
-    if issubclass(cls, dict):
-        return [*dict.keys(value), *dict.values(value)], dict.__len__(value)
-    if base := next((base for base in _CONTAINERS if issubclass(cls, base)), None):
-        return (parts := list(base.__iter__(value))), len(parts)
-    if cls is random.Random:
-        return [], value.getstate()
-    if cls is bytearray or (cls.__module__, cls.__name__) == ("numpy", "ndarray"):
-        small = getattr(value, "nbytes", 0) <= _HASHED
-        return [], small and xxh3_64_intdigest(value if cls is bytearray else value.tobytes())
-    if cls.__name__ == "Generator" and str(cls.__module__).startswith("numpy."):
-        return [], repr(value.bit_generator.state)
-    if cls.__dictoffset__ and (cls is types.SimpleNamespace or is_users_own(cls.__module__)):
-        return [object.__getattribute__(value, "__dict__")], 0
-    return [], None

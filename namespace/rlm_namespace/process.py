@@ -42,8 +42,10 @@ class ProcessState:
         self._notice = notice
         self._modules = ModuleState()
         self._loggers = loggers = Loggers()
-        self.imports = imports = Imports(Path.cwd(), self._modules, self._importing, notice)
-        self._surroundings = Surroundings(imports.after)
+        self._surroundings = Surroundings(lambda module, back: self.imports.after(module, back))
+        environment = self._surroundings.settings["environment"]
+        imports = Imports(Path.cwd(), self._modules, self._importing, notice, environment)
+        self.imports: Imports = imports
         self._undisturbed = self._surroundings.settings | settings.DATA
         # In the order of restoring.
         self._data = {
@@ -60,6 +62,15 @@ class ProcessState:
         self._last = {name: _capture(setting) for name, setting in self._data.items()}
         self._waiting: set[str] = set()
         """The internal names that are stored, but not yet back in the process."""
+        for name, setting in self._data.items():
+            # A generator's first state is stored, so that a fork draws the same numbers.
+            if setting.module not in sys.modules and not name.endswith("random"):
+                imports.after(setting.module, partial(self._note_default, name))
+
+    def _note_default(self, name: str) -> None:
+        """It may be another on the next machine, so it is not stored."""
+        if self._last[name] is None:
+            self._last[name] = _capture(self._data[name])
 
     def restore(self, records: Records) -> list[str]:
         """Apply what was stored as data, and return a notice for each thing that could not be."""
@@ -117,8 +128,9 @@ class ProcessState:
 
     def values(self, is_held: Callable[[int], bool]) -> dict[str, Any]:
         """By internal name. `is_held` tells whether a variable holds the object with some `id`."""
+        names = self.imports.cell.names
         self._take_in_watched()
-        self._modules.add_differences(is_held)
+        self._modules.add_differences(is_held, names)
         found = {name: one for name, setting in self._objects.items() if (one := _capture(setting))}
         found |= {INTERNAL + ":".join(place): one for place, one in self._modules.values().items()}
         self._waiting -= found.keys()

@@ -296,6 +296,10 @@ def instance(cls: type, *args: Any) -> Any:
     return native_base(cls).__new__(cls, *args)
 
 
+def instance_after(_step: None, cls: type) -> Any:
+    return instance(cls)
+
+
 def module_instance(module_name: str, name: str, cls: type) -> Any:
     """The module's own object, to take on its saved state. Outside a kernel, a copy."""
     in_kernel = destination.get().globals is vars(sys.modules["__main__"])
@@ -443,6 +447,13 @@ def fill_parser_part(target: Any, attributes: dict[str, Any]) -> None:
         if type(value) is str and value == SUPPRESS:
             attributes[name] = SUPPRESS
     set_dict(target, attributes)
+
+
+def fill_patch(target: Any, state: tuple[dict[str, Any], bool]) -> None:
+    attributes, is_active = state
+    set_dict(target, attributes)
+    if is_active:
+        sys.modules["unittest.mock"]._patch._active_patches.append(target)
 
 
 def fill_queue(target: Any, items: list[Any]) -> None:

@@ -14,6 +14,8 @@ GROUP_PREFIX = "="
 INTERNAL = "\0"
 """Begins the name of a value that is stored as a variable is, but is none."""
 CLASS = INTERNAL + "class "
+BY_A_COMMAND = ""
+"""Stands for whichever files a subprocess has changed."""
 CALLBACKS = PROCESS_PREFIX + "callbacks"
 
 Records = Mapping[str, bytes]
@@ -58,6 +60,8 @@ class ProjectModule(NamedTuple):
     cwd: str = ""
     written: tuple[str, ...] = ()
     """The files that its top level wrote or removed."""
+    environment: Mapping[str, str | None] | None = None
+    """What cells had changed of it at the time."""
 
 
 class Blob(NamedTuple):

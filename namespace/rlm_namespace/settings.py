@@ -16,6 +16,10 @@ from rlm_namespace.installed import is_library, is_users_own
 from rlm_namespace.reducers.definitions import importable
 
 _log = logging.getLogger(__name__)
+_DIALECT = (
+    *("delimiter", "doublequote", "escapechar", "lineterminator"),
+    *("quotechar", "quoting", "skipinitialspace", "strict"),
+)
 _DECIMAL_FIELDS = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
 
 
@@ -108,7 +112,8 @@ def _plot_style(matplotlib: Any) -> dict[str, Any]:
     return {
         name: _as_in_a_style_file(value)
         for name, value in dict.items(matplotlib.rcParams)
-        if value is not original.get(name) and name not in ("backend", "interactive")
+        if value is not original.get(name) and name != "interactive"
+        if name != "backend" or (type(value) is str and "inline" not in value)
     }
 
 
@@ -156,6 +161,41 @@ def _restore_logging(module: Any, state: Any) -> None:
 def _restore_collector(gc: Any, state: Any) -> None:
     (gc.enable if state[0] else gc.disable)()
     gc.set_threshold(*state[1:])
+
+
+def _capture_dialects(csv: Any) -> dict[str, Any]:
+    dialects = {name: csv.get_dialect(name) for name in csv.list_dialects()}
+    return {name: {key: getattr(one, key) for key in _DIALECT} for name, one in dialects.items()}
+
+
+def _restore_dialects(csv: Any, state: dict[str, Any]) -> None:
+    for name, options in state.items():
+        csv.register_dialect(name, **options)
+
+
+def _capture_stack_size(threading: Any) -> int:
+    threading.stack_size(size := threading.stack_size())  # Reading it resets it.
+    return int(size)
+
+
+def _allow_files(resource: Any, count: int) -> None:
+    try:
+        resource.setrlimit(kind := resource.RLIMIT_NOFILE, (count, resource.getrlimit(kind)[1]))
+    except ValueError:
+        _log.warning("this machine does not allow %d open files", count)
+
+
+def _figures(helpers: Any) -> list[Any]:
+    """The current one is last. The inline backend closes them all after each cell."""
+    return [manager.canvas.figure for manager in helpers.Gcf.get_all_fig_managers()]
+
+
+def _users_entries(module: str, table: str) -> Setting:
+    return Setting(
+        module,
+        lambda m: {key: one for key, one in getattr(m, table).items() if _is_the_users(one)},
+        lambda m, state: getattr(m, table).update(state),
+    )
 
 
 def _restore_locale(locale: Any, name: str) -> None:
@@ -214,6 +254,8 @@ DATA: dict[str, Setting] = {
         lambda m, state: m.set_rng_state(m.tensor(list(state), dtype=m.uint8)),
     ),
     "torch": Setting("torch", _capture_torch, _restore_torch),
+    "torch.threads": _accessors("torch", "get_num_threads", "set_num_threads"),
+    "scipy.errors": Setting("scipy.special", lambda m: m.geterr(), lambda m, s: m.seterr(**s)),
     "pandas": _PANDAS[0],
     "matplotlib": _PLOTS[0]._replace(capture=_plot_style),
     "sklearn": _SKLEARN[0],
@@ -238,6 +280,14 @@ DATA: dict[str, Setting] = {
         "socket", lambda m: [m.getdefaulttimeout()], lambda m, state: m.setdefaulttimeout(*state)
     ),
     "csv limit": _accessors("csv", "field_size_limit", "field_size_limit"),
+    "csv dialects": Setting("csv", _capture_dialects, _restore_dialects),
+    "xml namespaces": Setting(
+        "xml.etree.ElementTree",
+        lambda m: dict(m._namespace_map),
+        lambda m, state: m._namespace_map.update(state),
+    ),
+    "stack size": Setting("threading", _capture_stack_size, lambda m, size: m.stack_size(size)),
+    "open files": Setting("resource", lambda m: m.getrlimit(m.RLIMIT_NOFILE)[0], _allow_files),
     "first weekday": _accessors("calendar", "firstweekday", "setfirstweekday"),
     "locale": Setting("locale", lambda m: m.setlocale(m.LC_ALL), _restore_locale),
     "collector": Setting("gc", lambda m: (m.isenabled(), *m.get_threshold()), _restore_collector),
@@ -267,10 +317,18 @@ OBJECTS: dict[str, Setting] = {
     "signal handlers": Setting(
         "_signal", _signal_handlers, lambda m, state: [m.signal(*one) for one in state.items()]
     ),
-    "copyreg's reducers": Setting(
-        "copyreg",
-        lambda m: {cls: one for cls, one in m.dispatch_table.items() if _is_the_users(one)},
-        lambda m, state: m.dispatch_table.update(state),
+    "copyreg's reducers": _users_entries("copyreg", "dispatch_table"),
+    "sqlite3's adapters": _users_entries("sqlite3", "adapters"),
+    "sqlite3's converters": _users_entries("sqlite3", "converters"),
+    "import finders": Setting(
+        "sys",
+        lambda m: {n: one for n, one in enumerate(m.meta_path) if one.__module__ == "__main__"},
+        lambda m, state: [m.meta_path.insert(*one) for one in state.items()],
+    ),
+    "pyplot's figures": Setting(
+        "matplotlib._pylab_helpers",
+        _figures,
+        lambda m, all: m.Gcf.set_active(all[-1].canvas.manager),
     ),
 }
 """Those that may hold any object. They are stored as variables are, unless they are empty."""

@@ -13,6 +13,7 @@ from rlm_namespace.comparing import first_difference
 from rlm_namespace.history import State
 from rlm_namespace.masking import mask
 from rlm_namespace.records import (
+    BY_A_COMMAND,
     PYTHON,
     Binding,
     Records,
@@ -115,13 +116,15 @@ def revival_notice(report: RestoreReport, untold: Sequence[str], *, restarted: b
 
 def import_notices(records: Records) -> list[str]:
     """Said before any cell can set off an import that touches the user's files."""
-    return [
-        f"The module {name} wrote or removed {listing(module.written)} when it was imported. Its "
-        "top level runs again when a cell next needs it; what it writes to those files through "
-        "open() is then discarded."
-        for name, module in project_modules(records).items()
-        if module.written
-    ]
+    notices = []
+    for name, module in project_modules(records).items():
+        again = "Its top level runs again when a cell next needs it"
+        if files := [path for path in module.written if path != BY_A_COMMAND]:
+            did = f"wrote or removed {listing(files)}"
+            notices.append(f"The module {name} {did} on import. {again}, and those are spared.")
+        if BY_A_COMMAND in module.written:
+            notices.append(f"The module {name} ran a command on import. {again}, and so does that.")
+    return notices
 
 
 def where_they_part(name: str, old: Records, new: Records, chunks: ChunkStore) -> str:

@@ -48,6 +48,28 @@ def write(project):
             "hierarchy.dendrogram(hierarchy.ward([[0], [1], [9]]), no_plot=True)['color_list']",
         ),
         ("import mpmath; one = mpmath.eye(2)", "one * mpmath.eye(2)"),
+        (
+            "import os; from unittest import mock; it = mock.patch('os.getlogin'); it.start();",
+            "it.stop(); type(os.getlogin)",
+        ),
+        (
+            "import urllib.parse as u; u.uses_relative.append('s3'); u.uses_netloc.append('s3')",
+            "u.urljoin('s3://a/b/', 'c')",
+        ),
+        ("import reprlib; reprlib.aRepr.maxlist = 2", "reprlib.repr([1, 2, 3])"),
+        (
+            "import csv; csv.register_dialect('bars', delimiter='|')",
+            "[*csv.reader(['a|b'], 'bars')]",
+        ),
+        (
+            "import matplotlib.pyplot as plt; plt.switch_backend('svg'); plt.plot([1]);",
+            "plt.get_backend(), plt.get_fignums(), len(plt.gca().lines)",
+        ),
+        (
+            "import weakref\nclass A: pass\na, log = A(), []\n"
+            "last = weakref.finalize(a, log.append, 1)",
+            "del a; log",
+        ),
         ("import sys; sys.argv = ['tool', '-v']", "sys.argv"),
         ("import gc; gc.set_threshold(5000)", "gc.get_threshold()"),
         (
@@ -125,6 +147,65 @@ def test_the_data_of_a_projects_module_comes_back(session, resume, write):
     session = resume(session)
     assert run(session, "LIMITS.append(2)", "call()") == "(2, 2, 2, [1, 2])"
     assert run(resume(session), "call()") == "(3, 3, 3, [1, 2])"
+
+
+@pytest.mark.parametrize(
+    ("source", "change", "read"),
+    [
+        ("import pandas; df = pandas.DataFrame({'a': [1]})", "app.df['b'] = 2", "list(app.df)"),
+        ("rows = [{'v': 0} for _ in range(30_000)]", "app.rows[-1]['v'] = 1", "app.rows[-1]"),
+        ("import itertools; ids = itertools.count()", "next(app.ids)", "app.ids"),
+        ("import queue; jobs = queue.Queue()", "app.jobs.put(1)", "app.jobs.qsize()"),
+        ("def f(seen=[]): seen.append(1)", "app.f(); app.f.n = 2", "app.f.__defaults__, app.f.n"),
+        (
+            "import os; MODE = os.getenv('MODE')",
+            "os.environ['MODE'] = 'b'",
+            "app.MODE, os.getenv('MODE')",
+        ),
+    ],
+)
+def test_a_modules_value_reads_as_it_did(source, change, read, session, resume, write):
+    write(app=source)
+    expected = run(session, "import os; os.environ['MODE'] = 'a'; import app", change, read)
+    assert run(resume(resume(session)), read) == expected
+
+
+def test_the_rows_of_a_modules_model_stay_related(session, resume, write):
+    write(
+        models="""
+        from sqlalchemy import ForeignKey
+        from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+        class Base(DeclarativeBase): pass
+        class User(Base):
+            __tablename__ = "users"
+            id: Mapped[int] = mapped_column(primary_key=True)
+            posts: Mapped[list["Post"]] = relationship(back_populates="user")
+        class Post(Base):
+            __tablename__ = "posts"
+            id: Mapped[int] = mapped_column(ForeignKey("users.id"), primary_key=True)
+            user: Mapped[User] = relationship(back_populates="posts")
+        """
+    )
+    run(session, "from models import *; user, post = User(), Post(); user.posts.append(post)")
+    more = "user.posts.append(Post()); [one.user is user for one in user.posts], post in user.posts"
+    assert run(resume(session), more) == "([True, True], True)"
+
+
+def test_a_repeated_import_removes_no_folder_and_drops_no_table(session, resume, write, project):
+    write(
+        setup="""
+        import os, shutil, sqlite3
+        shutil.rmtree("out", ignore_errors=True); os.makedirs("out/parts"); os.system("true")
+        db = sqlite3.connect("x.db"); db.executescript("drop table if exists t; create table t(n)")
+        """
+    )
+    run(session, "import setup; open('out/result', 'w').close()")
+    run(session, "setup.db.execute('insert into t values (1)'); setup.db.commit()")
+    session = resume(session)
+    told = session.execute("1").text
+    assert "wrote or removed out, x.db on import" in told and "ran a command" in told
+    assert run(session, "setup.db.execute('select n from t').fetchall()") == "[(1,)]"
+    assert (project / "out/result").exists()
 
 
 def test_what_an_import_made_is_made_again_and_not_stored(
@@ -223,7 +304,7 @@ def test_a_module_that_wrote_files_is_named_at_the_resume_and_spares_them(
     write(setup="import pathlib\npathlib.Path('a').write_text('0')\nlog = open('b', 'w', 1)")
     run(session, "import setup; open('a', 'a').write('1'); print(1, file=setup.log)")
     session = resume(session)
-    assert "The module setup wrote or removed a, b when" in session.execute("1").text
+    assert "The module setup wrote or removed a, b on" in session.execute("1").text
     run(session, "print(2, file=setup.log)")
     assert [(project / name).read_text() for name in "ab"] == ["01", "1\n2\n"]
 

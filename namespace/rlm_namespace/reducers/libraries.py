@@ -47,6 +47,20 @@ def _by_attributes(value: Any, context: Context) -> Any:
     return instances.reducer_without_hooks(type(value))(value, context)
 
 
+def _patch(value: Any, context: Context) -> Any:
+    """`stop` does nothing unless the patch is in the library's list."""
+    is_active = value in sys.modules["unittest.mock"]._patch._active_patches and context.is_kernel
+    return with_state(
+        rebuild.instance, (type(value),), rebuild.fill_patch, (vars(value), is_active)
+    )
+
+
+def _collection(value: Any, context: Context) -> Any:
+    """SQLAlchemy's hook needs the models to be configured, which a new process has yet to do."""
+    configure = Reduced(sys.modules["sqlalchemy.orm"].configure_mappers, ())
+    return rebuild.instance_after, (configure, type(value)), value.__getstate__()
+
+
 def _counter_at(counter: Any) -> Any:
     """The hook would move the live one on."""
     return iter([int(repr(counter).removeprefix("count(").removesuffix(")"))])
@@ -69,5 +83,8 @@ def _arrow_buffer(value: Any, context: Context) -> Any:
 REDUCERS: dict[str, Reducer] = {
     "matplotlib.cbook.CallbackRegistry": _callbacks,
     "matplotlib.cbook.Grouper": _by_attributes,  # Its hook gives each member a group of its own.
+    "unittest.mock._patch": _patch,
+    "unittest.mock._patch_dict": _patch,
+    "sqlalchemy.orm.collections.CollectionAdapter": _collection,
     "pyarrow.lib.Buffer": _arrow_buffer,
 }

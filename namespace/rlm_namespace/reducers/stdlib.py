@@ -13,6 +13,7 @@ from functools import cache
 from typing import Any
 
 from rlm_namespace import rebuild
+from rlm_namespace.installed import is_users_own
 from rlm_namespace.reducers.definitions import importable
 from rlm_namespace.reducers.protocol import Context, Reducer, with_state
 
@@ -118,6 +119,18 @@ def _weak_proxy(value: Any, context: Context) -> Any:
     return rebuild.weak_proxy, (value.__repr__.__self__,)
 
 
+def _finalizer(value: Any, context: Context) -> Any:
+    """A library's stays dead, or it would remove a folder or close a descriptor of another's."""
+    if alive := value.peek():
+        target, function, args, options = alive
+        is_a_containers = type(getattr(function, "__self__", None)) in (list, dict, set)
+        if context.is_kernel and (
+            is_a_containers or is_users_own(getattr(function, "__module__", ""))
+        ):
+            return rebuild.call, (type(value), (target, function, *args), options)
+    return rebuild.instance, (type(value),)
+
+
 def _match(value: re.Match[Any], context: Context) -> Any:
     for start in (value.pos, value.start()):
         for attempt in (re.Pattern.search, re.Pattern.fullmatch):
@@ -218,6 +231,7 @@ REDUCERS: dict[str, Reducer] = {
     "weakref.CallableProxyType": _weak_proxy,
     "weakref.WeakKeyDictionary": _weak_mapping,
     "weakref.WeakValueDictionary": _weak_mapping,
+    "weakref.finalize": _finalizer,
     "_weakrefset.WeakSet": _weak_set,
     "_contextvars.ContextVar": _context_variable,
     "_queue.SimpleQueue": _simple_queue,
