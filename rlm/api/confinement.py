@@ -9,6 +9,8 @@ from pathlib import Path
 from rlm import repository
 from rlm.api import environment, stored_settings
 from rlm.api.options import Options
+from rlm.goal.folders import worktree_around
+from rlm.goal.git.clone import borrowed_objects
 from rlm.session.reader import Reader
 from rlm.session.root import StateRoot
 from rlm.session.writer import Writer
@@ -19,7 +21,7 @@ from rlm_kernel.ceilings import Ceilings
 from rlm_kernel.host import sandbox
 from rlm_kernel.host.interpreter import Interpreter, interpreter, locate
 from rlm_kernel.host.process import Birth
-from rlm_kernel.host.venv import Venv, activated, uv_program
+from rlm_kernel.host.venv import Venv, activated, importing_from, uv_program
 from rlm_namespace.errors import RLMError, UntrustedError, UsageError
 from rlm_subagents.guest.port import OUTBOX
 
@@ -104,9 +106,8 @@ def child_folder(options: Options, root: StateRoot, wanted: str | None) -> Path:
 def workspace(options: Options, root: StateRoot, cwd: Path) -> Path:
     """What a process in `cwd` may write: a goal's worktree, or else the root session's folder."""
     for state in (root.path, root.path.resolve()):
-        inside = [one for one in (cwd, *cwd.parents) if state in one.parents]
-        if found := [one for one in inside if (one / ".git").is_file()]:
-            return found[-1].resolve()
+        if worktree := worktree_around(state, cwd):
+            return worktree.resolve()
     return options.workspace
 
 
@@ -118,7 +119,13 @@ def confined(birth: Birth, options: Options, root: StateRoot, store: Writer | No
     executable = environment.executable_of(options)
     if executable and (settings.python or Venv.of(executable)):
         variables |= activated(executable, variables, birth.folder)
-        variables |= _imports_of_a_worktree(executable, options, root, birth.cwd)
+    if (own := workspace(options, root, birth.cwd)) != options.workspace:
+        # An editable install would have a goal's checks test the user's checkout.
+        top = repository.folders_up_to_top(options.workspace)[-1]
+        venv = Venv.of(executable) if executable else None
+        variables |= importing_from(own, top, venv, variables, birth.folder)
+        # An agent that removed its `.git` would otherwise find the user's.
+        variables["GIT_CEILING_DIRECTORIES"] = str(own.parent)
     if not (settings.python or settings.sandbox):
         return dataclasses.replace(birth, environment=variables)
 
@@ -140,19 +147,6 @@ def confined(birth: Birth, options: Options, root: StateRoot, store: Writer | No
         variables = box.environment(variables) | active | {"RLM_CACHE_DIR": str(packages)}
         variables["ESR_PACKS_PATH"] = ":".join(map(str, shown))
     return dataclasses.replace(birth, python=command, environment=variables)
-
-
-def _imports_of_a_worktree(
-    executable: str, options: Options, root: StateRoot, cwd: Path
-) -> dict[str, str]:
-    """An editable install would have a goal's checks test the user's checkout."""
-    venv, worktree = Venv.of(executable), workspace(options, root, cwd)
-    if not venv or worktree == options.workspace:
-        return {}
-    top = repository.folders_up_to_top(options.workspace)[-1]
-    folders = [str(worktree / one.relative_to(top)) for one in venv.editable_folders(top)]
-    inherited = filter(None, [os.environ.get("PYTHONPATH")])
-    return {"PYTHONPATH": os.pathsep.join([*folders, *inherited])} if folders else {}
 
 
 def _packs(workspace: Path) -> Iterator[Path]:
@@ -178,6 +172,8 @@ def _sandbox(
     own = workspace(options, root, cwd)
     needed = [*python.imports, python.executable.parent, python.executable.resolve().parent]
     needed.append(uv_program())
+    if own != options.workspace:
+        needed += borrowed_objects(own)
     needed += [folder / part for folder in python.prefixes for part in ("", "lib")]
     # An environment in the workspace would run what a cell planted there, at our next start.
     environments = {*python.prefixes, Path(sys.prefix)}

@@ -1,10 +1,8 @@
 """Brings a checkpoint and git into step, and takes up what a person has done meanwhile."""
 
-import contextlib
 import dataclasses
 
-from rlm.goal import prompts
-from rlm.goal.git.runner import GitError
+from rlm.goal import folders, prompts
 from rlm.goal.site import Ending, Site
 from rlm.goal.state import Task
 from rlm.goal.working import take_in
@@ -33,11 +31,11 @@ async def reconcile(site: Site) -> None:
 
 async def _take_up(site: Site, branch: str) -> str:
     """Bring in the commits of a branch that the run lacks. Returns its tip."""
-    run, git, path = site.run, site.git, site.scratch / "adopt"
+    run, git, worktree = site.run, site.git, site.scratch("adopt")
     tip = await git.resolve(f"refs/heads/{branch}")
     if tip and not await git.contains(run.head, tip):
-        await git.add(path, run.head)
-        if not (joined := await git.join(path, tip)):
+        await worktree.create(run.head)
+        if not (joined := await worktree.join(tip)):
             raise Ending(
                 "halted",
                 f"the commits on {branch} conflict with the run's. Check out {run.branch}, "
@@ -54,9 +52,7 @@ async def _take_up_worktrees(site: Site) -> None:
     for task in run.in_state("working", "reviewing", "reworking", "approved", "blocked"):
         if run.conflict and run.conflict.task == task.id:
             continue
-        with contextlib.suppress(GitError):  # The worktree is gone.
-            if not await take_in(site, task):
-                continue
+        if await site.worktree(task).reopen(run.branch_of(task)) and await take_in(site, task):
             if task.state in ("approved", "blocked"):
                 _review_again(site, task)
             site.record("adopted", task, branch=run.branch_of(task))
@@ -78,14 +74,19 @@ def _review_again(site: Site, task: Task) -> None:
 async def _rebase_conflict(site: Site) -> None:
     """If the ground has moved under a conflict, the task begins the ladder again."""
     run, git, conflict = site.run, site.git, site.run.conflict
-    if not conflict or (conflict.onto == run.head and site.merging.exists()):
+    if not conflict:
         return
-    task = run.tasks[conflict.task]
-    if site.merging.exists() and not await git.contains(run.head, task.commit):
+    is_there, task = await site.merging.reopen(), run.tasks[conflict.task]
+    if is_there and conflict.onto == run.head:
+        return
+    if is_there and not await git.contains(run.head, task.commit):
         message = prompts.commit_message(run, task)
-        resolution = await git.snapshot(site.merging, conflict.onto, message)
-        if conflict.answer and not await git.marked(resolution, [conflict.onto, task.commit]):
-            await git.add(site.worktree(task), resolution, run.branch_of(task))
-            task.base, task.commit = conflict.onto, resolution
+        resolution, _ = await site.merging.snapshot(conflict.onto, message)
+        marked = await git.marked(resolution, [conflict.onto, task.commit])
+        if conflict.answer and not marked and not site.merging.placeholders(conflict.files):
+            await site.keep(site.merging, f"{folders.MERGE}/{task.id}")
+            if await site.owns_branch_of(task):
+                await git.move(run.branch_of(task), resolution)
+            task.base, task.commit, task.checks = conflict.onto, resolution, []
     run.conflict = None
     site.record("merge_restarted", task)

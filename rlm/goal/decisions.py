@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from rlm.goal.config import CAPS, GoalConfig
 from rlm.goal.replies import Judgement, Review, TaskSpec
-from rlm.goal.state import Check, Meter, Task, TaskState
+from rlm.goal.state import Check, Checkpoint, Meter, Task, TaskState
 from rlm_kernel.toolbox.globs import compile_glob, expand_braces
 from rlm_subagents.returns import Mismatch
 
@@ -38,6 +38,7 @@ def vet(specs: Sequence[TaskSpec], tasks: Mapping[str, Task], room: int) -> None
             id for id in ids if id in tasks and tasks[id].state != "pending"
         },
         "dependencies are unknown, or will never be merged": needed - usable - set(ids),
+        "replaced tasks are unknown": {id for s in specs for id in s.replaces} - {*tasks, *ids},
         "tasks have no acceptance criteria": {spec.id for spec in specs if not spec.acceptance},
     }
     for problem, culprits in problems.items():
@@ -109,6 +110,17 @@ def regenerators(config: GoalConfig, paths: Iterable[str], prefix: str = "") -> 
     return {path: make for path in paths for glob, make in pairs if covers(glob, path, prefix)}
 
 
+def standing(tasks: Mapping[str, Task], incoming: Task | None = None) -> list[Task]:
+    """The merged tasks whose commands must go on passing."""
+    merged = [task for task in tasks.values() if task.state == "merged"]
+    replaced = {id for task in (*merged, incoming) if task for id in task.spec.replaces}
+    return [task for task in merged if task.id not in replaced]
+
+
+def standing_commands(tasks: Mapping[str, Task], incoming: Task | None = None) -> list[str]:
+    return [command for task in standing(tasks, incoming) for command in task.spec.commands]
+
+
 def failures(checks: Iterable[Check]) -> list[str]:
     return [f"`{c.command}` {c.failure}\n{c.output}".strip() for c in checks if c.failure]
 
@@ -126,9 +138,13 @@ def objections(review: Review, checks: Sequence[Check], paths: Sequence[str]) ->
     return [*failures(checks), *idle, *blocking]
 
 
-def gaps(judgement: Judgement, checks: Iterable[Check], *, idle: bool = False) -> list[str]:
+def gaps(judgement: Judgement, run: Checkpoint, *, idle: bool = False) -> list[str]:
     """Why the goal is not achieved. With none, it is. `idle` tasks have changed nothing."""
-    found = [f"`{check.command}` {check.failure}" for check in checks if check.failure]
+    found = [
+        f"`{check.command}` {check.failure}{_owners(check.command, run)}"
+        for check in run.results
+        if check.failure
+    ]
     if judgement.tests_weakened:
         found.append("Tests were weakened.")
     if idle:
@@ -136,6 +152,11 @@ def gaps(judgement: Judgement, checks: Iterable[Check], *, idle: bool = False) -
     if found or not judgement.achieved:
         return [*found, *judgement.gaps] or ["The goal reviewer found the condition unmet."]
     return []
+
+
+def _owners(command: str, run: Checkpoint) -> str:
+    ids = [task.id for task in standing(run.tasks) if command in task.spec.commands]
+    return f", and passed when {', '.join(ids)} was merged" if ids else ""
 
 
 def regressions(before: Iterable[Check], after: Iterable[Check]) -> list[str]:

@@ -1,16 +1,18 @@
 """Takes a run from its checkpoint to an ending, one phase at a time."""
 
-import contextlib
+import logging
 from collections.abc import Awaitable, Callable
 
 import anyio
 
-from rlm.goal import adoption, closing, decisions, merging, planning, report, working
+from rlm.goal import adoption, closing, decisions, folders, merging, planning, report, working
 from rlm.goal.ports import AgentFailed, Journal, Ports
 from rlm.goal.site import Ending, Site
 from rlm.goal.state import Checkpoint, Meter, Phase, State
 from rlm_namespace.errors import RLMError, describe
 from rlm_subagents.errors import BudgetError
+
+_log = logging.getLogger(__name__)
 
 
 async def _next_wave(site: Site) -> None:
@@ -53,14 +55,20 @@ class Engine:
     async def run(self) -> None:
         site = self.site
         ending = await self._until_the_end()
-        disposable = list(site.scratch.glob("*"))
-        if not site.run.conflict:
-            disposable.append(site.merging)
-        for path in disposable:
-            with contextlib.suppress(RLMError, OSError):
-                await site.git.remove(path)
+        try:
+            await self._tidy()
+        except (RLMError, OSError) as error:
+            _log.warning("Run %s could not be tidied up: %s", site.run.id, error)
         conclude(site.ports.journal, site.run, site.meter, ending.state, ending.reason)
         await site.mirror()
+
+    async def _tidy(self) -> None:
+        site = self.site
+        await site.survey()
+        for path in (site.folder / folders.SCRATCH).glob("*"):
+            await site.scratch(path.name).remove()
+        if not site.run.conflict:
+            await site.merging.remove()
 
     async def _until_the_end(self) -> Ending:
         try:

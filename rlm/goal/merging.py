@@ -2,11 +2,13 @@
 
 from typing import NoReturn
 
-from rlm.goal import decisions, prompts
+from rlm.goal import decisions, folders, prompts
 from rlm.goal.ports import AgentFailed
 from rlm.goal.replies import Resolution, Ruling
 from rlm.goal.site import Ending, Site
 from rlm.goal.state import Conflict, Task
+
+_BY_A_MODEL = ("merger", "arbiter")
 
 
 async def merge(site: Site) -> None:
@@ -17,10 +19,21 @@ async def merge(site: Site) -> None:
         await _Ladder(site, task).climb()
         await site.publish()
     for task in run.in_state("merged"):
-        if site.worktree(task).exists():
-            await site.git.forget(run.branch_of(task))
-            await site.git.remove(site.worktree(task))
+        await _clear_away(site, task)
     site.enter("amend" if run.requests else "next", "wave_merged", wave=run.wave)
+
+
+async def _clear_away(site: Site, task: Task) -> None:
+    worktree = site.worktree(task)
+    if not worktree.path.exists():
+        return
+    # Where a model merged it, only its branch is sure to hold all that its worker did.
+    is_whole = task.merged_by not in _BY_A_MODEL and not task.overruled
+    if is_whole and await site.owns_branch_of(task):
+        await site.git.forget(site.run.branch_of(task))
+    if await worktree.reopen():
+        await site.keep(worktree, f"{folders.TASKS}/{task.id}")
+    await worktree.remove()
 
 
 class _Ladder:
@@ -29,7 +42,7 @@ class _Ladder:
         self._run = site.run
         self._git = site.git
         self._task = task
-        self._path = site.merging
+        self._worktree = site.merging
         self._files: list[str] = []
         """Those in conflict."""
         self._problems: list[str] = []
@@ -57,19 +70,21 @@ class _Ladder:
         elif task.base == run.head:
             landed = await self._land("fast-forward", task.commit)
         else:
-            await git.add(self._path, run.head)
-            clean = not await git.apply(self._path, task.commit)
+            await self._worktree.create(run.head)
+            await self._worktree.mark_prepared(by_setup=False)
+            clean = not await self._worktree.apply(task.commit)
             landed = clean and await self._land("rebase", await self._snapshot())
         if landed:
             return True
         # Only now is `setup` worth its time.
-        await self._site.check_out(self._path, run.head)
+        await self._site.check_out(self._worktree, run.head)
         if not await git.contains(run.head, task.commit):
-            self._files = await git.apply(self._path, task.commit)
+            self._files = await self._worktree.apply(task.commit)
         for file in self._generated:
-            await git.take_ours(self._path, file)
+            await self._worktree.take_ours(file)
         if sources := [file for file in self._files if file not in self._generated]:
             self._problems = [f"These files are in conflict: {', '.join(sources)}"]
+            self._problems += self._unmarked()
             return False
         return bool(self._files) and await self._finish("regeneration")
 
@@ -84,9 +99,10 @@ class _Ladder:
         return False
 
     async def _merger(self, tier: str, ruling: str) -> bool:
+        await self._worktree.reopen()  # The last merger may have removed its clone.
         brief = prompts.merge(self._task, self._others, self._problems, [*self._generated], ruling)
         try:
-            reply = await self._site.ask("merger", self._task.id, self._path, brief, Resolution)
+            reply = await self._site.ask("merger", self._task.id, self._worktree, brief, Resolution)
             failure = "" if reply.resolved else f"The merger gave up. {reply.summary}".strip()
         except AgentFailed as error:
             failure = str(error)
@@ -100,9 +116,9 @@ class _Ladder:
     async def _arbiter(self) -> str:
         site, task = self._site, self._task
         site.check_budget()
-        checkout = await site.check_out(site.scratch / "arbiter", self._run.head)
-        diff = await self._git.diff(task.base, task.commit)
-        brief = prompts.arbitration(task, self._others, self._problems, diff)
+        checkout = await site.check_out(site.scratch("arbiter"), self._run.head)
+        patches = await self._git.patches(task.base, task.commit)
+        brief = prompts.arbitration(task, self._others, self._problems, patches)
         try:
             ruling = (await site.ask("arbiter", task.id, checkout, brief, Ruling)).ruling
         except AgentFailed as failure:
@@ -116,7 +132,7 @@ class _Ladder:
         why = "; ".join(dict.fromkeys(p.partition("\n")[0].rstrip(".") for p in self._problems))
         reason = (
             f"task {task.id} cannot be merged ({why}). Resolve {', '.join(files)} in "
-            f"{self._path}, and continue."
+            f"{self._worktree.path}, and continue."
         )
         self._run.conflict = Conflict(task.id, self._run.head, self._files, reason)
         raise Ending("halted", reason)
@@ -131,29 +147,62 @@ class _Ladder:
 
     async def _snapshot(self) -> str:
         message = prompts.commit_message(self._run, self._task)
-        return await self._git.snapshot(self._path, self._run.head, message)
+        return (await self._worktree.snapshot(self._run.head, message))[0]
+
+    def _unmarked(self) -> list[str]:
+        if not (files := self._worktree.placeholders(self._files)):
+            return []
+        return [
+            f"Git cannot mark the conflict in {', '.join(files)}\nEach holds a placeholder, which "
+            "must be replaced or deleted. The versions are in .git/conflict/ours and theirs."
+        ]
 
     async def _finish(self, tier: str) -> bool:
         """The sources are merged, so generate from them what is generated."""
-        results = await self._site.execute(self._generated.values(), self._path)
-        self._problems = decisions.failures(results)
-        return not self._problems and await self._land(tier, await self._snapshot())
+        results = await self._site.execute(self._generated.values(), self._worktree)
+        self._problems = decisions.failures(results) or self._unmarked()
+        if self._problems:
+            return False
+        candidate = await self._snapshot()
+        if tier in _BY_A_MODEL and candidate == self._run.head and await self._has_more():
+            self._problems = ["All of the incoming task is gone, even what did not conflict"]
+            return False
+        return await self._land(tier, candidate, edited=True)
+
+    async def _has_more(self) -> bool:
+        """Whether the task has changes that are neither in conflict nor merged already."""
+        lacking = await self._git.changed(self._run.head, self._task.commit)
+        return bool(set(lacking) & set(self._task.paths) - set(self._files))
+
+    async def _overruled(self, candidate: str) -> list[str]:
+        """The files in which it takes one side whole, and so drops the other's change."""
+        task, head = self._task, self._run.head
+
+        async def differing(old: str, new: str) -> set[str]:
+            return set(await self._git.changed(old, new))
+
+        own = set(task.paths) - await differing(head, candidate)
+        others = await differing(task.base, head) - await differing(task.commit, candidate)
+        return sorted((own | others) & await differing(head, task.commit) - set(self._generated))
 
     async def _faults(self, candidate: str) -> list[str]:
         site, run, task = self._site, self._run, self._task
-        earlier = [other for other in run.in_state("merged") if other.wave == task.wave]
-        if candidate == task.commit and not earlier:
-            return []  # These commands passed on this very commit, or it was not approved.
+        commands = {*task.spec.commands, *decisions.standing_commands(run.tasks, task)}
+        if candidate == task.commit and commands <= {check.command for check in task.checks}:
+            return []  # They passed on this very commit, or it was not approved.
         if marked := await self._git.marked(candidate, [run.head, task.commit]):
             return [f"Conflict markers remain in {', '.join(marked)}"]
-        commands = [command for one in (*earlier, task) for command in one.spec.commands]
-        return decisions.failures(await site.test(commands, candidate, site.gate))
+        return decisions.failures(await site.test_task(task, run.head, candidate, site.gate))
 
-    async def _land(self, tier: str, candidate: str) -> bool:
+    async def _land(self, tier: str, candidate: str, *, edited: bool = False) -> bool:
+        """A candidate is `edited` if more than git had a hand in it."""
         site, run, task = self._site, self._run, self._task
         self._problems = await self._faults(candidate)
         if self._problems:
             return False
+        if edited:
+            task.overruled = await self._overruled(candidate)
+            await site.keep(self._worktree, f"{folders.MERGE}/{task.id}")
         run.head = task.merged_as = candidate
         run.conflict = None
         task.merged_by = tier

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from rlm.goal.decisions import standing
 from rlm.goal.replies import TaskSpec
 from rlm.goal.state import Checkpoint, Task
 from rlm_esr import ESRError
@@ -29,7 +30,7 @@ class Mirror:
                     for spec in new:
                         await step(spec)
             for task in list(run.tasks.values()):
-                state = _STATES.get(task.state, "active" if run.state == "running" else "blocked")
+                state = self._state_of(task)
                 if self._states.get(task.id) == state:
                     continue
                 if state == "stable":
@@ -41,6 +42,13 @@ class Mirror:
             self._specs.clear()  # The graph may have been emptied.
             self._states.clear()
             raise
+
+    def _state_of(self, task: Task) -> str:
+        run = self._run
+        if task.state == "merged" and task not in standing(run.tasks):
+            return "deprecated"
+        under_way = "active" if run.state == "running" else "blocked"
+        return "blocked" if task.broken else _STATES.get(task.state, under_way)
 
     def _id(self, name: str) -> str:
         return f"{self._run.session}/{name}"

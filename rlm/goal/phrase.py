@@ -19,6 +19,14 @@ FLAGS = {
 _LIKE_AN_ID = re.compile(r"(?:goal-)?(\d{8}-\d[\w-]*)")
 _STOPS = ("clear", "stop", "off", "reset", "none", "cancel")
 _TAKE_AN_ID = ("status", "resume", "runs", "continue")
+_VERBS = (*_TAKE_AN_ID, "clear")
+_GUESSES = re.compile(
+    "list|ls|ps|show|get|info|help|logs?|events|report|history|tail|watch|follow|wait|attach|view"
+    "|open|diff|config|settings|start|run|new|create|add|set|kill|abort|halt|pause|end|quit|exit"
+    "|delete|remove|rm|clean|prune|retry|restart|undo|merge|approve|current|active|last|latest|all"
+    "|goals?|tasks|progress|it|now|" + "|".join((*_STOPS, *_VERBS)) + r"|-.*|(goal-)?\d[\da-f-]*"
+)
+"""What people take for subcommands and their arguments."""
 # An apostrophe, as in "don't", opens no quotation.
 _QUOTED = r""" "(?:\\.|[^"\\])*" | “[^”]*” | (?<!\w)'(?:[^']|(?<=\w)'(?=\w))*'(?!\w)
              | (?P<ticks>`++)(?s:.+?)(?P=ticks) """
@@ -84,7 +92,22 @@ def _parse(
             _note(flags, key, _unquoted(value) if unquote else value)
         else:
             kept.append(word)
-    return Phrase(*_meaning(kept), flags)
+    phrase = Phrase(*_meaning(kept), flags)
+    if phrase.verb == "set" and phrase.text and not any(word.literal for word in kept):
+        _refuse_a_guessed_subcommand(phrase)
+    return phrase
+
+
+def _refuse_a_guessed_subcommand(phrase: Phrase) -> None:
+    """Taken for a condition, it would replace the active goal, spend, and move a branch."""
+    first, *rest = phrase.text.lower().split()
+    is_guessed = _GUESSES.fullmatch(first) or difflib.get_close_matches(first, _VERBS, 1, 0.75)
+    says_too_little = not rest and first.isascii() and "checks" not in phrase.flags
+    if says_too_little or (is_guessed and all(map(_GUESSES.fullmatch, rest))):
+        raise UsageError(
+            f"{phrase.text!r} is no subcommand, and is too short for a goal. The subcommands are "
+            f"{', '.join(_VERBS)}. To set it as a goal, put `--` before it."
+        )
 
 
 def _note(flags: dict[str, Any], key: str, value: str) -> None:

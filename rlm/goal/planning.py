@@ -93,7 +93,7 @@ async def _consult(
     site: Site, subject: str, brief: str, vet: Callable[[Plan], Awaitable[None]]
 ) -> Plan:
     site.check_budget()
-    checkout = await site.check_out(site.scratch / "planner", site.run.head)
+    checkout = await site.check_out(site.scratch("planner"), site.run.head)
     return await site.ask("planner", subject, checkout, brief, Plan, vet)
 
 

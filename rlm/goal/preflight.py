@@ -18,7 +18,7 @@ async def refuse_checks_that_cannot_start(site: Site) -> None:
     for check in await site.test(run.checks, run.head, site.gate):
         # The check is not tried in the user's checkout, where it could change files.
         for path in _missed(check):
-            if _lies_only_in(run.origin.folder, site.gate / run.origin.prefix, path):
+            if _lies_only_in(run.origin.folder, site.gate.path / run.origin.prefix, path):
                 raise Ending(
                     "halted",
                     f"the check `{check.command}` {check.failure} in a fresh worktree, which has "

@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
 
+from rlm.goal.changes import Patch, changed_tests, excerpt
 from rlm.goal.markdown import bullets, code, fenced, sections
-from rlm.goal.state import Check, Checkpoint, Debt, Task
+from rlm.goal.state import ChangedTest, Check, Checkpoint, Debt, LeftOut, Task
 
 _LONGEST_DIFF = 30_000
+_MOST_LISTED = 200
 _DERIVE = (
     "In `checks`, give shell commands that all exit 0 only when the goal is reached. At least one "
     "must fail now. They can never be changed. If no command can decide the goal, give none."
@@ -54,17 +56,26 @@ def replan(run: Checkpoint, kind: str) -> str:
 
 
 def work(task: Task) -> str:
-    return sections({"The task": _spec(task), "Mend these": bullets(task.findings)})
-
-
-def review(task: Task, diff: str) -> str:
     return sections(
         {
             "The task": _spec(task),
+            "Mend these": bullets(task.findings),
+            "Left out of your last commit": _left_out(task.left_out),
+        }
+    )
+
+
+def review(run: Checkpoint, task: Task, patches: Sequence[Patch]) -> str:
+    tests = changed_tests(patches, [*run.checks, *task.spec.commands], run.origin.prefix)
+    return sections(
+        {
+            "Changed tests": _tests(tests),
+            "The task": _spec(task),
             "How its commands ended": _results(task.checks),
             "Changed outside the expected paths": bullets(task.excursions),
+            "Left out of the commit": _left_out(task.left_out),
             "Found in the last attempt": bullets(task.findings),
-            "The diff": _diff(diff, task.base, task.commit),
+            "The diff": _diff(patches, task.base, task.commit, tests),
         }
     )
 
@@ -80,8 +91,10 @@ def merge(
     return sections(_collision(task, others, problems) | more)
 
 
-def arbitration(task: Task, others: Iterable[Task], problems: Iterable[str], diff: str) -> str:
-    more = {"The incoming diff": _diff(diff, task.base, task.commit)}
+def arbitration(
+    task: Task, others: Iterable[Task], problems: Iterable[str], patches: Sequence[Patch]
+) -> str:
+    more = {"The incoming diff": _diff(patches, task.base, task.commit)}
     return sections(_collision(task, others, problems) | more)
 
 
@@ -91,19 +104,21 @@ def sweep(debt: Iterable[Debt], commands: Iterable[str]) -> str:
     return sections({"Findings": bullets(findings), "Commands": kept})
 
 
-def goal_review(run: Checkpoint, diff: str) -> str:
+def goal_review(run: Checkpoint, patches: Sequence[Patch]) -> str:
     return sections(
         {
+            "Changed tests": _tests(run.changed_tests),
             "How the checks ended": _results(run.results),
             "The tasks": _outcomes(run),
-            "The diff": _diff(diff, run.base, run.head),
+            "Left out of the commits": _left_out([o for some in run.kept.values() for o in some]),
+            "The diff": _diff(patches, run.base, run.head, run.changed_tests),
         }
     )
 
 
 def commit_message(run: Checkpoint, task: Task) -> str:
     title = " ".join(task.spec.title.split())
-    return f"{title}\n\n{task.spec.scope}\n\nGoal-Run: {run.id}\nGoal-Task: {task.id}\n"
+    return f"{title}\n\n{task.spec.scope}\n\n{run.trailer}\nGoal-Task: {task.id}\n"
 
 
 def _collision(task: Task, others: Iterable[Task], problems: Iterable[str]) -> dict[str, str]:
@@ -125,9 +140,28 @@ def _spec(task: Task) -> str:
 
 def _outcomes(run: Checkpoint) -> str:
     return bullets(
-        "\n".join([f"{task.id} ({task.state}): {task.spec.title}", *task.findings])
+        "\n".join(
+            [
+                f"{task.id} ({task.state}): {task.spec.title}",
+                *task.findings,
+                *(f"Its merge dropped one side's change to {path}" for path in task.overruled),
+            ]
+        )
         for task in run.tasks.values()
     )
+
+
+def _tests(tests: Sequence[ChangedTest]) -> str:
+    return _first_of([f"{test.path}: {test.change}" for test in tests])
+
+
+def _left_out(left_out: Sequence[LeftOut]) -> str:
+    return _first_of([f"{one.path}: {one.why}" for one in left_out])
+
+
+def _first_of(items: Sequence[str]) -> str:
+    rest = [f"and {len(items) - _MOST_LISTED:,} more"] if len(items) > _MOST_LISTED else []
+    return bullets([*items[:_MOST_LISTED], *rest])
 
 
 def _results(checks: Sequence[Check]) -> str:
@@ -137,10 +171,10 @@ def _results(checks: Sequence[Check]) -> str:
     )
 
 
-def _diff(diff: str, old: str, new: str) -> str:
-    if not diff:
+def _diff(patches: Sequence[Patch], old: str, new: str, tests: Sequence[ChangedTest] = ()) -> str:
+    if not patches:
         return "No file was changed."
-    shown = fenced(diff[:_LONGEST_DIFF], "diff")
-    if len(diff) > _LONGEST_DIFF:
-        shown += f"\n\nThat is only its start. See all with `git diff {old} {new}`."
-    return shown
+    shown = excerpt(patches, [test.path for test in tests], _LONGEST_DIFF)
+    is_whole = all(patch.text.removesuffix("\n") in shown for patch in patches)
+    more = "" if is_whole else f"\n\nThat is not all of it. See `git diff {old} {new}`."
+    return fenced(shown, "diff") + more

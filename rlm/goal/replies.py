@@ -25,6 +25,9 @@ class TaskSpec(_Reply):
     acceptance: list[Criterion]
     blast_radius: list[str] = Field(description="Globs of the paths that it should change")
     depends_on: list[_Id] = []
+    replaces: list[_Id] = Field(
+        [], description="Earlier tasks whose commands are meant to fail once this one is done"
+    )
 
     @property
     def commands(self) -> list[str]:

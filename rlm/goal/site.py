@@ -6,10 +6,12 @@ from typing import Any, TypeVar
 
 import anyio
 
-from rlm.goal import decisions, prompts
+from rlm.goal import changes, decisions, folders, node_packages, prompts
+from rlm.goal.git.worktree import Worktree
 from rlm.goal.mirror import Mirror
 from rlm.goal.ports import AgentFailed, Ports
-from rlm.goal.state import Check, Checkpoint, Meter, Phase, State, Task, TaskState
+from rlm.goal.state import Check, Checkpoint, LeftOut, Meter, Phase, State, Task, TaskState
+from rlm.session.threads import offload
 from rlm_namespace.errors import RLMError
 from rlm_subagents.returns import Mismatch, Shape
 
@@ -37,11 +39,9 @@ class Site:
         self.ports = ports
         self.git = ports.git
         self.folder = ports.journal.folder(run.id)
-        self.scratch = self.folder / "scratch"
-        """Holds the checkouts that are thrown away."""
-        self.gate = self.scratch / "gate"
+        self.gate = self.scratch("gate")
         """Where commands judge a commit."""
-        self.merging = self.folder / "merge"
+        self.merging = self._worktree_at(folders.MERGE)
         self._began = ports.clock() - meter.seconds
         self._mirror = Mirror(ports.graph, run)
         self._mirroring = anyio.Lock()
@@ -86,39 +86,78 @@ class Site:
 
     # Worktrees and commands
 
-    def worktree(self, task: Task) -> Path:
-        return self.folder / "worktrees" / task.id
+    def worktree(self, task: Task) -> Worktree:
+        return self._worktree_at(f"{folders.TASKS}/{task.id}")
 
-    def _within(self, worktree: Path) -> Path:
-        cwd = worktree / self.run.origin.prefix
+    def scratch(self, name: str) -> Worktree:
+        return self._worktree_at(f"{folders.SCRATCH}/{name}")
+
+    def _worktree_at(self, name: str) -> Worktree:
+        return Worktree(self.git, self.folder / name, self.folder / folders.RECORDS / name)
+
+    def _within(self, worktree: Worktree) -> Path:
+        cwd = worktree.path / self.run.origin.prefix
         cwd.mkdir(parents=True, exist_ok=True)
         return cwd
 
-    async def check_out(self, path: Path, commit: str, branch: str = "") -> Path:
-        await self.git.add(path, commit, branch)
-        if setup := (self.run.config.setup or "").strip():
-            (check,) = await self.execute([setup], path)
-            if check.failure:
-                raise SetupFailed(check)
-            await self.git.overlook_untracked(path)
-        return path
+    async def check_out(self, worktree: Worktree, commit: str, branch: str = "") -> Worktree:
+        await worktree.create(commit, branch)
+        setup = (self.run.config.setup or "").strip()
+        checks = await self.execute([setup] if setup else [], worktree)
+        if checks and checks[0].failure:
+            raise SetupFailed(checks[0])
+        linked = await offload(node_packages.lead_into, worktree.path, self.run.origin)
+        await worktree.mark_prepared(by_setup=bool(setup) or linked)
+        return worktree
 
-    async def execute(self, commands: Iterable[str], worktree: Path) -> list[Check]:
+    async def execute(self, commands: Iterable[str], worktree: Worktree) -> list[Check]:
         shell, timeout = self.ports.shell, self.run.config.check_timeout
         return [await shell(c, self._within(worktree), timeout) for c in dict.fromkeys(commands)]
 
-    async def test(self, commands: Iterable[str], commit: str, path: Path) -> list[Check]:
+    async def test(self, commands: Iterable[str], commit: str, worktree: Worktree) -> list[Check]:
         """In a new checkout, so that nothing passes by a file that was never committed."""
         try:
-            return await self.execute(commands, await self.check_out(path, commit))
+            return await self.execute(commands, await self.check_out(worktree, commit))
         except SetupFailed as failed:
             if commit == self.run.head:
                 raise
             return [failed.check]
 
+    async def test_task(self, task: Task, onto: str, commit: str, where: Worktree) -> list[Check]:
+        """Its own commands, and those of merged tasks that still passed on the commit `onto`."""
+        own, earlier = task.spec.commands, decisions.standing_commands(self.run.tasks, task)
+        checks = await self.test([*own, *earlier], commit, where)
+        failed = [c.command for c in checks if c.failure and c.command in set(earlier) - set(own)]
+        if not failed:
+            return checks
+        before = await self.test(failed, onto, self.scratch(f"before-{task.id}"))
+        not_its_fault = {check.command for check in before if check.failure}
+        return [check for check in checks if check.command not in not_its_fault]
+
+    async def keep(self, worktree: Worktree, name: str) -> None:
+        """Save from a worktree that is done with the work that no commit holds."""
+
+        def note(left_out: list[LeftOut]) -> None:
+            self.run.kept[name] = list(dict.fromkeys([*self.run.kept.get(name, []), *left_out]))
+            self.record("kept", folder=name, paths=[one.path for one in left_out])
+
+        await worktree.keep(self.folder / folders.KEPT / name, note)
+
+    # Branches
+
     async def publish(self) -> None:
         """The integration branch follows the checkpoint."""
         await self.git.move(self.run.branch, self.run.head)
+
+    async def owns_branch_of(self, task: Task) -> bool:
+        return await self.git.may_rewrite(self.run.branch_of(task), task.base, self.run.trailer)
+
+    async def survey(self) -> list[changes.Patch]:
+        """All that the run has changed. The tests among it are noted for the report."""
+        run = self.run
+        patches = await self.git.patches(run.base, run.head)
+        run.changed_tests = changes.changed_tests(patches, run.checks, run.origin.prefix)
+        return patches
 
     # Agents
 
@@ -126,7 +165,7 @@ class Site:
         self,
         role: str,
         subject: str,
-        worktree: Path,
+        worktree: Worktree,
         brief: str,
         kind: type[_T],
         vet: Callable[[_T], Awaitable[None]] | None = None,

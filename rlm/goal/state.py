@@ -26,6 +26,20 @@ class Check:
     output: str
 
 
+@dataclass(frozen=True)
+class LeftOut:
+    """Work of an agent's that no commit holds."""
+
+    path: str
+    why: str
+
+
+@dataclass(frozen=True)
+class ChangedTest:
+    path: str
+    change: str
+
+
 @dataclass
 class Task:
     spec: TaskSpec
@@ -45,6 +59,11 @@ class Task:
     checks: list[Check] = field(default_factory=list)
     merged_by: str = ""
     merged_as: str = ""
+    left_out: list[LeftOut] = field(default_factory=list)
+    overruled: list[str] = field(default_factory=list)
+    """The files in which its merge dropped its own change, or an earlier task's."""
+    broken: bool = False
+    """It was merged, and at the last review of the goal one of its commands failed."""
 
     @property
     def id(self) -> str:
@@ -145,6 +164,9 @@ class Checkpoint:
     adopting: bool = False
     """A person has stepped in, and the engine has yet to take up their work."""
     delivered: bool = False
+    changed_tests: list[ChangedTest] = field(default_factory=list)
+    kept: dict[str, list[LeftOut]] = field(default_factory=dict)
+    """What was left out, by the folder under `kept/` to which it was moved."""
 
     @property
     def branch(self) -> str:
@@ -156,6 +178,11 @@ class Checkpoint:
 
     def branch_of(self, task: Task) -> str:
         return f"rlm/goal/{self.id}/task/{task.id}"
+
+    @property
+    def trailer(self) -> str:
+        """Marks the commits that it made."""
+        return f"Goal-Run: {self.id}"
 
     def in_state(self, *states: TaskState) -> list[Task]:
         return [task for task in self.tasks.values() if task.state in states]

@@ -38,12 +38,13 @@ async def work(site: Site) -> None:
 
 async def take_in(site: Site, task: Task) -> bool:
     """Commit a task's worktree. Returns whether its files have changed since the last time."""
-    git, worktree = site.git, site.worktree(task)
-    commit = await git.snapshot(worktree, task.base, prompts.commit_message(site.run, task))
-    await git.settle(worktree, site.run.branch_of(task), commit)
+    git, message = site.git, prompts.commit_message(site.run, task)
+    commit, left_out = await site.worktree(task).snapshot(task.base, message)
+    if await site.owns_branch_of(task):
+        await git.move(site.run.branch_of(task), commit)
     paths = await git.changed(task.base, commit)
     changed = bool(await git.changed(task.commit, commit) if task.commit else paths)
-    task.commit, task.paths = commit, paths
+    task.commit, task.paths, task.left_out = commit, paths, left_out
     task.excursions = decisions.excursions(task.spec, paths, site.run.origin.prefix)
     return changed
 
@@ -53,7 +54,6 @@ class _Job:
         self._site = site
         self._run = site.run
         self._task = task
-        self._checked_out = False
 
     async def carry_out(self) -> None:
         site, task = self._site, self._task
@@ -74,13 +74,13 @@ class _Job:
     async def _work(self) -> None:
         site, run, task = self._site, self._run, self._task
         worktree = site.worktree(task)
-        if not self._checked_out:
+        if not await worktree.reopen(run.branch_of(task)):
             try:
                 await site.check_out(worktree, task.commit or task.base, run.branch_of(task))
             except SetupFailed:
                 if not task.paths:  # Otherwise the worker may have broken it, and can mend it.
                     raise
-            self._checked_out = True
+                await worktree.mark_prepared(by_setup=True)
         try:
             reply = await site.ask("worker", task.id, worktree, prompts.work(task), Work)
         except AgentFailed:
@@ -96,17 +96,16 @@ class _Job:
     async def _commit(self) -> None:
         try:
             await take_in(self._site, self._task)
-        except GitError as error:
-            self._checked_out = False
+        except (GitError, FileNotFoundError, PermissionError) as error:
             raise AgentFailed(f"the worker left its worktree unusable: {error}") from None
 
     async def _review(self) -> None:
         site, task = self._site, self._task
-        checkout = site.scratch / f"review-{task.id}"
-        task.checks = await site.test(task.spec.commands, task.commit, checkout)
-        brief = prompts.review(task, await site.git.diff(task.base, task.commit))
+        checkout = site.scratch(f"review-{task.id}")
+        task.checks = await site.test_task(task, task.base, task.commit, checkout)
+        brief = prompts.review(self._run, task, await site.git.patches(task.base, task.commit))
         review = await site.ask("reviewer", task.id, checkout, brief, Review)
-        await site.git.remove(checkout)
+        await checkout.remove()
         self._defer(review)
         if objections := decisions.objections(review, task.checks, task.paths):
             self._set_back(objections)

@@ -24,6 +24,7 @@ _LINES = {
     "merge_failed": "still cannot be merged: {problems}",
     "ruled": "the arbiter rules: {ruling}",
     "merged": "merged by {by}",
+    "kept": "left out {paths}; see kept/{folder}",
     "swept": "tidied up: {resolved}",
     "sweep_discarded": "discarded the tidying: {reason}",
     "reviewed": "reviewed the goal; gaps: {gaps}",

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import subprocess
 from collections import Counter
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from rlm.session.root import StateRoot
 from rlm.settings import load_settings
 from rlm_esr import Graph, Policy
 from rlm_subagents.usage import Usage
+from tests.support import require
 
 APPROVE = {"verdict": "approve"}
 ACHIEVED = {"achieved": True, "tests_weakened": False}
@@ -33,6 +35,25 @@ def git(*arguments, at="."):
     done = subprocess.run(["git", "-C", at, *who, *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def sh(script, folder):
+    """As careless as an agent: it goes on after a command that fails."""
+    who = {
+        f"GIT_{role}_{part}": "test"
+        for role in ("AUTHOR", "COMMITTER")
+        for part in ("NAME", "EMAIL")
+    }
+    fence = {"GIT_CEILING_DIRECTORIES": str(folder.parent)}
+    subprocess.run(["bash", "-c", script], cwd=folder, env=os.environ | who | fence)
+
+
+def use_lfs(repo, more_attributes=""):
+    require("git-lfs")
+    git("lfs", "install", "--local", "--skip-repo", at=repo)
+    commit(
+        repo, {".gitattributes": f"*.lfs filter=lfs diff=lfs merge=lfs -text\n{more_attributes}"}
+    )
 
 
 def call(method, *arguments, trust=False, caller="", **given):

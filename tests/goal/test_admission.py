@@ -113,3 +113,35 @@ def test_settings_merge_field_by_field_and_name_their_sources(project):
         "limits.worker.cpu_seconds": (3, str(ours)),
     }
     assert {name: tuple(found[name].values()) for name in expected} == expected
+
+
+def test_a_cost_cap_on_a_model_with_no_price_is_refused(repo, server):
+    done = cli("goal", "it works", "--max-cost", 0.01, *server.flags())
+    assert (done.returncode, server.requests, call("runs")) == (2, [], [])
+    assert "has no known price" in done.stderr and "--max-tokens" in done.stderr
+
+
+def test_so_is_one_from_a_config_where_one_role_has_no_price(repo, server):
+    (config_dir() / "config.toml").write_text("goal.max_cost = 1")
+    with pytest.raises(RLMError, match="anthropic/local has no known price"):
+        call(
+            "set",
+            "it works",
+            [],
+            {"merger_model": "anthropic/local"},
+            **server.options("anthropic"),
+        )
+
+
+def test_a_guessed_subcommand_is_refused(repo, server):
+    done = cli("goal", "list", *server.flags())
+    assert (done.returncode, server.requests, call("runs")) == (2, [], [])
+    assert "status, resume, runs" in done.stderr
+
+
+@pytest.mark.parametrize("command", ["sh tools/clean.sh", "./tools/clean.sh %f", "python3 -m tidy"])
+def test_a_sandboxed_run_refuses_a_filter_that_an_agent_could_rewrite(repo, server, command):
+    commit(repo, {"tools/clean.sh": "cat"})
+    git("config", "filter.x.clean", command)
+    with pytest.raises(RLMError, match="would run outside the sandbox"):
+        call("set", "it works", [], {}, sandbox=True, **server.options())

@@ -112,3 +112,24 @@ def test_text_stays_text_in_markdown(text):
         inline = [token for token in parser.parse(page) if token.type == "inline"][-1]
         assert [child.content for child in inline.children] == [text]
     assert [token.content for token in parser.parse(markdown.fenced(text))] == [text + "\n"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("list", "LS", "help", "stauts", "resum", "frobnicate", "--version", "list --all"),
+        *("list runs", "show latest", "status --verbose", "stop all", "resume 2", "stauts now"),
+        "list --check true",
+    ],
+)
+def test_a_guessed_subcommand_starts_no_goal(line):
+    with pytest.raises(UsageError, match="is no subcommand"):
+        parse_line(line)
+    assert parse_line(f"-- {line}").text == line
+
+
+@pytest.mark.parametrize(
+    "line", ["list the users", "show errors", "lint --check make", "テストを直す", "stop the leak"]
+)
+def test_a_short_condition_is_still_a_goal(line):
+    assert parse_line(line).verb == "set"

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import shutil
 from collections import Counter
 
 import anyio
@@ -113,7 +114,7 @@ def test_a_crash_a_timeout_and_two_malformed_replies_each_use_one_attempt(bench)
 def test_a_worker_may_commit_switch_delete_or_wreck_its_worktree(bench, repo):
     def worker(call):
         if call.number == 1:
-            (call.cwd / ".git").unlink()
+            shutil.rmtree(call.cwd / ".git")
             return CLAIMS
         git("switch", "-qc", "elsewhere", at=call.cwd)
         commit(call.cwd, {"a.txt": "done"})

@@ -86,7 +86,9 @@ print(os.environ["RLM_STATE_DIR"], resource.getrlimit(resource.RLIMIT_CPU)[0], l
 
     session = open_session()
     assert "raise max_cost" in session.execute("goal.continue_()").error.message
-    run(session, "goal.resume(first.id, max_cost=2, reviewer_model='anthropic/unpriced')")
+    resume = "goal.resume(first.id, max_cost=2, reviewer_model='anthropic/unpriced'{})"
+    assert "cap tokens" in session.execute(resume.format("")).error.message
+    run(session, resume.format(", max_tokens=10**6"))
     status = ast.literal_eval(run(session, "dict(goal.wait()) | {'tasks': 0}"))
     assert (status["state"], (repo / "hello.txt").read_text()) == ("achieved", "pong\n")
     assert status["tokens"] == server.tokens and status["cost"] > 0
@@ -182,7 +184,8 @@ def test_a_sandboxed_cells_run_confines_its_agents_and_checks_also_after_a_resum
     repo, server, open_session
 ):
     server.respond = team("""
-assert sh("git status").returncode == 0 and not __import__("os").path.exists("../../plan.json")
+assert sh("git status && git log -p").returncode == 0
+assert not __import__("os").path.exists("../../plan.json")
 tools.write("hello.txt", "pong")
 """)
     blind = f"! test -e '{repo}/shared.txt'"

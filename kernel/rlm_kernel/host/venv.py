@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -53,8 +54,10 @@ class Venv(NamedTuple):
         for file in sorted(filter(Path.is_file, self.packages.glob("*.pth"))):
             lines = os.fsdecode(file.read_bytes()).splitlines()
             yield from (Path(line) for line in lines if Path(line).is_relative_to(project))
-        if any(self.packages.glob("__editable__*finder.py")):  # setuptools, for a flat layout.
-            yield project
+        for file in sorted(self.packages.glob("__editable__*finder.py")):  # setuptools made it.
+            mapping = "".join(re.findall(r"^MAPPING\b.*", os.fsdecode(file.read_bytes()), re.M))
+            folders = (Path(path).parent for _, path in re.findall(r""": (['"])(.+?)\1""", mapping))
+            yield from (folder for folder in folders if folder.is_relative_to(project))
 
 
 def activated(executable: str, environment: Mapping[str, str], scratch: Path) -> dict[str, str]:
@@ -72,6 +75,36 @@ def _stand_ins(executable: str, folder: Path) -> Path:
     version = f'case "$1" in -V|--version) exec echo "uv pip, for" {python};; esac'
     pip = f"{version}\nexec {uv} pip"
     commands = {"pip": pip, "pip3": pip, "pytest": f"exec {python} -m pytest"}
+    return _scripts(folder, commands)
+
+
+def importing_from(
+    worktree: Path, checkout: Path, venv: Venv | None, environment: Mapping[str, str], scratch: Path
+) -> dict[str, str]:
+    """Variables under which what is installed from `checkout` is imported from `worktree`."""
+    (site := scratch / "site").mkdir()
+    shutil.copyfile(Path(__file__).with_name("worktree_site.py"), site / "sitecustomize.py")
+    # In the sandbox, the checkout is not there for an import to be found in.
+    sources = venv.editable_folders(checkout) if venv else ()
+    folders = [site, *(worktree / one.relative_to(checkout) for one in sources)]
+    inherited = filter(None, [environment.get("PYTHONPATH")])
+    # `PYTHONPATH=tests pytest` would undo all this, so the usual programs put it back.
+    search, quoted = os.pathsep.join(os.get_exec_path(environment)), shlex.quote(str(site))
+    restore = (
+        f'case ":$PYTHONPATH:" in *:{quoted}:*) ;;\n'
+        f'*) export PYTHONPATH={quoted}"${{PYTHONPATH:+:$PYTHONPATH}}";; esac'
+    )
+    programs = {name: shutil.which(name, path=search) for name in ("python", "python3", "pytest")}
+    commands = {n: f"{restore}\nexec {shlex.quote(path)}" for n, path in programs.items() if path}
+    return {
+        "RLM_CHECKOUT": str(checkout),
+        "RLM_WORKTREE": str(worktree),
+        "PYTHONPATH": os.pathsep.join(map(str, [*folders, *inherited])),
+        "PATH": os.pathsep.join([str(_scripts(site / "bin", commands)), search]),
+    }
+
+
+def _scripts(folder: Path, commands: Mapping[str, str]) -> Path:
     folder.mkdir()
     for name, command in commands.items():
         (folder / name).write_bytes(os.fsencode(f'#!/bin/sh\n{command} "$@"\n'))

@@ -1,5 +1,6 @@
 """The user's checkout: whether a run can start from it, and bringing the result back."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from rlm_namespace.errors import UsageError
 
 _OLDEST = (2, 31)  # Before it, settings in the environment were ignored.
 _OWN_SCOPES = ("local", "worktree")
+_LOADS_HERE = re.compile(r"python[\d.]*['\"]? -[mc]\b|\b(npx|make|(npm|uv|cargo|go) run)\b")
 _FROM_OUTSIDE = "use `rlm goal --sandbox` in a shell."
 
 
@@ -67,6 +69,18 @@ def refuse_beyond(confines: Path | None, top: str) -> None:
             f"this session is sandboxed in {confines}, and a goal works on all of {top}. Start "
             f"the session there, or {_FROM_OUTSIDE}"
         )
+
+
+def refuse_programs_of_the_repository(origin: Origin) -> None:
+    """Git starts a filter in a worktree, outside the sandbox, and agents write what lies there."""
+    for key, command in origin.programs.items():
+        words = [word for word in re.findall(r"[\w.@+/-]+", command) if not word.startswith("/")]
+        names_a_file = any(os.path.isfile(Path(origin.top, word)) for word in words)
+        if key.startswith(("filter.", "merge.")) and (names_a_file or _LOADS_HERE.search(command)):
+            raise UsageError(
+                f"git's {key} runs `{command}`, which can load files of the repository, so an "
+                "agent's code would run outside the sandbox. Name a program by its absolute path."
+            )
 
 
 async def _unvouched(runner: Runner, programs: Mapping[str, str]) -> list[str]:

@@ -1,13 +1,15 @@
 """Runs git so that it behaves alike for every user, whatever an agent has done to its config.
 
-Worktrees share the repository's hooks and config, so an agent can plant either. No hook is run,
-and of the programs that config names, only those that were there when the run was admitted.
+An agent outside the sandbox can plant hooks and config in any repository. No hook is run, and of
+the programs that config names, only those that were there when the run was admitted.
 """
 
+import copy
 import os
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Self
 
 from rlm.session.threads import offload
 from rlm_kernel.host.process import kernel_environment
@@ -52,7 +54,7 @@ _VARIABLES = {
 }
 _MAY_RUN_PROGRAMS = (
     *("status", "diff-files", "update-index", "write-tree"),  # They read files,
-    *("reset", "checkout", "cherry-pick", "merge"),  # write them,
+    *("reset", "checkout", "checkout-index", "cherry-pick", "merge"),  # write them,
     *("update-ref", "symbolic-ref", "worktree"),  # or move a reference, which is a hook's event.
 )
 _PLAIN_MERGE = "git merge-file %A %O %B"
@@ -70,7 +72,7 @@ class GitError(RLMError):
 
 
 class Runner:
-    """Each method takes `at`, the top of another worktree, and `ok`, a further good exit code."""
+    """Each method takes `ok`, a further good exit code."""
 
     def __init__(self, folder: Path, trusted: Mapping[str, str] | None = None) -> None:
         """`trusted` are the programs of an `Origin`. With none, the config is taken as it is."""
@@ -78,18 +80,30 @@ class Runner:
         self.settings = dict(_SETTINGS)
         self._trusted = trusted
         hidden = (*REDIRECTS, "GIT_CONFIG")  # It would show `git config` another file.
-        self._inherited = {k: v for k, v in kernel_environment(()).items() if k not in hidden}
+        inherited = {k: v for k, v in kernel_environment(()).items() if k not in hidden}
+        self._variables = inherited | _VARIABLES
+
+    def at(self, folder: Path, git_dir: Path | None = None) -> Self:
+        """For another checkout. Were its `.git` deleted, git would go up and find the user's."""
+        other = self.given(GIT_DIR=git_dir or folder / ".git", GIT_WORK_TREE=folder)
+        other.folder = folder
+        return other
+
+    def given(self, **variables: str | Path) -> Self:
+        other = copy.copy(self)
+        other._variables = self._variables | {k: str(v) for k, v in variables.items()}
+        return other
+
+    def configured(self, settings: Mapping[str, str]) -> Self:
+        other = copy.copy(self)
+        other.settings = self.settings | dict(settings)
+        return other
 
     async def output(
-        self,
-        command: str,
-        *arguments: str | Path,
-        at: Path | None = None,
-        input: bytes = b"",
-        ok: int = 0,
+        self, command: str, *arguments: str | Path, input: bytes = b"", ok: int = 0
     ) -> bytes:
-        words: list[str | Path] = ["git", "-C", at or self.folder, command, *arguments]
-        env = await self._environment(command, at)
+        words: list[str | Path] = ["git", "-C", self.folder, command, *arguments]
+        env = await self._environment(command)
 
         def run() -> subprocess.CompletedProcess[bytes]:
             # In a session of its own, git finishes even if we are killed, and leaves no lock.
@@ -106,36 +120,33 @@ class Runner:
         return done.stdout
 
     async def text(
-        self,
-        command: str,
-        *arguments: str | Path,
-        at: Path | None = None,
-        input: bytes = b"",
-        ok: int = 0,
+        self, command: str, *arguments: str | Path, input: bytes = b"", ok: int = 0
     ) -> str:
-        output = await self.output(command, *arguments, at=at, input=input, ok=ok)
+        output = await self.output(command, *arguments, input=input, ok=ok)
         return output.decode(errors="replace").removesuffix("\n")
 
-    async def fields(
-        self, command: str, *arguments: str, at: Path | None = None, ok: int = 0
+    async def fields(self, command: str, *arguments: str, ok: int = 0) -> list[str]:
+        """What a command lists under `-z`, as text to show or store."""
+        return (await self.text(command, "-z", *arguments, ok=ok)).split("\0")[:-1]
+
+    async def paths(
+        self, command: str, *arguments: str, of: Iterable[str] = (), ok: int = 0
     ) -> list[str]:
-        """What a command lists under `-z`."""
-        return (await self.text(command, "-z", *arguments, at=at, ok=ok)).split("\0")[:-1]
+        """As `fields`, but names that are not UTF-8 still lead to their files. `of` is input."""
+        listed = b"".join(os.fsencode(name) + b"\0" for name in of)
+        output = await self.output(command, "-z", *arguments, input=listed, ok=ok)
+        return os.fsdecode(output).split("\0")[:-1]
 
-    async def programs(self, at: Path | None = None) -> dict[str, str]:
-        return dict(
-            map(setting, await self.fields("config", "--get-regexp", PROGRAMS, at=at, ok=1))
-        )
+    async def programs(self) -> dict[str, str]:
+        return dict(map(setting, await self.fields("config", "--get-regexp", PROGRAMS, ok=1)))
 
-    async def _environment(self, command: str, at: Path | None) -> dict[str, str]:
-        environment, settings = self._inherited | _VARIABLES, self.settings
-        if at:  # Were its `.git` deleted, git would go up and find the user's checkout.
-            environment |= {"GIT_DIR": str(at / ".git"), "GIT_WORK_TREE": str(at)}
+    async def _environment(self, command: str) -> dict[str, str]:
+        environment, settings = dict(self._variables), self.settings
         if self._trusted is not None:
             if not any(key.endswith(".promisor") for key in self._trusted):
                 environment["GIT_ALLOW_PROTOCOL"] = "none"  # Only a partial clone fetches.
             if command in _MAY_RUN_PROGRAMS:
-                settings = settings | _disarmed(await self.programs(at), self._trusted)
+                settings = settings | _disarmed(await self.programs(), self._trusted)
         # Unlike `-c`, these can name a key that holds an equals sign.
         first = int(environment.get("GIT_CONFIG_COUNT") or 0)
         for number, (key, value) in enumerate(settings.items(), first):

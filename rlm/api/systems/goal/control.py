@@ -16,7 +16,7 @@ from rlm.api.systems.goal.runs import Runs
 from rlm.goal import decisions
 from rlm.goal.config import merged, nested
 from rlm.goal.engine import conclude
-from rlm.goal.git.checkout import admit, refuse_beyond
+from rlm.goal.git.checkout import admit, refuse_beyond, refuse_programs_of_the_repository
 from rlm.goal.records import Status
 from rlm.goal.shell import INSIDE_A_RUN
 from rlm.goal.state import Checkpoint, Meter
@@ -74,9 +74,6 @@ class Goals(Runs):
         config = settings.config(options, given)
         origin = await admit(options.cwd, self._confines)
         carried = settings.at_start(options, model, config)
-        if self._store.lease():
-            await self._halt("replaced by another goal")
-            origin = await admit(options.cwd, self._confines)  # It may have just delivered.
         run = Checkpoint(
             id=fresh_name(),
             condition=condition,
@@ -89,6 +86,11 @@ class Goals(Runs):
             overrides=merged(options.settings.goal.given, given),
             settings=carried,
         )
+        await _refuse_what_cannot_hold(run, options)
+        if self._store.lease():
+            await self._halt("replaced by another goal")
+            run.origin = await admit(options.cwd, self._confines)  # It may have just delivered.
+            run.base = run.head = run.origin.commit
         return self._start(run, Meter(), "admitted", condition=condition)
 
     async def resume(self, run_id: str | None, overrides: Overrides) -> Status:
@@ -134,6 +136,7 @@ class Goals(Runs):
             raise UsageError(f"run {id} needs a higher cap ({run.reason}); raise {cap}")
         run.config = config
         run.settings = settings.on_resume(run, options, model, in_session=bool(self._caller))
+        await _refuse_what_cannot_hold(run, options)
         return run, meter
 
     def _start(self, run: Checkpoint, meter: Meter, event: str, **data: Any) -> Status:
@@ -194,6 +197,12 @@ class Goals(Runs):
         if run.state == "running":
             conclude(store, run, meter, "halted", reason)
         return lease.run
+
+
+async def _refuse_what_cannot_hold(run: Checkpoint, options: Options) -> None:
+    if run.settings.get("sandbox"):
+        refuse_programs_of_the_repository(run.origin)
+    await settings.refuse_a_cap_that_cannot_hold(run, options)
 
 
 def _text(text: Any, what: str) -> str:

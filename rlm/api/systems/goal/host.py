@@ -17,9 +17,8 @@ from rlm.api import confinement
 from rlm.api.options import Options
 from rlm.api.systems.goal.agents import Children, RunClients, environments
 from rlm.api.systems.goal.runs import open_store
-from rlm.api.systems.goal.settings import of_run
+from rlm.api.systems.goal.settings import of_run, unpriced_models
 from rlm.api.tree import grow
-from rlm.goal.config import ROLES
 from rlm.goal.engine import Engine, conclude
 from rlm.goal.git.repository import Git
 from rlm.goal.ports import Ports
@@ -101,9 +100,8 @@ async def _serve(
 
 
 async def _settle_prices(run: Checkpoint, options: Options, clients: RunClients) -> None:
-    """Where a price is unknown, a cap on tokens stands in, and the model counts as free."""
-    models = {options.choose(run.config.models.of(role)) for role in ROLES}
-    run.unpriced = None in [(await clients.get(model)).price(1, 1) for model in models]
+    """Where a price is unknown, a cap on tokens stands in."""
+    run.unpriced = bool(await unpriced_models(run.config, options, clients))
     run.config = run.config.given_prices(unpriced=run.unpriced)
     if run.config.max_tokens:
         clients.unknown_price = 0.0

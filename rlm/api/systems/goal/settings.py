@@ -7,7 +7,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from rlm.agent.providers import Address, provider_of, same_host
+from rlm.agent.clients import Clients
+from rlm.agent.providers import Address, Choice, provider_of, same_host
 from rlm.api.options import Options
 from rlm.config import Table
 from rlm.goal.config import CAPS, ROLES, GoalConfig, leaves
@@ -104,6 +105,27 @@ def _models(options: Options, model: str | None, goal: GoalConfig) -> dict[str, 
     for choice in map(dataclasses.replace(options, settings=settings).choose, named):
         addresses[choice.provider] = choice.address
     return chosen | {"addresses": {name: list(address) for name, address in addresses.items()}}
+
+
+async def refuse_a_cap_that_cannot_hold(run: Checkpoint, options: Options) -> None:
+    """A cost cap that somebody chose says nothing of a model with no price."""
+    chosen = options.settings.goal.sources(GoalConfig, run.overrides)
+    if "max_cost" not in chosen or "max_tokens" in chosen:
+        return
+    carried = {name: run.settings[name] for name in ("model", "base_url", "addresses")}
+    settings = dataclasses.replace(options.settings, **carried)
+    options = dataclasses.replace(options, settings=settings)
+    async with contextlib.aclosing(Clients(options.lender)) as clients:
+        if unpriced := await unpriced_models(run.config, options, clients):
+            raise UsageError(
+                f"{unpriced[0]} has no known price, so max_cost cannot cap it; cap tokens, with "
+                "--max-tokens (max_tokens=)"
+            )
+
+
+async def unpriced_models(goal: GoalConfig, options: Options, clients: Clients) -> list[Choice]:
+    models = dict.fromkeys(options.choose(goal.models.of(role)) for role in ROLES)
+    return [model for model in models if (await clients.get(model)).price(1, 1) is None]
 
 
 def of_run(run: Checkpoint, root: StateRoot, *, trust: bool) -> Settings:
