@@ -1,10 +1,11 @@
-"""The state graph: the context's size, long chains, and one change in a large graph.
+"""The state graph: the context's size, long chains, links in random order, and one change in a large graph.
 
-python -m benchmarks.esr [context] [chain] [mutation] [cell]
+python -m benchmarks.esr [context] [chain] [shuffled] [mutation] [cell]
 """
 
 import itertools
 import json
+import random
 import statistics
 import sys
 import tempfile
@@ -22,6 +23,16 @@ _WAYS = {"each new one depends on the last": 1, "the last depends on each new on
 _LENGTHS = 1_250, 2_500, 5_000, 10_000
 _SIZES = 100, 100_000
 _SAMPLES = 300
+_LINKS = 1_442, 14_213
+# How many dependencies each task draws, and from how many of the tasks just before it.
+_SHAPES = {
+    "A chain": (1, 1),
+    "Three of the last 5": (3, 5),
+    "Three of the last 20": (3, 20),
+    "Three of the last 100": (3, 100),
+    "Three of all earlier tasks": (3, sys.maxsize),
+}
+_ROUNDS = 3
 _FILE = {"id": "file", "type": "code", "sections": [{"name": "body", "state": "stable"}]}
 
 
@@ -57,6 +68,31 @@ def chain(folder: Path) -> Iterator[str]:
             assert graph.get_context().count("depends_on") == _LENGTHS[-1] - 1
         times.append(time.perf_counter() - start)
         yield f"| {name} | {' | '.join(f'{seconds:.2f} s' for seconds in times)} |"
+
+
+def _linking_time(count: int, each: int, reach: int, seed: int) -> float:
+    chance, links, tasks = random.Random(seed), list[tuple[int, int]](), 1
+    while len(links) < count:
+        earlier = {chance.randrange(max(tasks - reach, 0), tasks) for _ in range(each)}
+        links += [(tasks, one) for one in sorted(earlier)]
+        tasks += 1
+    with Graph() as graph:
+        for n in range(tasks):
+            graph.create_entity(f"e{n}", "Task")
+        in_random_order = chance.sample(links[:count], count)
+        start = time.process_time()
+        for source, target in in_random_order:
+            graph.link_relation(f"e{source}", f"e{target}", "depends_on")
+        return time.process_time() - start
+
+
+def shuffled(folder: Path) -> Iterator[str]:
+    """CPU time in memory, where no commit hides the search for cycles. The sizes take turns."""
+    yield f"| Dependencies | {_LINKS[0]:,} | {_LINKS[1]:,} | Ratio |\n|-|-|-|-|"
+    for name, shape in _SHAPES.items():
+        rounds = [[_linking_time(n, *shape, seed) for n in _LINKS] for seed in range(_ROUNDS)]
+        small, large = map(statistics.median, zip(*rounds, strict=True))
+        yield f"| {name} | {small:.2f} s | {large:.2f} s | {large / small:.1f} |"
 
 
 def _mutations(graph: Graph, size: int, n: int) -> dict[str, Callable[[], object]]:
@@ -118,7 +154,7 @@ for n in range(10_000):
 
 
 if __name__ == "__main__":
-    for part in (context, chain, mutation, cell):
+    for part in (context, chain, shuffled, mutation, cell):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             with tempfile.TemporaryDirectory() as scratch:
                 print(*part(Path(scratch)), sep="\n", end="\n\n", flush=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlm_esr import checks
+from rlm_esr.heights import SPACING
 from rlm_esr.records import (
     ACYCLIC,
     OPPOSITES,
@@ -140,7 +141,7 @@ def _heights(state: State) -> dict[str, int]:
         if relation["type"] in ACYCLIC:
             sorter.add(relation["from"], relation["to"])
     try:
-        return {id: height for height, id in enumerate(sorter.static_order())}
+        return {id: place * SPACING for place, id in enumerate(sorter.static_order())}
     except graphlib.CycleError as error:
         ring = error.args[1][::-1]
         more = ["…"] if len(ring) > _SHOWN_OF_A_CYCLE else []

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from rlm_esr import ESRError, Graph, Policy
+from rlm_esr import ESRError, Graph, Policy, heights
 from rlm_esr.graph import backend_of
 from rlm_esr.records import ACYCLIC
 from tests.esr.support import (
@@ -166,6 +166,38 @@ def test_exactly_the_links_that_close_a_cycle_are_refused(graph, seed):
         if step % 100 == 20:
             graph.export_state("again.json")
             graph.import_state("again.json", replace=True)
+
+
+def shuffled_dependencies(graph, tasks, reach):
+    chance = random.Random(0)
+    links = {(n, chance.randrange(max(n - reach, 0), n)) for n in [*range(1, tasks)] * 3}
+    for n in range(tasks):
+        graph.create_entity(str(n), "Task")
+    return [(str(a), str(b), "depends_on") for a, b in chance.sample(sorted(links), len(links))]
+
+
+@pytest.mark.parametrize("spacing", [1, 50, heights.SPACING])
+def test_no_link_of_a_deep_graph_can_be_reversed_however_crowded_it_is(graph, spacing, monkeypatch):
+    """The first release stored heights that lie 1 apart."""
+    monkeypatch.setattr(heights, "SPACING", spacing)
+    links = shuffled_dependencies(graph, 400, 12)
+    for link in links:
+        graph.link_relation(*link)
+    for source, target, type in links:
+        with refused("cycle"):
+            graph.link_relation(target, source, type)
+
+
+def test_ten_times_the_links_in_random_order_take_about_ten_times_the_statements():
+    def statements_for_each(tasks):
+        with Graph() as graph:
+            links, statements = shuffled_dependencies(graph, tasks, 20), []
+            backend_of(graph).store._connection.set_trace_callback(statements.append)
+            for link in links:
+                graph.link_relation(*link)
+        return len(statements) / len(links)
+
+    assert statements_for_each(3000) < 1.25 * statements_for_each(300)
 
 
 @pytest.mark.parametrize("case", CONTEXTS, ids=lambda case: case["name"])
