@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+from rlm.plan.boxes import nearly_begins
 from rlm.plan.markdown import Box, Heading, TooComplex, normalised, outline
 from rlm.plan.records import Batch, PlanError, Problem
 
 MAX_BYTES = 1 << 20
 _MAX_NAME_BYTES = 120
 _MAX_REPORTED = 50
-_NEARLY_A_BOX = re.compile(r"\W*(\d+[.)]\s*)?(\[\s*[^\]]?\s*\](?![(\[:])|[☐☑☒])")
 # In scripts such as Devanagari and Thai, vowels are marks.
 _WORD = r"(?:[\p{L}\p{N}][[\p{Mn}\p{Mc}]--\p{Variation_Selector}]*)+"
 
@@ -121,7 +121,7 @@ def examine(data: bytes) -> tuple[Plan, list[Problem]]:
     sections = list(map(Section, headings, map(str.rstrip, texts), shares))
     problems = [
         *_title_problems(titles, headings),
-        *_batch_problems(sections, early, len(text.rstrip().split("\n"))),
+        *_batch_problems(sections, early, len(text.rstrip().split("\n")), slips),
         *slips,
     ]
     title = normalised(titles[0].text) if titles else ""
@@ -158,7 +158,7 @@ def _title_problems(titles: Sequence[Heading], headings: Sequence[Heading]) -> I
 
 
 def _batch_problems(
-    sections: Sequence[Section], early: Sequence[Box], last_line: int
+    sections: Sequence[Section], early: Sequence[Box], last_line: int, slips: Sequence[Problem]
 ) -> Iterator[Problem]:
     for box in early:
         message = "a checkbox before the first batch; move it under a `##` heading"
@@ -166,6 +166,7 @@ def _batch_problems(
     if not sections:
         yield Problem(last_line, "no_batch", "there is no batch; begin one with `## Heading`")
     seen: dict[str, int] = {}
+    unclear = {slip.line for slip in slips if slip.code == "unclear_task"}
     for section in sections:
         line = section.heading.line
         if not section.key:
@@ -173,13 +174,15 @@ def _batch_problems(
         elif (first := seen.setdefault(section.key, line)) != line:
             message = f"this heading repeats line {first}; case and spacing do not count"
             yield Problem(line, "duplicate_heading", message)
-        if not section.boxes:
+        if not section.boxes and unclear.isdisjoint(
+            range(line, line + section.text.count("\n") + 1)
+        ):
             yield Problem(line, "no_tasks", f"this batch has no checkbox; {_hint(section)}")
 
 
 def _hint(section: Section) -> str:
     for number, line in enumerate(section.text.split("\n"), section.heading.line):
-        if _NEARLY_A_BOX.match(line[:200]):
+        if nearly_begins(line):
             return f"line {number} counts only as `- [ ] task`, outside code and HTML"
     if section.heading.underlined:
         return "if the dashes below it are a rule, put a blank line before them"

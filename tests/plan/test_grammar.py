@@ -119,10 +119,60 @@ def test_a_short_text_that_is_slow_to_read_is_refused_where_a_plain_one_is_not(t
     assert problem.code == "too_large" and "too long to read" in problem.message
 
 
-@pytest.mark.parametrize("line", ["-[ ] a", "- [] a", "[ ] a", "- [ ]a", "\t- [ ] a", "- ☐ a"])
-def test_what_only_looks_like_a_box_is_pointed_at(line):
-    _, (problem,) = grammar.examine(f"# T\n## A\n\n{line}\n".encode())
-    assert "line 4 counts only as `- [ ] task`" in problem.message
+OPEN = [
+    *(
+        f"- [{mark}] two"
+        for mark in ["", "  ", " x", "x ", "\t", "\u200b", "...", "->", *"~-/?!>*_.o✓"]
+    ),
+    *(
+        f"{start}[ ] two"
+        for start in ["-", "*", "+", "1.", "2)", "  -", "> -", "- - ", "-- ", "\\- "]
+    ),
+    *(
+        f"{start} [ ] two"
+        for start in ["•", "–", "—", "・", "a.", "(b)", "iv.", "1.2", "3", "- 1.1"]
+    ),
+    *("- [ ]two", "-[]two", "- **[ ]** two", "- \u200b[ ] two", "### [ ] two", "#### - [~] two"),
+    *("-\n  [ ] two", "- \u2003\n  [ ] two", "Next:\n2. [ ] two", "- [ ]: two, then"),
+]
+UNCLEAR = [
+    *(
+        f"- {box} two"
+        for box in [*"☐□⬜🔲", "( )", "()", "{ }", "［ ］", "【 】", "[[ ]]", "[", "]"]
+    ),
+    *(f"- {box} two" for box in ["\\[ \\]", "\\[ ]", "[TODO]", "[wip]", "[in progress]"]),
+    *("[ ] two", "[] two", "[~] two", "☐ two", "- [ ](two)", "- [ ][P1] two", "- two [ ]"),
+    *("- **Step 2:** [ ] two", "- [x] done - [ ] two", '- <input type="checkbox"> two'),
+    *("\n        - [ ] two", "\nText.\n\n    - [ ] two", "\nSteps:\n\n\t- [~] two"),
+    *("\n| Done | Task |\n|-|-|\n| [ ] | two |", "- :white_large_square: two"),
+]
+
+
+@pytest.mark.parametrize("gap", ["", "\n"])
+@pytest.mark.parametrize("typed", OPEN)
+def test_a_box_is_open_however_it_was_typed_and_only_its_inside_is_ticked(typed, gap):
+    before = f"# T\n## A\n- [x] one\n{gap}"
+    plan = parse(f"{before}{typed}\n")
+    one, two = plan.batch(plan.pending).tasks
+    assert (one.done, two.done) == (True, False) and "two" in two.text
+    ticked = plan.ticked(plan.pending)
+    assert ticked.decode() == before + re.sub(r"\[.*\]", "[x]", typed) + "\n"
+    assert grammar.parse(ticked).pending is None
+
+
+@pytest.mark.parametrize("first", ["- [x] one", "- one"])
+@pytest.mark.parametrize("typed", UNCLEAR)
+def test_what_only_looks_like_a_box_is_refused_with_its_line(typed, first):
+    text = f"# T\n## A\n{first}\n{typed}"
+    _, (problem,) = grammar.examine(text.encode())
+    assert (problem.line, problem.code) == (text.count("\n") + 1, "unclear_task")
+
+
+@pytest.mark.parametrize(
+    "hiding", ["<details>\n- [ ] b\n</details>", "```\n- [~] b", "<!--\n  -[ ] b", "<br>\n- [] b"]
+)
+def test_no_slip_hides_a_box(hiding):
+    assert grammar.examine(f"# T\n{BATCH}\n{hiding}\n".encode())[1]
 
 
 @pytest.mark.parametrize(
@@ -136,9 +186,10 @@ def test_what_only_looks_like_a_box_is_pointed_at(line):
         "<!--\n## Y\n\n- [ ] z\n-->",
         "<div>\n## Y\n- [ ] z\n</div>",
         "> ## Y",
-        "- \u2003\n  [ ] z",
-        "| a |\n|---|\n| - [ ] z |",
-        "- [x](https://example.com)\n- `[ ]` z\n- \\[ ] z\n- then [ ] z",
+        "| a |\n|---|\n| `- [ ] z` |\n| [] |",
+        "- [1] A source\n- [docs] are elsewhere\n- [a][b]\n\n[a]: https://example.com",
+        "- ✅ Works today\n- (a) or (b)",
+        "- [x](https://example.com)\n- `[ ]` z\n- then [ ] z",
     ],
 )
 @pytest.mark.parametrize("ending", ["", "\n"])
@@ -185,18 +236,33 @@ def test_ticking_moves_the_revision_and_the_batch_but_not_the_structure():
 
 
 PIECES = ["- ", "1. ", "> ", "  ", "\t", "[ ] ", "[x] ", "[", "]", "a", "\n", "\r\n", "\r", "\f"]
-PIECES += ["\u2028", "\xa0", "```", "---", "## ", "\n- [ ] ", "\n\n", "|", "[a]: b"]
+PIECES += [
+    "\u2028",
+    "\xa0",
+    "```",
+    "---",
+    "## ",
+    "\n- [ ] ",
+    "\n\n",
+    "|",
+    "[a]: b",
+    "[~]",
+    "-",
+    "(",
+    ":",
+]
 
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.sampled_from(PIECES), max_size=25))
-def test_ticking_any_text_finishes_the_batch_and_changes_only_spaces_in_brackets(pieces):
+def test_ticking_any_text_finishes_the_batch_and_changes_only_what_is_in_brackets(pieces):
     plan, problems = grammar.examine(f"# T\n{BATCH}{''.join(pieces)}".encode())
     if not problems:
         after = grammar.parse(plan.ticked(plan.pending))
         assert after.sections[0].done and len(after.boxes) == len(plan.boxes)
         assert after.cleared() == plan.cleared()
-        assert after.data.replace(b"[x]", b"[ ]") == plan.data.replace(b"[x]", b"[ ]")
+        inside = re.compile(rb"\[[^][\r\n]*\]")
+        assert inside.sub(b"[]", after.data) == inside.sub(b"[]", plan.data)
 
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)

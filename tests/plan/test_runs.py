@@ -397,3 +397,13 @@ def test_with_nobody_to_ask_the_agents_request_runs_one_batch_and_parks(open_ses
     assert fork.execute("1").status == "ok", "a cell never has the run take a turn"
     assert sum(one.last.startswith("Plan and run") for one in server.requests) == 1
     assert len(turns(server)) == 1 and "LATER-MARKER" not in json.dumps(turns(server)[0].body)
+
+
+@pytest.mark.parametrize("box", ["- [~]", "- [-]", "- []", "-[ ]"])
+def test_a_batch_whose_only_open_box_is_mistyped_is_sent(box, server):
+    server.respond = respond
+    text = f"# Tea\n## Brew\n- [x] one\n{box} two"
+    assert cli("exec", "-s", "job", f"plan.write({text!r})").returncode == 0
+    assert cli("plan", "run", "-s", "job", "--review=auto", *server.flags()).returncode == 0
+    assert [f"{box} two" in said(request) for request in turns(server)] == [True]
+    assert Path(".rlm/tasks/Tea.md").read_text().endswith("[x] two")
