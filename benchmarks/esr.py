@@ -1,4 +1,4 @@
-"""The state graph: the context's size, long chains, links in random order, and one change in a large graph.
+"""The state graph: the context's size, its growth, and one change in a large graph.
 
 python -m benchmarks.esr [context] [chain] [shuffled] [mutation] [cell]
 """

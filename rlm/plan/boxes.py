@@ -1,5 +1,7 @@
 """What a checkbox looks like on one line, as people type it. All of it is pure."""
 
+# ruff: noqa: RUF001
+
 import re
 from typing import NamedTuple
 

@@ -133,18 +133,19 @@ OPEN = [
         for start in ["•", "–", "—", "・", "a.", "(b)", "iv.", "1.2", "3", "- 1.1"]
     ),
     *("- [ ]two", "-[]two", "- **[ ]** two", "- \u200b[ ] two", "### [ ] two", "#### - [~] two"),
-    *("-\n  [ ] two", "- \u2003\n  [ ] two", "Next:\n2. [ ] two", "- [ ]: two, then"),
+    *("-\n  [ ] two", "Next:\n2. [ ] two", "- [ ]: two, then"),
 ]
 UNCLEAR = [
     *(
         f"- {box} two"
-        for box in [*"☐□⬜🔲", "( )", "()", "{ }", "［ ］", "【 】", "[[ ]]", "[", "]"]
+        for box in [*"☐□⬜🔲", "( )", "()", "{ }", "\uff3b \uff3d", "【 】", "[[ ]]", "[", "]"]
     ),
     *(f"- {box} two" for box in ["\\[ \\]", "\\[ ]", "[TODO]", "[wip]", "[in progress]"]),
     *("[ ] two", "[] two", "[~] two", "☐ two", "- [ ](two)", "- [ ][P1] two", "- two [ ]"),
     *("- **Step 2:** [ ] two", "- [x] done - [ ] two", '- <input type="checkbox"> two'),
     *("\n        - [ ] two", "\nText.\n\n    - [ ] two", "\nSteps:\n\n\t- [~] two"),
     *("\n| Done | Task |\n|-|-|\n| [ ] | two |", "- :white_large_square: two"),
+    "- \u2003\n  [ ] two",
 ]
 
 
