@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from rlm_esr import context, expansions, interchange, snapshots
+from rlm_esr import context, expansions, handover, interchange, snapshots
 from rlm_esr.engine import Engine
 from rlm_esr.ledger import Data, Ledger
 from rlm_esr.notes import Notes
@@ -57,9 +57,14 @@ class Backend:
         with self.store.reading():
             return snapshots.take(self.store, entity_id, depth, limit)
 
-    def briefing(self, include_memory: bool) -> str:
+    def briefing(self, include_memory: bool, length: int = context.BRIEFING_LENGTH) -> str:
+        shelf = self.ledger.shelf if include_memory else None
         with self.store.reading():
-            return context.briefing(self.store, self.ledger.shelf if include_memory else None)
+            return context.briefing(self.store, shelf, length)
+
+    def handover(self, length: int) -> str:
+        with self.store.reading():
+            return handover.notes(self.store, self.ledger.shelf, length)
 
     def open_tasks(self) -> int:
         return int(self.store.value(f"SELECT count(*) FROM entities WHERE {IS_OPEN_TASK}"))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from rlm_esr import snapshots
 from rlm_esr.records import Artifact, Entity
-from rlm_esr.shelves import Shelf
+from rlm_esr.shelves import Shelf, written_on
 from rlm_esr.snapshots import Snapshot
 from rlm_esr.store import Store
 
@@ -16,7 +16,7 @@ _NOTES_EACH = 5
 _TRANSITIONS_EACH = 3
 _NOTE_LENGTH = 200
 _BRIEFING_ENTITIES = 200
-_BRIEFING_LENGTH = 16_000
+BRIEFING_LENGTH = 16_000
 _BRIEFING_LABEL = 200
 
 
@@ -75,14 +75,14 @@ def _lines(snapshot: Snapshot, notes: Shelf | None) -> Iterator[str]:
         yield "memory:"
         for one in snapshot.entities:
             id = one.entity_id
-            for note in notes.recall(id, None, _NOTES_EACH):
+            for note in written_on(notes, id)[:_NOTES_EACH]:
                 yield f"{word(id)} note {quoted(clipped(note.content, _NOTE_LENGTH))}"
             for entry in notes.entries(id, _TRANSITIONS_EACH):
                 yield f"{word(id)} went {quoted(clipped(entry.transition, _NOTE_LENGTH))}"
     yield f"revision {snapshot.revision}"
 
 
-def briefing(store: Store, notes: Shelf | None) -> str:
+def briefing(store: Store, notes: Shelf | None, length: int) -> str:
     """The context, cut down if it would crowd out the conversation. Nothing for an empty graph."""
     snapshot = snapshots.take(store, limit=_BRIEFING_ENTITIES)
     if not snapshot.entities:
@@ -90,6 +90,6 @@ def briefing(store: Store, notes: Shelf | None) -> str:
     while True:
         for entity in snapshot.entities:
             entity.label = entity.label and clipped(entity.label, _BRIEFING_LABEL)
-        if len(text := render(snapshot, notes)) <= _BRIEFING_LENGTH:
+        if len(text := render(snapshot, notes)) <= length or not snapshot.entities:
             return text
         snapshot = snapshots.take(store, limit=len(snapshot.entities) // 2)

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Iterable
 
-from rlm_esr import checks, closure, context, heights, interchange, snapshots
+from rlm_esr import checks, context, heights, interchange, snapshots
 from rlm_esr.closure import Policy
 from rlm_esr.ledger import Data, Ledger, Metrics
 from rlm_esr.records import (
@@ -23,6 +23,7 @@ from rlm_esr.records import (
     Relation,
     mirror_of,
 )
+from rlm_esr.store import folded
 
 
 class Engine:
@@ -111,7 +112,7 @@ class Engine:
     # Relations
 
     def link_relation(self, source: str, target: str, type: str) -> Relation:
-        """Reads "source type target": `a depends_on b` puts b first.
+        """The type comes last: ("a", "b", "depends_on") says that a depends on b, so b is first.
 
         depends_on, part_of, implements and triggers may form no cycle. The others are produces,
         validates, blocks, refines, evaluates, supports, contradicts, scores and updates.
@@ -133,7 +134,7 @@ class Engine:
         return relation
 
     def remove_relation(self, source: str, target: str, type: str) -> None:
-        """Remove the relation "source type target"."""
+        """Remove the relation of this type that leads from one entity to the other."""
         source, target = checks.name("source", source), checks.name("target", target)
         triple = source, checks.text("type", type), target
         with self._store.writing():
@@ -215,10 +216,11 @@ class Engine:
         memory_ref: Data | None = None,
         constraints: Iterable[str] = (),
     ) -> Completion:
-        """Record evidence, and make the task stable if it suffices. See .promoted and .missing.
+        """Record evidence, and make the task stable if it suffices. See .promoted and .left.
 
         artifacts: [{id, type, sections}]. evaluation: {evaluator, confidence, metrics}.
-        memory_ref: {provider, ref_id, kind, title}. Each constraint is a sentence.
+        memory_ref: {provider, ref_id, kind, title}. constraints: those that are now met, each
+        by its id or its text. An unmet one, an invalid section or confidence 0 holds the task back.
         """
         with self._store.writing():
             task = self._ledger.entity(task_id)
@@ -237,12 +239,30 @@ class Engine:
                     "memory_ref", memory_ref, "provider ref_id kind", "title created_at"
                 )
                 self._ledger.attach(checks.memory_ref({**fields, "entity_id": task_id}))
-            for description in checks.listed("constraints", constraints or ()):
-                constrain(self, task.entity_id, description)
-            status = self.get_closure_status(task_id)
+            for name in checks.listed("constraints", constraints or ()):
+                self._settle(task, checks.filled("a constraint", name))
+            evidence = self._ledger.evidence(self._ledger.entity(task_id))
+            status, left = evidence.status(), [sentence for _, sentence in evidence.gaps()]
             if status.ready_for_stable:
                 status.task_state = self.update_state(task_id, "stable").state
-        return Completion(promoted=status.ready_for_stable, **status)
+        return Completion(promoted=status.ready_for_stable, left=left, **status)
+
+    def _settle(self, task: Entity, name: str) -> None:
+        """Record that a constraint is met. A text that names none is a new one."""
+        gates = [one for one in self._ledger.evidence(task).gates if one.role == "Constraint"]
+        named = [one for one in gates if one.entity_id == name] or [
+            one for one in gates if _wording(one.label or one.entity_id) == _wording(name)
+        ]
+        if not named and (other := self._store.find(name)) and other.role == "Constraint":
+            problem = f"the Constraint {name!r} does not gate {task.entity_id!r}"
+            raise ESRError("not_found", f"{problem}; it is deprecated, or does not validate it")
+        if not named:
+            constrain(self, task.entity_id, name, "stable")
+        for gate in named:
+            if gate.state == "blocked":
+                self.update_state(gate.entity_id, "active")
+            if gate.state != "stable":
+                self.update_state(gate.entity_id, "stable")
 
     def get_closure_status(
         self, task_id: str, require_memory_ref_for_stable: bool | None = None
@@ -250,7 +270,7 @@ class Engine:
         """What evidence a task has, and what is missing before it may be called stable."""
         with self._store.reading():
             policy = self._policy_with(require_memory_ref_for_stable)
-            return closure.status(self._store, self._ledger.entity(task_id), policy)
+            return self._ledger.evidence(self._ledger.entity(task_id), policy).status()
 
     def list_tasks(
         self,
@@ -263,7 +283,7 @@ class Engine:
         policy = self._policy_with(require_memory_ref_for_stable)
         with self._store.reading():
             found = [
-                closure.status(self._store, task, policy)
+                self._ledger.evidence(task, policy).status()
                 for task in self._store.entities("WHERE role = 'Task'")
                 if task.state in states
             ]
@@ -312,7 +332,7 @@ class Engine:
 
         An entity's line has its id, role, state, confidence, label and metrics. If
         `since_revision` is the current one, the text only says so. `include_memory` adds each
-        entity's latest notes and transitions.
+        entity's latest stored notes and transitions.
         """
         since = checks.optional(checks.whole, "since_revision", since_revision)
         with self._store.reading():
@@ -332,11 +352,15 @@ class Engine:
             return self._store.changes(since, checks.whole("limit", limit))
 
 
-def constrain(graph: Engine, target: str, description: str) -> None:
+def constrain(graph: Engine, target: str, description: str, state: str = "active") -> None:
     id = f"constraint-{target}-{os.urandom(4).hex()}"
     label = checks.text("a constraint", description)
-    graph.create_entity(id, "Constraint", label, state="active", confidence=1)
+    graph.create_entity(id, "Constraint", label, state=state, confidence=1)
     graph.link_relation(id, target, "validates")
+
+
+def _wording(text: str) -> list[str]:
+    return folded(text).strip().rstrip(".").split()
 
 
 def _check_transition(entity: Entity, state: str) -> None:

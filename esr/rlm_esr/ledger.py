@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from rlm_esr import checks, closure, context, providers
-from rlm_esr.closure import Policy
+from rlm_esr import checks, context, providers
+from rlm_esr.closure import Evidence, Policy
 from rlm_esr.records import (
     Change,
     Entity,
@@ -51,10 +51,13 @@ class Ledger:
             self._note_transition(old.state, new)
         return new
 
+    def evidence(self, task: Entity, policy: Policy | None = None) -> Evidence:
+        return Evidence(self.store, task, policy or self.policy)
+
     def gate(self, entity: Entity) -> None:
         """Under the strict policy, refuse a stable task that lacks evidence."""
         gated = self.policy.strict and (entity.role, entity.state) == ("Task", "stable")
-        if gated and (missing := closure.status(self.store, entity, self.policy).missing):
+        if gated and (missing := self.evidence(entity).status().missing):
             raise ESRError(
                 "invalid_transition",
                 f"under the strict policy, task {entity.entity_id!r} cannot be stable while it "

@@ -17,6 +17,7 @@ _DRAWN = 150
 class Local(abc.ABC):
     def __init__(self) -> None:
         self._nodes: dict[str, nodes.Node] = {}
+        self._steps: dict[str, nodes.Step] = {}
 
     @abc.abstractmethod
     def _call(self, op: str, /, **arguments: Any) -> Any:
@@ -77,21 +78,27 @@ class Local(abc.ABC):
         inputs: Mapping[str, Any] | None = None,
         depends_on: Iterable[str] = (),
         max_retries: int = 0,
+        *,
+        cache: bool = False,
     ) -> None:
         """Declare a step of a task for `run`, or replace one. `fn` returns JSON data.
 
         Each parameter of `fn` is named for an input or a dependency, and gets its value or
         output. One named `inputs` or `deps` gets all of those, as a dict.
+
+        With `cache`, an output is reused until the function, what it reaches in Python or its
+        arguments change. A file that it reads is not watched.
         """
-        node = nodes.Node.checked(node_id, task_id, fn, inputs, depends_on, max_retries)
+        node = nodes.Node.checked(node_id, task_id, fn, inputs, depends_on, max_retries, cache)
         if (role := self._call("get_entity", entity_id=task_id)["role"]) != "Task":
             raise ESRError("wrong_role", f"{task_id!r} is a {role}, and not a Task")
         nodes.refuse_cycle(self._nodes, node)
         self._nodes[node.id] = node
 
     def run(self, max_steps: int = 100) -> dict[str, NodeResult]:
-        """Run the nodes that changed, on threads. Returns each node's .state, .output and .error.
+        """Run the nodes, on threads. Returns each node's .state, .output and .error.
 
         It starts at most `max_steps` nodes, and another call carries on.
         """
-        return nodes.Run(self._nodes, self._call).finish(checks.whole("max_steps", max_steps))
+        steps = checks.whole("max_steps", max_steps)
+        return nodes.Run(self._nodes, self._steps, self._call).finish(steps)

@@ -1,4 +1,4 @@
-"""Execution nodes: functions that run concurrently, and again only when something has changed."""
+"""Execution nodes: functions that run concurrently, each after those that it depends on."""
 
 import contextvars
 import copy
@@ -7,10 +7,11 @@ import graphlib
 import hashlib
 import inspect
 import json
+import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from rlm_esr import checks, identity
 from rlm_esr.records import ESRError, NodeResult
@@ -24,28 +25,37 @@ class Node:
     id: str
     task_id: str
     function: Callable[..., Any]
-    source: str
     inputs: dict[str, Any]
     depends_on: tuple[str, ...]
     max_retries: int
+    cache: bool
 
     @classmethod
     def checked(
-        cls, id: Any, task_id: Any, function: Any, inputs: Any, depends_on: Any, max_retries: Any
+        cls,
+        id: Any,
+        task_id: Any,
+        function: Any,
+        inputs: Any,
+        depends_on: Any,
+        max_retries: Any,
+        cache: Any,
     ) -> Self:
         try:
             inspect.signature(function)
         except (TypeError, ValueError):
             raise checks.invalid("fn", "a function with named parameters", function) from None
+        if not isinstance(cache, bool):
+            raise checks.invalid("cache", "True or False", cache)
         names = checks.names("depends_on", "a dependency", depends_on)
         node = cls(
             checks.name("node_id", id),
             task_id,
             function,
-            identity.of(function),
             checks.plain("inputs", dict(checks.table("inputs", {} if inputs is None else inputs))),
             tuple(dict.fromkeys(names)),
             checks.whole("max_retries", max_retries),
+            cache,
         )
         node.bound(dict.fromkeys(node.depends_on))  # Refuses a parameter that nothing fills.
         return node
@@ -105,9 +115,22 @@ def refuse_cycle(nodes: Mapping[str, Node], new: Node) -> None:
         queue += fresh
 
 
+class Step(NamedTuple):
+    """A node that has run."""
+
+    node: Node
+    given: dict[str, Any]
+    result: NodeResult
+
+
 class Run:
-    def __init__(self, declared: dict[str, Node], call: Callable[..., Any]) -> None:
-        """Nodes whose task has been removed are taken out of `declared`."""
+    def __init__(
+        self, declared: dict[str, Node], taken: dict[str, Step], call: Callable[..., Any]
+    ) -> None:
+        """Nodes whose task has been removed are taken out of `declared`.
+
+        `taken` carries a run whose steps ran out over to the next call.
+        """
         tasks = dict.fromkeys(node.task_id for node in declared.values())
         self._versions = {task: call("artifact_versions", task_id=task) for task in tasks}
         for node in [one for one in declared.values() if self._versions[one.task_id] is None]:
@@ -120,7 +143,9 @@ class Run:
                 why = "which was never added, or went with its task"
                 raise ESRError("not_found", f"node {node.id!r} depends on {unknown[0]!r}, {why}")
         self._nodes = nodes
+        self._taken = taken
         self._call = call
+        self._keys: dict[str, str | None] = {}
         self._results = {
             id: NodeResult(state="pending", output=None, error=None, attempts=0) for id in nodes
         }
@@ -145,16 +170,25 @@ class Run:
                         self._collect(self._running.pop(future), future.result())
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+            if not any(result.state == "ready" for result in self._results.values()):
+                self._taken.clear()
         return self._results
 
     def _settle_without_running(self, node: Node) -> bool:
-        """Whether it is blocked or cached."""
+        """Whether it is blocked, or its result is known."""
         result = self._results[node.id]
         for id in node.depends_on:
             if self._results[id].state in ("failed", "blocked"):
                 result.update(state="blocked", error=f"it depends on {id!r}")
                 return True
-        kept = self._call("recall_output", task_id=node.task_id, key=self._key(node))
+        step = self._taken.get(node.id)
+        if step and step.node is node and step.given == self._outputs_for(node):
+            result.update(copy.deepcopy(step.result))
+            if result.state == "succeeded":
+                result.update(state="cached", attempts=0)
+            return True
+        key = self._keys[node.id] = self._key(node) if node.cache else None
+        kept = self._call("recall_output", task_id=node.task_id, key=key) if key else None
         if kept is not None:
             result.update(state="cached", output=json.loads(kept))
         return kept is not None
@@ -166,16 +200,28 @@ class Run:
         self._running[future] = node
 
     def _collect(self, node: Node, result: NodeResult) -> None:
-        if result.state == "succeeded":
+        self._taken[node.id] = Step(node, *copy.deepcopy((self._outputs_for(node), result)))
+        if result.state == "succeeded" and (key := self._keys[node.id]):
             output = json.dumps(result.output)
-            self._call("keep_output", task_id=node.task_id, key=self._key(node), output=output)
+            self._call("keep_output", task_id=node.task_id, key=key, output=output)
         self._results[node.id] = result
         self._order.done(node.id)
 
     def _outputs_for(self, node: Node) -> dict[str, Any]:
         return {id: self._results[id].output for id in node.depends_on}
 
-    def _key(self, node: Node) -> str:
-        versions = self._versions[node.task_id]
-        basis = node.id, node.source, node.inputs, self._outputs_for(node), versions
-        return hashlib.sha256(json.dumps(basis, sort_keys=True).encode()).hexdigest()
+    def _key(self, node: Node) -> str | None:
+        try:
+            function = identity.of(node.function)
+        except Exception as error:  # A user's `__reduce__` may raise anything.
+            problem = f"node {node.id!r} is not cached, since it reaches what cannot be compared"
+            warnings.warn(f"{problem}: {describe(error)}", stacklevel=1)
+            return None
+        basis = (
+            node.id,
+            function,
+            node.inputs,
+            self._outputs_for(node),
+            self._versions[node.task_id],
+        )
+        return hashlib.sha256(json.dumps(basis).encode()).hexdigest()

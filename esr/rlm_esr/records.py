@@ -125,6 +125,8 @@ class Closure(Record):
 
 class Completion(Closure):
     promoted: bool
+    left: list[str]
+    """A sentence on each thing that held the task back."""
 
 
 class Change(Record):

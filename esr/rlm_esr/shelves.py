@@ -1,10 +1,11 @@
 """The places where notes and the journal can be kept."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from rlm_esr.records import JournalEntry, Note
-from rlm_esr.store import Store
+from rlm_esr.store import Store, folded
 
 _COLUMNS = {
     "notes": ("entity_id", "content", "tags", "session_id", "created_at"),
@@ -12,6 +13,9 @@ _COLUMNS = {
 }
 _NEWEST, _OLDEST = "created_at DESC, id DESC", "created_at, id"
 _OVERVIEW = 50
+_MOST_READ = 100_000
+_AUTOMATIC = {"state-transition", "task-completed"}
+_VITAL = re.compile(r"\W*(decision|decided|block(er|ed)|rule)s?\b", re.I)
 Rows = Sequence[Mapping[str, Any]]
 
 
@@ -30,6 +34,18 @@ class Shelf(Protocol):
     def timeline(self, entity_id: str, limit: int) -> list[Note]: ...
 
     def entries(self, entity_id: str | None, limit: int) -> list[JournalEntry]: ...
+
+
+def written_on(shelf: Shelf, entity_id: str) -> list[Note]:
+    """The notes that people and agents stored: the vital ones, then the rest, newest first."""
+    notes = shelf.recall(entity_id, None, _MOST_READ)
+    written = (note for note in notes if _AUTOMATIC.isdisjoint(note.tags))
+    return sorted(written, key=is_vital, reverse=True)
+
+
+def is_vital(note: Note) -> bool:
+    """Whether a tag or its first word calls it a decision, a blocker or a rule."""
+    return any(map(_VITAL.match, (note.content, *note.tags)))
 
 
 class Nowhere:
@@ -88,7 +104,7 @@ class Tables:
     def recall(self, entity_id: str | None, query: str | None, limit: int) -> list[Note]:
         conditions = _about(entity_id)
         if query:
-            conditions["(instr(casefold(content), ?) OR entity_id = ?)"] = [query.casefold(), query]
+            conditions["(instr(folded(content), ?) OR entity_id = ?)"] = [folded(query), query]
         return self._notes(conditions, _NEWEST, limit)
 
     def timeline(self, entity_id: str, limit: int) -> list[Note]:

@@ -6,6 +6,7 @@ import json
 import os
 import sqlite3
 import threading
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
@@ -101,6 +102,11 @@ def create(path: Path, fill: Callable[[Path], object] = lambda draft: None) -> N
         raise StoreError(f"cannot create {path}: {error.strerror}") from None
 
 
+def folded(text: str) -> str:
+    """Equal for texts that differ only in case, or in how their accents are encoded."""
+    return unicodedata.normalize("NFC", text.casefold())
+
+
 def _delete(*databases: Path) -> None:
     for path in databases:
         for suffix in ("", "-wal", "-shm"):
@@ -138,7 +144,7 @@ class Store(Database):
         # The file is in WAL mode from birth, and opening must not write to a damaged one.
         mode = "mode=memory" if self._in_memory else "mode=rw"
         connection = super()._connect(mode, "PRAGMA foreign_keys = ON")
-        connection.create_function("casefold", 1, str.casefold, deterministic=True)
+        connection.create_function("folded", 1, folded, deterministic=True)
         return connection
 
     def is_replaced(self) -> bool:

@@ -85,10 +85,9 @@ class _Tool:
         )
 
     def listing(self, name: str) -> types.Tool:
-        doc = inspect.getdoc(self._function) or ""
         return types.Tool(
             name=name,
-            description=doc.replace("source type target", "from type to"),
+            description=inspect.getdoc(self._function),
             input_schema=self._schema,
             annotations=self._hints,
         )

@@ -71,15 +71,24 @@ class Passes:
         space = window * _FOR_EARLIER
         if plain:  # A summary replaces what came earlier, so it is shown all that fits.
             space += max(room - size, 0)
-        shown = f"{_earlier(log, task, space)}\n\n{replies.transcript(chosen, room)}"
+        earlier, said = _earlier(log, task, space), replies.transcript(chosen, room)
+        quoting = replies.Quoting(earlier, *said)
+        shown = quoting.shown([earlier], said)
 
         span = chosen[0].id, chosen[-1].id
+        # Once, an empty reply may be the server's fault. Twice, there is nothing to say.
+        may_be_empty = not plain and await offload(self.store.failed_with, span[0], replies.EMPTY)
         async with self._recorded(role, span, str(model), size) as record:
-            text = await self._ask(record, model, shown, self.settings.observer_temperature)
-            if not plain:
-                task = replies.beside_notes(text, "current-task") or task
-                response = replies.beside_notes(text, "suggested-response")
-                text = replies.observations(text)
+            temperature = self.settings.observer_temperature
+            text = await self._ask(record, model, shown, temperature, may_be_empty=may_be_empty)
+            kept = earlier.text if plain else task  # What it is meant to say again.
+            replies.refuse_if_swollen(text, size + tokens.count(kept))
+            if plain:
+                text = quoting.restored(text)
+            else:
+                notes = quoting.notes(text)
+                text = notes.observations or replies.NOTHING_NEW
+                task, response = notes.task or task, notes.response
             record.tokens_after = tokens.count(text)
             number = log.generation + 1 if plain else 0
             group = Group(0, log.tip_id, *span, size, text, task, response, time.time(), plain)
@@ -105,14 +114,18 @@ class Passes:
         """Press harder at each level, until the rewrite is short enough."""
         target = tokens.count(notes) // 2 if halve else tokens.count(notes)
         temperature = self.settings.reflector_temperature
-        shown = [replies.tagged("observations", notes)]
+        parts = [replies.Part("observations", notes)]
         if guidance:
-            shown.append(replies.tagged("guidance", guidance))
+            parts.append(replies.Part("guidance", guidance))
+        quoting = replies.Quoting(*parts)
+        shown = list(map(quoting.tagged, parts))
         for level, detail in enumerate(DETAIL):
             record.level = level
             press = [instructions("shorter").format(detail=detail)] if detail else []
             prompt = "\n\n".join(shown + press)
-            text = replies.observations(await self._ask(record, model, prompt, temperature))
+            text = quoting.notes(await self._ask(record, model, prompt, temperature)).observations
+            if not text:
+                raise replies.Unusable("its <observations> block was empty")
             record.tokens_after = tokens.count(text)
             if record.tokens_after <= target:
                 return text
@@ -130,7 +143,15 @@ class Passes:
                 raise
         return model, (await self.models.window(model) or math.inf) / view.shortfall
 
-    async def _ask(self, record: _Record, model: Choice, prompt: str, temperature: float) -> str:
+    async def _ask(
+        self,
+        record: _Record,
+        model: Choice,
+        prompt: str,
+        temperature: float,
+        *,
+        may_be_empty: bool = False,
+    ) -> str:
         system = instructions(record.role.lower())
         asked = [Message(0, "system", system, {}), Message(0, "user", prompt, {})]
         # A rewrite at level 0 may be as long as the log.
@@ -140,7 +161,7 @@ class Passes:
                 model, asked, temperature=temperature, size=messages.total(asked), longest=longest
             )
             record.usage.append(vars(reply.usage))
-            return replies.whole_text(reply)
+            return replies.whole_text(reply, prompt, may_be_empty=may_be_empty)
         raise replies.Unusable(f"it timed out after {self.settings.timeout:g} s")
 
     @contextlib.asynccontextmanager
@@ -163,12 +184,12 @@ class Passes:
             self.store.end_pass(id, asdict(record))
 
 
-def _earlier(log: Log, task: str, space: float) -> str:
+def _earlier(log: Log, task: str, space: float) -> replies.Part:
     """The latest of what is already known."""
     text = "\n\n".join(filter(None, [log.text, *(group.text for group in log.buffered), task]))
     if tokens.count(text) > space:
         text = tokens.tail(text, int(space))
-    return replies.tagged("earlier", text)
+    return replies.Part("earlier", text)
 
 
 async def _twice_if_too_long(run: Callable[[], Awaitable[None]]) -> None:

@@ -1,5 +1,6 @@
 """What `memory` returns. Variables hold these, so their names are part of the stored format."""
 
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from rlm_subagents.errors import ModelError
 # In tokens: a printed page and its last line, and a glimpse of prose and of code.
 _PRINTED, _FOOTER = 2000, 100
 _PROSE, _CODE = 100, 20
+_OUR_HEADING = re.compile(r"^#+ *(Messages \d+:\d+|Current task|Suggested response)\W*$", re.M)
 
 
 class MemoryPassError(ModelError):
@@ -131,7 +133,7 @@ class Observations(Record):
         return [(title, text) for title, text in found if text]
 
     def __repr__(self) -> str:
-        sections = (f"## {title}\n{text}" for title, text in self.sections())
+        sections = (f"## {title}\n{_set_apart(text)}" for title, text in self.sections())
         return "\n\n".join(sections) or "Nothing has been observed yet."
 
     def _repr_html_(self) -> str:
@@ -140,6 +142,14 @@ class Observations(Record):
     @classmethod
     def rebuilt(cls, data: dict[str, Any]) -> "Observations":
         return replace(cls(**data), groups=[Observation(**one) for one in data["groups"]])
+
+
+def _set_apart(text: str) -> str:
+    """A note's own heading must not pass for one of ours."""
+    if not _OUR_HEADING.search(text):
+        return text
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
+    return f"{fence}\n{text}\n{fence}"
 
 
 @dataclass(frozen=True)

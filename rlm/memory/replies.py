@@ -4,38 +4,89 @@ import itertools
 import math
 import re
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import datetime
+from typing import NamedTuple
 
 from rlm.agent.replies import Reply
 from rlm.memory import messages, tokens
 from rlm.session.transcript import Message
 
-_OUR_TAGS = re.compile(
-    r"<(?=/?\s*(user|agent|cell|output|runtime|messages|earlier|observations|guidance)\b)", re.I
-)
-# Ranges are the runtime's to give, and these headings would pass for its own.
-_OUR_HEADINGS = re.compile(r"^#+ *(Messages \d+:\d+|Current task|Suggested response) *\n?", re.M)
+EMPTY = "its reply was empty"
+NOTHING_NEW = "Nothing new was noted here. `memory.raw` has these messages."
+_SECTIONS = "observations", "current-task", "suggested-response"
+_TAGS = "|".join([*_SECTIONS, "user|agent|cell|output|runtime|messages|earlier|guidance"])
+# After a name, as in `Promise<User>`, it is no tag.
+_TAG_START = re.compile(rf"(?:(?<!\w)<|<(?=/))(?=/?\s*(?:{_TAGS})\b)", re.I)
+_SECTION_END = rf"(?=\s*(?:<(?:{'|'.join(_SECTIONS)})>|\Z))"
+_SAYS_NOTHING_NEW = re.compile(r"\W*(there (is|are) )?(none|nothing|no new)\b.{0,80}", re.I)
 _DATE = re.compile(r"[#* ]*Date\b")
 _SPEAKERS = {"user": "user", "assistant": "agent", "tool": "output", "system": "runtime"}
 _LEAST_PART = 50
+_LONGEST_TIMES, _LONGEST_PLUS = 3, 500
+"""Notes may have this many times the tokens of their source, and this many more."""
 
 
 class Unusable(ValueError):
     """Its message is the cause."""
 
 
-def tagged(tag: str, text: str, attributes: str = "") -> str:
-    """Nothing in `text` can close the tag, or pass for another speaker."""
-    return f"<{tag}{attributes}>\n{_OUR_TAGS.sub('&lt;', text)}\n</{tag}>"
+class Part(NamedTuple):
+    tag: str
+    text: str
+    attributes: str = ""
 
 
-def transcript(chosen: Sequence[Message], room: float) -> str:
+class Notes(NamedTuple):
+    observations: str
+    task: str
+    response: str
+
+
+class Quoting:
+    """Keeps the texts of one request from closing our tags, or passing for another speaker.
+
+    What looks like one of our tags gets a bracket that none of the texts holds. The model copies
+    that into its notes, where it is changed back.
+    """
+
+    def __init__(self, *parts: Part) -> None:
+        texts = "\n".join(part.text for part in parts)
+        self._bracket = "<"
+        if _TAG_START.search(texts):
+            taken = set(texts)
+            self._bracket = next(c for c in map(chr, itertools.count(0x27E8)) if c not in taken)
+
+    def tagged(self, *parts: Part) -> str:
+        return "\n".join(
+            f"<{tag}{attributes}>\n{_TAG_START.sub(self._bracket, text)}\n</{tag}>"
+            for tag, text, attributes in parts
+        )
+
+    def shown(self, earlier: Sequence[Part], said: Sequence[Part]) -> str:
+        return f"{self.tagged(*earlier)}\n\n<messages>\n{self.tagged(*said)}\n</messages>".lstrip()
+
+    def restored(self, text: str) -> str:
+        return re.sub(rf"{self._bracket}(?=/?\s*(?:{_TAGS})\b)", "<", text, flags=re.I)
+
+    def notes(self, reply: str) -> Notes:
+        """A tag that an earlier section quotes, from a cell's output perhaps, does not count."""
+        found = []
+        for tag in _SECTIONS:
+            text, reply = _without_section(reply, tag)
+            found.append(text)
+        if found[0] is None and reply.strip() and not _SAYS_NOTHING_NEW.fullmatch(reply.strip()):
+            raise Unusable("its reply was unparsable: it has no <observations> block")
+        return Notes(*(self.restored(text) if text and text.strip() else "" for text in found))
+
+
+def transcript(chosen: Sequence[Message], room: float) -> list[Part]:
     """A cell too large for the window goes in with its middle left out."""
-    parts = [part for message in chosen for part in _parts(message)]
+    parts = [Part(*part) for message in chosen for part in _parts(message)]
     if (excess := messages.total(chosen) / room) > 1:
-        parts = [(tag, _shrunk(text, excess), attributes) for tag, text, attributes in parts]
-    return "\n".join(["<messages>", *(tagged(*part) for part in parts), "</messages>"])
+        parts = [part._replace(text=_shrunk(part.text, excess)) for part in parts]
+    return parts
 
 
 def _shrunk(text: str, factor: float) -> str:
@@ -75,44 +126,51 @@ def parts_of(log: str, room: float) -> list[str]:
     return [part.strip() for part in parts.values()]
 
 
-def whole_text(reply: Reply) -> str:
+def whole_text(reply: Reply, source: str, *, may_be_empty: bool = False) -> str:
     if reply.finish == "length":
         raise Unusable("its reply was cut off at the length limit")
     if reply.finish == "content_filter":
         raise Unusable("it declined to answer")
-    if not reply.text.strip():
-        raise Unusable("its reply was empty")
-    if is_repetitive(reply.text):
+    if not reply.text.strip() and not may_be_empty:
+        raise Unusable(EMPTY)
+    if is_repetitive(reply.text, source):
         raise Unusable("its reply was repetitive")
     return reply.text.strip()
 
 
-def is_repetitive(text: str) -> bool:
-    """A model that is stuck repeats a line, or a phrase within one."""
-    lines = [line for line in map(str.strip, text.splitlines()) if len(line) > 8]
-    if len(lines) >= 10 and len(set(lines)) <= len(lines) / 3:
+def is_repetitive(text: str, source: str) -> bool:
+    """A model that is stuck repeats a line, or a phrase within one, more than its source does.
+
+    Only words count, so that a table's rule does not.
+    """
+    copied = "\n".join(_worded_lines(source))
+    lines = [line for line in _worded_lines(text) if len(line) > 8]
+    counts = Counter(lines)
+    surplus = (n - max(copied.count(_middle(line)), 1) for line, n in counts.items() if n > 1)
+    if len(lines) >= 10 and sum(n for n in surplus if n > 0) >= len(lines) * 2 / 3:
         return True
-    return any(len(zlib.compress(line.encode())) < len(line) / 15 for line in lines)
+    looping = (line for line in counts if len(zlib.compress(line.encode())) < len(line) / 15)
+    return any(_middle(line) not in copied for line in looping)
 
 
-def _block(tag: str) -> re.Pattern[str]:
-    """From the first opening tag to the last closing one, as the content may quote either."""
-    return re.compile(rf"<{tag}>(.*)</{tag}>", re.S | re.I)
+def _worded_lines(text: str) -> list[str]:
+    return [" ".join(re.findall(r"[^\W_]+", line)) for line in text.splitlines()]
 
 
-def _section(text: str, tag: str) -> str | None:
-    found = _block(tag).search(text)
-    return _OUR_HEADINGS.sub("", found[1]).strip() if found else None
+def _middle(line: str) -> str:
+    """Without what a note puts around a quotation."""
+    return line[len(line) // 4 : -len(line) // 4]
 
 
-def beside_notes(text: str, tag: str) -> str:
-    """A tag that the observations quote, from a cell's output perhaps, does not count."""
-    return _section(_block("observations").sub("", text), tag) or ""
+def refuse_if_swollen(reply: str, source_tokens: int) -> None:
+    if (size := tokens.count(reply)) > _LONGEST_TIMES * source_tokens + _LONGEST_PLUS:
+        sizes = f"{size:,} tokens for {source_tokens:,}"
+        raise Unusable(f"its notes were far longer than their source: {sizes}")
 
 
-def observations(text: str) -> str:
-    if (found := _section(text, "observations")) is None:
-        raise Unusable("its reply was unparsable: it has no <observations> block")
-    if not found:
-        raise Unusable("its <observations> block was empty")
-    return found
+def _without_section(reply: str, tag: str) -> tuple[str | None, str]:
+    """The section, and the rest. It runs to the last closing tag, as its text may quote one."""
+    for end in (_SECTION_END, ""):
+        if found := re.search(rf"<{tag}>\n?(.*)</{tag}>{end}", reply, re.S | re.I):
+            return found[1].removesuffix("\n"), reply[: found.start()] + reply[found.end() :]
+    return None, re.sub(rf"<{tag} ?/>", "", reply, flags=re.I)

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from rlm.memory.recall import check_limit
 from rlm.memory.records import Hit
 from rlm.memory.store import Store
 from rlm.session.transcript import Transcript
+from rlm_esr.store import folded
 from rlm_namespace.errors import UsageError
 
 _MAX_QUERY = 10_000
@@ -71,7 +73,13 @@ class Search:
                 found = ((one, at) for one in fresh if (at := find(one.text)) >= 0)
                 for one, at in itertools.islice(found, self._limit):
                     when = messages.moment(one.time)
-                    hit = Hit(one.id, when, one.role, _snippet(one.text, at), store.session.name)
+                    hit = Hit(
+                        one.id,
+                        when,
+                        one.role,
+                        _snippet(_composed(one.text), at),
+                        store.session.name,
+                    )
                     matches[one.id] = _Match(round, one.time, hit)
         return matches.values()
 
@@ -119,22 +127,26 @@ def _last_finished(transcript: Transcript) -> int:
 
 
 def _holding(phrases: Iterable[str]) -> Finder:
-    folded = [phrase.casefold() for phrase in phrases]
-    return lambda text: min(map(text.casefold().find, folded))
+    wanted = list(map(folded, phrases))
+    return lambda text: min(map(folded(text).find, wanted))
 
 
 def _in_order(words: Iterable[str]) -> Finder:
-    folded = [word.casefold() for word in words]
+    wanted = list(map(folded, words))
 
     def find(text: str) -> int:
-        text, end = text.casefold(), 0
-        for word in folded:
+        text, end = folded(text), 0
+        for word in wanted:
             if (at := text.find(word, end)) < 0:
                 return -1
             end = at + len(word)
-        return text.find(folded[0])
+        return text.find(wanted[0])
 
     return find
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
 
 
 def _pattern(query: str) -> Finder:
@@ -142,7 +154,7 @@ def _pattern(query: str) -> Finder:
     import regex
 
     try:
-        pattern = regex.compile(query, regex.IGNORECASE | regex.MULTILINE)
+        pattern = regex.compile(_composed(query), regex.IGNORECASE | regex.MULTILINE)
     except regex.error as error:
         raise UsageError(f"the query is not a regular expression: {error}") from None
     deadline = time.monotonic() + _PATTERN_SECONDS
@@ -150,7 +162,7 @@ def _pattern(query: str) -> Finder:
     def find(text: str) -> int:
         try:
             left = max(deadline - time.monotonic(), 0)
-            found = pattern.search(text, timeout=left, concurrent=True)
+            found = pattern.search(_composed(text), timeout=left, concurrent=True)
         except TimeoutError:
             raise UsageError(f"the pattern took over {_PATTERN_SECONDS} s; simplify it") from None
         return int(found.start()) if found else -1

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import time
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from rlm.memory import messages
 from rlm.memory.log import Generation, Group, Log
 from rlm.memory.records import Pass
 from rlm.session.reader import Reader
+from rlm_esr.store import folded
 from rlm_namespace.errors import StoreError
 
 # A fork deletes the messages after its point, and with them all that was made of them.
@@ -156,6 +158,11 @@ class Store:
             found.append(Pass(role, span, model, when, duration, before, after, error))
         return found
 
+    def failed_with(self, first: int, error: str) -> bool:
+        """Whether a pass that began at this message has."""
+        statement = "SELECT 1 FROM memory_passes WHERE first = ? AND error = ?"
+        return bool(self._read(statement, first, error))
+
     def _held(self, began: float, expires: float) -> bool:
         since = self.session.root.in_use_since(self.session.name)
         return since is not None and since <= began and time.time() < expires
@@ -178,7 +185,7 @@ class Store:
 
     def _index(self, id: int, text: str) -> None:
         self._database.query(
-            "INSERT INTO memory_index (rowid, text) VALUES (?, ?)", id, _folded(text)
+            "INSERT INTO memory_index (rowid, text) VALUES (?, ?)", id, _storable(folded(text))
         )
 
     def candidates(self, phrases: list[str]) -> tuple[list[int], int]:
@@ -186,13 +193,20 @@ class Store:
 
         An observation's is its group's id, negated.
         """
-        quoted = ['"' + _folded(one).replace('"', '""') + '"' for one in phrases if len(one) >= 3]
+        quoted = [_any_spelling(one) for one in phrases if len(folded(one)) >= 3]
         if not quoted:  # A trigram is the shortest thing in the index.
             return [-id for (id,) in self._read("SELECT id FROM memory_groups")], 0
         indexed = self._indexed
-        rows = self._read("SELECT rowid FROM memory_index WHERE text MATCH ?", " ".join(quoted))
+        rows = self._read("SELECT rowid FROM memory_index WHERE text MATCH ?", " AND ".join(quoted))
         return [id for (id,) in rows if id <= indexed], indexed
 
 
-def _folded(text: str) -> str:
-    return text.casefold().replace("\0", " ").encode(errors="replace").decode()
+def _any_spelling(phrase: str) -> str:
+    """The first release indexed accents as they were typed."""
+    spellings = {phrase.casefold(), folded(phrase), unicodedata.normalize("NFD", folded(phrase))}
+    quoted = ('"' + _storable(one).replace('"', '""') + '"' for one in spellings)
+    return f"({' OR '.join(quoted)})"
+
+
+def _storable(text: str) -> str:
+    return text.replace("\0", " ").encode(errors="replace").decode()

@@ -71,7 +71,7 @@ def test_cells_have_notes_packs_nodes_and_a_tree(session):
     nodes = """
 root = esr.expand_with_pack('Fix a bug').root
 def double(n): return [2 * n, esr.get_entity(root).state]
-esr.add_node('a', root, double, {'n': 2})
+esr.add_node('a', root, double, {'n': 2}, cache=True)
 esr.run()['a'].output, esr.run()['a'].state"""
     assert run(session, nodes) == "([4, 'draft'], 'cached')"
     assert run(session, "esr").startswith('○ task-main  Task draft 0.5  "Fix a bug"')

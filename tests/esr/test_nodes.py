@@ -1,5 +1,7 @@
+import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -30,7 +32,7 @@ def test_changing_the_third_of_five_reruns_three_also_after_reopening():
                 graph.create_entity("t", "Task")
             for n in range(5):
                 step = third if n == 2 else lambda deps: sum(deps.values()) + 1
-                graph.add_node(str(n), "t", step, depends_on=[str(n - 1)] * bool(n))
+                graph.add_node(str(n), "t", step, depends_on=[str(n - 1)] * bool(n), cache=True)
             return graph.run()
 
     assert run(lambda deps: deps["1"] * 10)["4"].output == 22
@@ -40,7 +42,7 @@ def test_changing_the_third_of_five_reruns_three_also_after_reopening():
 
 def test_inputs_captured_constants_and_only_the_tasks_own_artifacts_invalidate(graph):
     def run(n, factor):
-        graph.add_node("a", "t", lambda n: n * factor, {"n": n})
+        graph.add_node("a", "t", lambda n: n * factor, {"n": n}, cache=True)
         return states(graph.run())[0]
 
     assert [
@@ -81,6 +83,98 @@ def test_a_run_stops_at_its_steps_and_the_next_carries_on(graph):
         graph.add_node(str(n), "t", lambda: None, depends_on=[str(n - 1)] * bool(n))
     assert states(graph.run(1)) == ["succeeded", "ready", "pending"]
     assert states(graph.run(1)) == ["cached", "succeeded", "ready"]
+    assert states(graph.run(1)) == ["cached", "cached", "succeeded"]
+    assert states(graph.run()) == ["succeeded"] * 3
+
+
+def test_a_failure_does_not_use_up_the_steps_of_every_call(graph):
+    graph.add_node("bad", "t", lambda: 1 / 0)
+    graph.add_node("good", "t", lambda: 1)
+    assert [states(graph.run(1)) for _ in "12"] == [["failed", "ready"], ["failed", "succeeded"]]
+
+
+def test_a_node_reads_its_file_again_unless_it_asks_for_the_cache(graph):
+    graph.add_node("load", "t", lambda path: Path(path).read_text().split(), {"path": "a.csv"})
+    graph.add_node("count", "t", lambda load: len(load), depends_on=["load"], cache=True)
+    for text, state, count in [("a", "succeeded", 1), ("a b", "succeeded", 2), ("a", "cached", 1)]:
+        Path("a.csv").write_text(text)
+        found = graph.run()
+        assert (states(found), found["count"].output) == (["succeeded", state], count)
+
+
+CLOSING = "def make(v):\n    return lambda: str({})\nnode = make({{}})".format
+CHANGES = [
+    (CLOSING("v"), "date(2031, 1, 1)", "date(2031, 1, 2)"),
+    (CLOSING("v"), "Decimal('1.0')", "Decimal('1.00')"),
+    (CLOSING("v"), "[dict(a=1)]", "[dict(a=True)]"),
+    (CLOSING("sorted(v)"), "set('abc')", "set('abd')"),
+    (CLOSING("v(1, 2)"), "min", "max"),
+    (CLOSING("v(1)"), "partial(max, 2)", "partial(max, 3)"),
+    (CLOSING("v('b')"), "'a'.__add__", "'c'.__add__"),
+    (CLOSING("v[0]()"), "[lambda: 1]", "[lambda: 2]"),
+    (CLOSING("v.sqrt(4)"), "__import__('math')", "__import__('cmath')"),
+    (CLOSING("v[5000]"), "numpy.arange(9999)", "numpy.where(numpy.arange(9999) == 5000, 0, 1)"),
+    ("RATE = {}\nnode = lambda: [RATE for _ in 'a']", "1", "2"),
+    (
+        "def b(n): return a(n - 1) if n else {}\ndef a(n): return b(n)\nnode = lambda: a(2)",
+        "1",
+        "2",
+    ),
+    ("@cache\ndef helper(n={}): return n\nnode = lambda: helper()", "1", "2"),
+    ("@contextmanager\ndef c(): yield {}\ndef node():\n with c() as n: return n", "1", "2"),
+    (
+        "class A:\n @property\n def n(self): return {}\nclass B(A): ...\nnode = lambda: B().n",
+        "1",
+        "2",
+    ),
+    ("@dataclass\nclass A:\n n: int\n def f(self): return self.n\nnode = A({}).f", "1", "2"),
+    ("class A(Enum):\n N = {}\na = A.N\nnode = lambda: a.value", "1", "2"),
+]
+IMPORTS = (
+    "import numpy; from datetime import date; from decimal import Decimal; from enum import Enum\n"
+    "from functools import *; from contextlib import contextmanager; from dataclasses import *\n"
+)
+
+
+@pytest.mark.parametrize(("source", "old", "new"), CHANGES)
+def test_a_cached_node_runs_again_when_anything_that_it_reaches_changes(graph, source, old, new):
+    def run(value):
+        exec(IMPORTS + source.format(value), scope := {"__name__": "__main__"})
+        graph.add_node("a", "t", scope["node"], cache=True)
+        return graph.run()["a"]
+
+    first, same, changed = run(old), run(old), run(new)
+    assert (same.state, changed.state) == ("cached", "succeeded") and first.output != changed.output
+
+
+def test_a_helper_that_is_redefined_after_the_node_was_added_counts(graph):
+    exec("def helper(): return 1\nnode = lambda: helper()", scope := {})
+    graph.add_node("a", "t", scope["node"], cache=True)
+    assert graph.run()["a"].output == 1
+    exec("def helper(): return 2", scope)
+    assert graph.run()["a"].output == 2
+
+
+@pytest.mark.parametrize("use", ["return mine.f()", "from mine import f; return f()"])
+def test_the_cache_holds_in_another_process_until_the_users_module_changes(use):
+    script = (
+        f"import rlm_esr\n{'import mine' * ('from' not in use)}\ndef node(): {use}\n"
+        "graph = rlm_esr.Graph('b.db'); graph.list_tasks() or graph.create_entity('t', 'Task')\n"
+        "graph.add_node('a', 't', node, cache=True); a = graph.run()['a']; print(a.state, a.output)"
+    )
+
+    def run(words):
+        Path("mine.py").write_text(f"WORDS = set({words!r})\ndef f(): return len(WORDS)")
+        return subprocess.check_output([sys.executable, "-Bc", script], text=True).strip()
+
+    assert [run("abcdef"), run("abcdef"), run("abc")] == ["succeeded 6", "cached 6", "succeeded 3"]
+
+
+def test_a_node_that_holds_what_cannot_be_compared_is_never_cached(graph):
+    numbers = (n for n in range(9))
+    graph.add_node("a", "t", lambda: next(numbers), cache=True)
+    with pytest.warns(UserWarning, match="'a' is not cached.*generator"):
+        assert [graph.run()["a"].output for _ in "12"] == [0, 1]
 
 
 def test_nodes_that_could_never_run_are_refused(graph):

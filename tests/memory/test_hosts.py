@@ -12,7 +12,8 @@ PAGE_UP, PAGE_DOWN = "\x1b[5~", "\x1b[6~"
 def test_the_panel_answers_every_key(agent, server, cast, start):
     lines = "\n".join(f"- 09:15 🔴 Fact number {n} \x1b[2J" for n in range(400))
     cast.observer = lambda request: f"<observations>{lines}</observations>"
-    with agent(buffer_tokens=False) as session:
+    cast.rows = 700
+    with agent(buffer_tokens=False, message_tokens=30_000) as session:
         session.ask("work 1")
     terminal = start("-s", "test", *server.flags())
     terminal.enter("/om-observe")

@@ -176,7 +176,8 @@ def test_a_model_that_cannot_be_used_is_a_failed_pass(agent):
 def test_a_log_from_a_larger_window_is_condensed_in_parts(agent, server, cast):
     long = "\n".join(f"- 09:15 🟢 Agent ran turns 1-2, and row {n} held." for n in range(600))
     cast.observer = lambda request: observations(long)
-    with agent(buffer_tokens=False) as session:
+    cast.rows = 1000
+    with agent(buffer_tokens=False, message_tokens=30_000) as session:
         session.ask("work 2")
         run(session, "memory.observe()")
     cast.window = 5000

@@ -22,7 +22,10 @@ from rlm_namespace.errors import StoreError, UsageError
 if TYPE_CHECKING:
     from rlm.api.assembly import Live
 
-_SUMMARY = "memory.search(words) finds earlier messages; it also stores notes for later sessions."
+_SUMMARY = (
+    'memory.search(words) finds earlier messages, and with session="all" earlier sessions. Store '
+    "decisions and blockers with memory.store(task_id, text): new sessions see those on open Tasks."
+)
 _MAX_GUIDANCE = 20_000
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -15,7 +16,7 @@ from rlm.api.systems.esr.service import Service
 from rlm.session.calls import Function
 from rlm.session.threads import offload
 from rlm.wording import counted
-from rlm_esr import ESRError, Graph, context, packs, providers
+from rlm_esr import ESRError, Graph, context, handover, packs, providers
 from rlm_esr.backend import Backend
 from rlm_esr.graph import backend_of
 from rlm_esr.guest import GraphCalls, NoteCalls
@@ -38,6 +39,8 @@ _NOT_IN_THE_SANDBOX = (
 )
 _AUTO_EXPAND_ABOVE = 0.5
 _STATUS_SECONDS = 0.5
+_CHARACTERS_PER_WINDOW_TOKEN = 0.5
+"""With the notes, a briefing then takes about a quarter of a small window."""
 _GRAPH = Mount(
     "esr",
     guest=GraphCalls,
@@ -138,14 +141,28 @@ class EsrSystem(System):
 
     async def briefing(self, told: Sequence[str]) -> list[str]:
         last = next((note for note in reversed(told) if note.startswith(context.MARK)), "")
+        window = self.live.memory.policy.window or math.inf
+        length = int(min(context.BRIEFING_LENGTH, window * _CHARACTERS_PER_WINDOW_TOKEN))
+        include_memory = self.project.settings.include_memory
         try:
-            note = await self.call("briefing", include_memory=self.project.settings.include_memory)
+            note = await self.call("briefing", include_memory=include_memory, length=length)
         except RLMError as error:
             note = f"{context.MARK}\nThe graph cannot be read: {error}"
+            length = 0
         if last and not note:
             note = _EMPTIED
-        lessons = [one for one in [lesson(_GRAPH)] if note and one not in told]
-        return [*lessons, note] if note != last else []
+        if note == last:
+            return []
+        lessons = [one for one in [lesson(_GRAPH)] if one not in told]
+        is_first = length and not last and not self.live.seat.depth  # A child has its own brief.
+        return [*lessons, note, *(await self._handover(length // 2) if is_first else ())]
+
+    async def _handover(self, length: int) -> list[str]:
+        try:
+            notes = await self.call("handover", length=length)
+        except RLMError as error:
+            notes = f"{handover.MARK}\nThe notes on the open tasks cannot be read: {error}"
+        return [notes] if notes else []
 
     async def facts(self) -> list[str]:
         """For the prompt."""

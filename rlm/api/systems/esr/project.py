@@ -30,7 +30,7 @@ class EsrSettings(Policy):
     require_artifact_for_stable: bool = option(True, trust=True, harmless=True)
     require_evaluation_for_stable: bool = option(True, trust=True, harmless=True)
     require_memory_ref_for_stable: bool = option(False, trust=True, harmless=True)
-    require_constraints_satisfied_for_stable: bool = option(False, trust=True, harmless=True)
+    require_constraints_satisfied_for_stable: bool = option(True, trust=True, harmless=True)
     strict: bool = option(False, trust=True, harmless=True)
     auto_expand: bool = False
     include_memory: bool = False

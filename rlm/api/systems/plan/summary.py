@@ -14,11 +14,18 @@ _SHARE_OF_WINDOW = 0.6
 async def summarise(live: Live, work: Sequence[Message]) -> str:
     """What memory has observed of a long batch stands for it here too."""
     model, log = live.choose(), live.memory.policy.view().log
-    observed = [replies.tagged("earlier", g.text) for g in log.groups if g.last > work[0].id]
+    observed = [replies.Part("earlier", g.text) for g in log.groups if g.last > work[0].id]
     raw = [work[0], *(message for message in work[1:] if message.id > log.cursor)]
     room = (await live.models.window(model) or math.inf) * _SHARE_OF_WINDOW
+    said = replies.transcript(raw, room)
+    quoting = replies.Quoting(*observed, *said)
+    shown = quoting.shown(observed, said)
     asked = [
         Message(0, "system", instructions("summary"), {}),
-        Message(0, "user", "\n\n".join([*observed, replies.transcript(raw, room)]), {}),
+        Message(0, "user", shown, {}),
     ]
-    return replies.whole_text(await live.models.request(model, asked, size=messages.total(asked)))
+    return quoting.restored(
+        replies.whole_text(
+            await live.models.request(model, asked, size=messages.total(asked)), shown
+        )
+    )
