@@ -87,9 +87,10 @@ def importing_from(
     # In the sandbox, the checkout is not there for an import to be found in.
     sources = venv.editable_folders(checkout) if venv else ()
     folders = [site, *(worktree / one.relative_to(checkout) for one in sources)]
+    ours = os.pathsep.join(map(str, folders))
     inherited = filter(None, [environment.get("PYTHONPATH")])
     # `PYTHONPATH=tests pytest` would undo all this, so the usual programs put it back.
-    search, quoted = os.pathsep.join(os.get_exec_path(environment)), shlex.quote(str(site))
+    search, quoted = os.pathsep.join(os.get_exec_path(environment)), shlex.quote(ours)
     restore = (
         f'case ":$PYTHONPATH:" in *:{quoted}:*) ;;\n'
         f'*) export PYTHONPATH={quoted}"${{PYTHONPATH:+:$PYTHONPATH}}";; esac'
@@ -99,7 +100,7 @@ def importing_from(
     return {
         "RLM_CHECKOUT": str(checkout),
         "RLM_WORKTREE": str(worktree),
-        "PYTHONPATH": os.pathsep.join(map(str, [*folders, *inherited])),
+        "PYTHONPATH": os.pathsep.join([ours, *inherited]),
         "PATH": os.pathsep.join([str(_scripts(site / "bin", commands)), search]),
     }
 
