@@ -82,12 +82,15 @@ def sync(path: Path) -> None:
 
 def _sync_all(paths: Collection[Path]) -> None:
     """Syncs that wait together share the disk's flushes."""
-    if len(paths) < _SYNCS_AT_ONCE:
-        for path in paths:
-            sync(path)
-        return
-    with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
-        list(pool.map(sync, paths))
+    if len(paths) >= _SYNCS_AT_ONCE:
+        try:
+            with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
+                list(pool.map(sync, paths))
+            return
+        except RuntimeError as error:  # Python is exiting, and starts no more threads.
+            _log.debug("syncing chunks one by one: %s", error)
+    for path in paths:
+        sync(path)
 
 
 class ChunkStore:

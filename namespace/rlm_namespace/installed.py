@@ -6,6 +6,8 @@ import sysconfig
 from functools import cache
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_REQUIRED = f"/packages/{sys.implementation.cache_tag}-"
+"""In the path of whatever `rlm.require` has installed."""
 _OURS = re.compile(r"__(mp_)?main__|rlm(_(esr|kernel|namespace|subagents))?(\..*)?")
 
 
@@ -30,4 +32,4 @@ def is_users_own(module_name: object) -> bool:
 def is_installed(module_name: str, file: str) -> bool:
     if module_name.partition(".")[0] in sys.stdlib_module_names or is_ours(module_name):
         return True
-    return file.startswith(_INSTALLED) or "/site-packages/" in file
+    return file.startswith(_INSTALLED) or "/site-packages/" in file or _REQUIRED in file

@@ -289,8 +289,9 @@ class Evaluator:
     def _was_removed(self) -> bool:
         """Whether the session must be written out again. It is not if its project went too."""
         footing = self.store.footing
-        if not (footing.unfinished or footing.is_removed()):
-            return False
+        return (footing.unfinished or footing.is_removed()) and self._has_a_project()
+
+    def _has_a_project(self) -> bool:
         return self.store.root.path.parent.exists() or self.cwd.exists()
 
     async def _finish_writing_out(self) -> None:
@@ -383,7 +384,7 @@ class Evaluator:
             clock.interrupt()
         async with self._turns.lock:
             try:
-                await self.settle(sweep=True)
+                await self.settle(sweep=self._has_a_project())
                 for notice in self._removal_notices():  # No cell is left to carry it.
                     _log.warning("%s", notice)
             finally:

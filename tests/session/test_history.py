@@ -138,10 +138,11 @@ def test_a_fork_can_start_from_a_cell_that_a_rewind_left_behind(session):
 
 
 def test_a_fork_holds_a_change_that_only_a_sweep_can_find(session):
-    run(session, "import json; seen = []; json.hook = seen.append", "json.hook('unseen')")
-    assert session.get("seen") == []
+    hide = "import re; rows = [[n] for n in range(99_999)]; re._cache[0] = rows[7]"
+    run(session, hide, "re._cache[0].append('unseen')")
+    assert session.get("rows")[7] == [7]
     with session.fork("copy") as fork:
-        assert fork.get("seen") == ["unseen"]
+        assert fork.get("rows")[7] == [7, "unseen"]
 
 
 def test_a_reader_forks_the_last_commit_of_a_session_that_is_busy(open_session):

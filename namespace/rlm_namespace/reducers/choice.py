@@ -62,7 +62,9 @@ def registered(value: Any, context: Context) -> Any:
 
 
 def for_a_librarys_hook(hook: Reducer, cls: type) -> Reducer:
-    return libraries.with_expressions(hooks.mended(hook, cls), cls)
+    return libraries.with_borrowed_columns(
+        libraries.with_expressions(hooks.mended(hook, cls), cls), cls
+    )
 
 
 def runs_users_code(cls: type) -> bool:

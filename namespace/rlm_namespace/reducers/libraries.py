@@ -32,6 +32,34 @@ def with_expressions(hook: Reducer, cls: type) -> Reducer:
     return reduce
 
 
+def with_borrowed_columns(hook: Reducer, cls: type) -> Reducer:
+    """A polars column that was made from a numpy array uses that array's memory."""
+    polars: Any = sys.modules.get("polars")
+    if not (polars and "numpy" in sys.modules and cls in (polars.Series, polars.DataFrame)):
+        return hook
+
+    def reduce(value: Any, context: Context) -> Any:
+        if cls is polars.DataFrame:
+            columns = value.get_columns()
+            arrays = [_borrowed_array(column, context) for column in columns]
+            return (cls, (columns,)) if any(arrays) else hook(value, context)
+        array = _borrowed_array(value, context)
+        return (cls, (value.name, array)) if array else hook(value, context)
+
+    return reduce
+
+
+def _borrowed_array(column: Any, context: Context) -> Reduced | None:
+    is_plain = column.dtype.is_float() or column.dtype.is_integer()
+    if not is_plain or "128" in str(column.dtype) or column.n_chunks() > 1 or column.has_nulls():
+        return None
+    view = column.to_numpy(allow_copy=False)
+    if not (place := memory.borrowed(view.ctypes.data, view.nbytes, context)):
+        return None
+    arguments = Reduced(rebuild.borrowed_memory, place), view.dtype.str
+    return Reduced(sys.modules["numpy"].frombuffer, arguments)
+
+
 def _callbacks(value: Any, context: Context) -> Any:
     """matplotlib's hook drops them all, such as the one by which a colour bar follows its image."""
     stand_in = object.__new__(type(value))

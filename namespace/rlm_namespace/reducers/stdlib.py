@@ -204,6 +204,12 @@ def _through_dill(value: Any, context: Context) -> Any:
     return recorder.reduction
 
 
+def _partial(value: Any, context: Context) -> Any:
+    """Its own state depends on whether anything has ever looked at its `__dict__`."""
+    state = value.func, value.args, value.keywords, vars(value) or None
+    return type(value), (value.func,), state
+
+
 def _thread_local(value: Any, context: Context) -> Any:
     return with_state(rebuild.instance, (type(value),), rebuild.set_attributes, vars(value))
 
@@ -226,6 +232,7 @@ REDUCERS: dict[str, Reducer] = {
     "_thread.lock": _through_dill,
     "_thread.RLock": _reentrant_lock,
     "_thread._local": _thread_local,
+    "functools.partial": _partial,
     "weakref.ReferenceType": _through_dill,
     "weakref.ProxyType": _weak_proxy,
     "weakref.CallableProxyType": _weak_proxy,
