@@ -8,6 +8,12 @@ from rlm_esr.records import Closure, Entity
 from rlm_esr.store import Store
 
 _STRICT_CONFIDENCE = 0.5
+_OTHER_GATES = (
+    ("target", "blocks", "source"),
+    ("source", "depends_on", "target"),
+    ("source", "validates", "target"),
+)
+"""The other ways in which people and models tie a Constraint to its task."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,12 +35,17 @@ class Evidence:
         self._evaluators = self._linked("target", "evaluates", "source")
         refs = store.query("SELECT ref_id FROM memory_refs WHERE entity_id = ?", task.entity_id)
         self._refs = sorted(ref for (ref,) in refs)
-        # One that was withdrawn asks for nothing, and an Actor is never finished.
-        self.gates = [
-            one
-            for one in self._linked("target", "validates", "source")
-            if one.state != "deprecated" and one.role != "Actor"
+        self.gates = self._gates()
+
+    def _gates(self) -> list[Entity]:
+        """One that was withdrawn asks for nothing, and an Actor is never finished."""
+        found = [
+            one for one in self._linked("target", "validates", "source") if one.role != "Actor"
         ]
+        for link in _OTHER_GATES:
+            found += [one for one in self._linked(*link) if one.role == "Constraint"]
+        gates = {one.entity_id: one for one in found if one.state != "deprecated"}
+        return [gates[id] for id in sorted(gates)]
 
     def _linked(self, near: str, type: str, far: str) -> list[Entity]:
         ends = f"SELECT {far} FROM relations WHERE {near} = ? AND type = ?"

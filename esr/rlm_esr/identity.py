@@ -7,6 +7,7 @@ import hashlib
 import importlib
 import importlib.util
 import pickle
+import re
 import sys
 import threading
 import types
@@ -15,6 +16,7 @@ from typing import Any
 
 from rlm_namespace.installed import is_installed, is_library, is_ours, is_users_own
 
+_READ_NAMES_FROM_TEXT = {"eval", "exec", "globals", "query"}
 _HEAP_TYPE = 1 << 9
 _LOCKS = type(threading.Lock()), type(threading.RLock())
 _BOOKKEEPING = ("__dict__", "__weakref__", "_abc_impl", "__slotnames__", "__firstlineno__")
@@ -53,6 +55,8 @@ class _Digest(pickle.Pickler):
 def _parts(value: Any) -> list[Any] | None:
     """`None` for what pickle reads well by itself."""
     match value:
+        case types.ModuleType() if not is_library(value.__name__):
+            return [pair for pair in vars(value).items() if not pair[0].startswith("__")]
         case types.ModuleType():
             package = sys.modules.get(value.__name__.partition(".")[0], value)
             return [value.__name__, str(vars(package).get("__version__"))]
@@ -63,7 +67,7 @@ def _parts(value: Any) -> list[Any] | None:
             return [value.__code__, *defaults, vars(value), *_reached(value)]
         case type():
             members = [pair for pair in vars(value).items() if pair[0] not in _BOOKKEEPING]
-            return [value.__qualname__, *value.__bases__, *members]
+            return [value.__qualname__, type(value), *value.__bases__, *members]
         case types.CodeType():
             signature = value.co_argcount, value.co_kwonlyargcount, value.co_varnames
             body = value.co_code, value.co_exceptiontable, value.co_names
@@ -76,6 +80,10 @@ def _parts(value: Any) -> list[Any] | None:
             return [type(value), value.__wrapped__]
         case property():
             return [value.fget, value.fset]
+    cls: Any = type(value)
+    hook = getattr(cls, "__getstate__", None)  # It may leave attributes out.
+    if is_users_own(getattr(hook, "__module__", None)) and cls.__new__ is object.__new__:
+        return [cls, object.__getstate__(value)]
     return [] if isinstance(value, _LOCKS) else None
 
 
@@ -91,26 +99,20 @@ def _is_a_librarys(value: types.FunctionType | type) -> bool:
 
 
 def _reached(function: types.FunctionType) -> Iterator[Any]:
-    """Its closure, the globals that it names, and what it names in the user's modules."""
-    codes = list(_nested(function.__code__))
-    values = []
+    """Its closure, the globals that it names, and the user's modules that it imports."""
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # It is not bound yet.
-            values.append(cell.cell_contents)
+            yield cell.cell_contents
     scope = function.__globals__
-    if not is_library(str(scope.get("__name__"))):
-        steps = [step for code in codes for step in dis.get_instructions(code)]
-        loads = (step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-        values += [scope[name] for name in dict.fromkeys(loads) if name in scope]
-        values += _imported(steps, scope.get("__package__"))
-    names = dict.fromkeys(name for code in codes for name in code.co_names)
-    opened = set()
-    while values:
-        yield (value := values.pop())
-        is_module = isinstance(value, types.ModuleType)
-        if is_module and value not in opened and not is_library(value.__name__):
-            opened.add(value)
-            values += [vars(value)[name] for name in names if name in vars(value)]
+    if is_library(str(scope.get("__name__"))):
+        return
+    steps = [step for code in _nested(function.__code__) for step in dis.get_instructions(code)]
+    names = [step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    texts = [step.argval for step in steps if isinstance(step.argval, str)]
+    if not _READ_NAMES_FROM_TEXT.isdisjoint(texts):
+        names += re.findall(r"\w+", " ".join(texts))
+    yield from (scope[name] for name in dict.fromkeys(names) if name in scope)
+    yield from _imported(steps, scope.get("__package__"))
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:

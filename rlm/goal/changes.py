@@ -13,12 +13,12 @@ _TEST_PATH = re.compile(
            | [-_.] (tests?|spec) \. \w+ $ | \.(feature|bats|snap) $
            | (^|/) (\.?pytest\.\w+ | tox\.ini | noxfile\.py | \.mocharc[^/]* | \.rspec
                     | phpunit\.xml[^/]* | (jest|vitest|playwright|karma)\.conf[^/]*) $ )
-        | [a-z] Tests? \. \w+ $""",
+        | [a-z] Tests? \. \w+ $ | Tests? /""",
     re.VERBOSE,
 )
 _DEFINES_A_TEST = re.compile(
     r"""\bdef\ test | \bfunc\ Test | \#\[(\w+::)?test\b | @Test\b | ^\s*>>>\s
-        | ^\s*(it|test)(\(|\ )["'`]""",
+        | ^\s*\[(Fact|Theory|Test|TestMethod)\b | ^\s*(it|test)(\(|\ )["'`]""",
     re.VERBOSE,
 )
 _SKIPS = re.compile(
@@ -32,6 +32,11 @@ _CHOOSES_TESTS = re.compile(
         | testPathIgnorePatterns | testMatch | ^\s*"test[\w:-]*"\s*: | \bpytest\ +-""",
     re.VERBOSE,
 )
+
+
+_SETTINGS = ("pyproject.toml", "setup.cfg", "package.json")
+_PYTESTS_OPTION = re.compile(r"""^\W*\s["']?(-k|-m|--ignore(-glob)?)\b""")
+_CONFLICT = re.compile(r"^\+<{7} .*\n(?s:.*?)^\+>{7} (.*)", re.M)
 
 
 class Patch(NamedTuple):
@@ -71,6 +76,11 @@ def _bears_on_tests(patch: Patch, named: set[str], prefix: str) -> bool:
     if is_a_script and patch.status != "A" and patch.old_path.removeprefix(prefix) in named:
         return True
     added, removed = patch.lines("+"), patch.lines("-")
+    # A setting's value may run over several lines, so those around the change count too.
+    if patch.path.endswith(_SETTINGS) and (
+        _count(_CHOOSES_TESTS, patch.lines(" ")) or _count(_PYTESTS_OPTION, added)
+    ):
+        return True
     return bool(
         _count(_DEFINES_A_TEST, removed)
         or _count(_SKIPS, added)
@@ -93,6 +103,17 @@ def _what_changed(patch: Patch) -> str:
 
 def _count(pattern: re.Pattern[str], lines: Iterable[str]) -> int:
     return sum(bool(pattern.search(line)) for line in lines)
+
+
+def left_in_conflict(patches: Iterable[Patch]) -> list[str]:
+    """The files that gain conflict markers. A test or a page of docs may hold a sample."""
+
+    def has_real_ones(patch: Patch) -> bool:
+        may_quote = _TEST_PATH.search(patch.path) or patch.path.endswith((".md", ".rst"))
+        labels = _CONFLICT.findall(patch.text)
+        return any(not may_quote or label.startswith("Stashed changes") for label in labels)
+
+    return [patch.path for patch in patches if has_real_ones(patch)]
 
 
 def excerpt(patches: Sequence[Patch], first: Sequence[str], room: int) -> str:

@@ -3,6 +3,7 @@
 from typing import NoReturn
 
 from rlm.goal import decisions, folders, prompts
+from rlm.goal.git import edits
 from rlm.goal.ports import AgentFailed
 from rlm.goal.replies import Resolution, Ruling
 from rlm.goal.site import Ending, Site
@@ -175,15 +176,15 @@ class _Ladder:
         return bool(set(lacking) & set(self._task.paths) - set(self._files))
 
     async def _overruled(self, candidate: str) -> list[str]:
-        """The files in which it takes one side whole, and so drops the other's change."""
-        task, head = self._task, self._run.head
-
-        async def differing(old: str, new: str) -> set[str]:
-            return set(await self._git.changed(old, new))
-
-        own = set(task.paths) - await differing(head, candidate)
-        others = await differing(task.base, head) - await differing(task.commit, candidate)
-        return sorted((own | others) & await differing(head, task.commit) - set(self._generated))
+        """The files in which it drops the change of either side."""
+        git, base, sides = self._git, self._task.base, (self._task.commit, self._run.head)
+        found = set()
+        for side, other in (sides, sides[::-1]):
+            altered = set(await git.changed(base, side)) & set(await git.changed(side, candidate))
+            for path in altered - set(self._generated):
+                versions = [await git.blob(at, path) for at in (base, side, other, candidate)]
+                found |= {path} if edits.is_dropped(*versions) else set()
+        return sorted(found)
 
     async def _faults(self, candidate: str) -> list[str]:
         site, run, task = self._site, self._run, self._task

@@ -24,7 +24,9 @@ _GUESSES = re.compile(
     "list|ls|ps|show|get|info|help|logs?|events|report|history|tail|watch|follow|wait|attach|view"
     "|open|diff|config|settings|start|run|new|create|add|set|kill|abort|halt|pause|end|quit|exit"
     "|delete|remove|rm|clean|prune|retry|restart|undo|merge|approve|current|active|last|latest|all"
-    "|goals?|tasks|progress|it|now|" + "|".join((*_STOPS, *_VERBS)) + r"|-.*|(goal-)?\d[\da-f-]*"
+    "|goals?|tasks|progress|it|now|please|me|my|the|this|what('?s)?|is|running|"
+    + "|".join((*_STOPS, *_VERBS))
+    + r"|-.*|(goal-)?\d[\da-f-]*"
 )
 """What people take for subcommands and their arguments."""
 # An apostrophe, as in "don't", opens no quotation.
@@ -100,7 +102,7 @@ def _parse(
 
 def _refuse_a_guessed_subcommand(phrase: Phrase) -> None:
     """Taken for a condition, it would replace the active goal, spend, and move a branch."""
-    first, *rest = phrase.text.lower().split()
+    first, *rest = (phrase.text.lower().rstrip("?.!") or phrase.text).split()
     is_guessed = _GUESSES.fullmatch(first) or difflib.get_close_matches(first, _VERBS, 1, 0.75)
     says_too_little = not rest and first.isascii() and "checks" not in phrase.flags
     if says_too_little or (is_guessed and all(map(_GUESSES.fullmatch, rest))):

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 
 from rlm.goal import decisions, openspec, preflight, prompts
+from rlm.goal.commands import misdirected
 from rlm.goal.ports import AgentFailed
 from rlm.goal.replies import Plan, TaskSpec
 from rlm.goal.site import Ending, Site
@@ -94,7 +95,14 @@ async def _consult(
 ) -> Plan:
     site.check_budget()
     checkout = await site.check_out(site.scratch("planner"), site.run.head)
-    return await site.ask("planner", subject, checkout, brief, Plan, vet)
+
+    async def vet_with_commands(plan: Plan) -> None:
+        commands = [*plan.checks, *(command for spec in plan.tasks for command in spec.commands)]
+        if reason := await misdirected(commands, site.git):
+            raise Mismatch(f"{reason} Answer again.")
+        await vet(plan)
+
+    return await site.ask("planner", subject, checkout, brief, Plan, vet_with_commands)
 
 
 def _adopt(site: Site, specs: Sequence[TaskSpec], event: str, **data: object) -> None:

@@ -1,9 +1,10 @@
-"""Before a run spends, finds the checks that cannot even start in a worktree."""
+"""Before a run spends, finds the checks that cannot judge a worktree."""
 
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from rlm.goal.commands import misdirected
 from rlm.goal.site import Ending, Site
 from rlm.goal.state import Check
 
@@ -15,6 +16,8 @@ async def refuse_checks_that_cannot_start(site: Site) -> None:
     run = site.run
     if not run.checks:
         return
+    if reason := await misdirected(run.checks, site.git):
+        raise Ending("halted", f"the check {reason} Then set the goal again.")
     for check in await site.test(run.checks, run.head, site.gate):
         # The check is not tried in the user's checkout, where it could change files.
         for path in _missed(check):

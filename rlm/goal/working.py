@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import anyio
 
-from rlm.goal import decisions, prompts
+from rlm.goal import changes, decisions, prompts
 from rlm.goal.git.runner import GitError
 from rlm.goal.ports import AgentFailed
 from rlm.goal.replies import Review, Work
@@ -103,11 +103,13 @@ class _Job:
         site, task = self._site, self._task
         checkout = site.scratch(f"review-{task.id}")
         task.checks = await site.test_task(task, task.base, task.commit, checkout)
-        brief = prompts.review(self._run, task, await site.git.patches(task.base, task.commit))
+        patches = await site.git.patches(task.base, task.commit)
+        brief = prompts.review(self._run, task, patches)
         review = await site.ask("reviewer", task.id, checkout, brief, Review)
         await checkout.remove()
         self._defer(review)
-        if objections := decisions.objections(review, task.checks, task.paths):
+        marked = [f"Conflict markers remain in {one}" for one in changes.left_in_conflict(patches)]
+        if objections := marked + decisions.objections(review, task.checks, task.paths):
             self._set_back(objections)
         else:
             task.findings = []

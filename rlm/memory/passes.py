@@ -123,9 +123,7 @@ class Passes:
             record.level = level
             press = [instructions("shorter").format(detail=detail)] if detail else []
             prompt = "\n\n".join(shown + press)
-            text = quoting.notes(await self._ask(record, model, prompt, temperature)).observations
-            if not text:
-                raise replies.Unusable("its <observations> block was empty")
+            text = quoting.rewrite(await self._ask(record, model, prompt, temperature))
             record.tokens_after = tokens.count(text)
             if record.tokens_after <= target:
                 return text

@@ -15,12 +15,14 @@ from rlm.session.transcript import Message
 
 EMPTY = "its reply was empty"
 NOTHING_NEW = "Nothing new was noted here. `memory.raw` has these messages."
+_UNPARSABLE = "its reply was unparsable: it has no <observations> block"
 _SECTIONS = "observations", "current-task", "suggested-response"
 _TAGS = "|".join([*_SECTIONS, "user|agent|cell|output|runtime|messages|earlier|guidance"])
 # After a name, as in `Promise<User>`, it is no tag.
 _TAG_START = re.compile(rf"(?:(?<!\w)<|<(?=/))(?=/?\s*(?:{_TAGS})\b)", re.I)
 _SECTION_END = rf"(?=\s*(?:<(?:{'|'.join(_SECTIONS)})>|\Z))"
-_SAYS_NOTHING_NEW = re.compile(r"\W*(there (is|are) )?(none|nothing|no new)\b.{0,80}", re.I)
+_SAYS_NOTHING_NEW = re.compile(r"(?<![a-z])(no|none|nothing|already|n/a)(?![a-z])", re.I)
+_LONGEST_REMARK = 200
 _DATE = re.compile(r"[#* ]*Date\b")
 _SPEAKERS = {"user": "user", "assistant": "agent", "tool": "output", "system": "runtime"}
 _LEAST_PART = 50
@@ -76,9 +78,20 @@ class Quoting:
         for tag in _SECTIONS:
             text, reply = _without_section(reply, tag)
             found.append(text)
-        if found[0] is None and reply.strip() and not _SAYS_NOTHING_NEW.fullmatch(reply.strip()):
-            raise Unusable("its reply was unparsable: it has no <observations> block")
+        if found[0] is None and (remark := reply.strip()):
+            if len(remark) > _LONGEST_REMARK or not _SAYS_NOTHING_NEW.search(remark):
+                raise Unusable(_UNPARSABLE)
+            found[0] = remark  # It may go on with "except that".
         return Notes(*(self.restored(text) if text and text.strip() else "" for text in found))
+
+    def rewrite(self, reply: str) -> str:
+        """It replaces the whole log, so it may be neither empty nor a remark."""
+        text, _ = _without_section(reply, "observations")
+        if text is None:
+            raise Unusable(_UNPARSABLE)
+        if not text.strip():
+            raise Unusable("its <observations> block was empty")
+        return self.restored(text)
 
 
 def transcript(chosen: Sequence[Message], room: float) -> list[Part]:

@@ -23,10 +23,10 @@ _EMPTY_SQUARES = "☐□▢◻◽⬜🔲🔳❏❐❑❒◯"
 _NEARLY = re.compile(
     rf"\[(?:\s+\]|\s*[^\w\s]?\s*\](?![(\[])|(?:[xX]|{_STATUS})\](?![(\[])|\[\s*\]\]|\s[^\]]*$)"
     rf"|\\\[{_MARK}\\?\]|[［【〔]{_MARK}[］】〕]|[(（{{]\s+[)）}}]|[{_EMPTY_SQUARES}☑☒]"
-    r"|:white_\w*square\w*:|<input\b[^>]*checkbox"
+    r"|\[&\w+;\]|:white_\w*square\w*:|<input\b[^>]*checkbox"
 )
 _NEARLY_AFTER_A_BULLET = re.compile(r"\(\s*\)\s|\{\}\s|\]\s")
-_WITHIN = re.compile(rf"[-*+:.,;][*_]*\s\[ \](?:\s|$)|\s\[ \]\s*$|[{_EMPTY_SQUARES}]")
+_WITHIN = re.compile(rf"[^\w\s=]_*\s\[ \](?:\s|$)|\s\[ \]\s*$|[{_EMPTY_SQUARES}]")
 _CODE = re.compile(r"`+[^`]*`+")
 _LONGEST_START = 400
 

@@ -73,3 +73,11 @@ def test_the_example_in_the_help_of_link_relation_does_what_it_says(graph):
     arguments = eval(graph.link_relation.__doc__.partition(": ")[2].partition(" says")[0])
     graph.create_entity("a", "Task"), graph.create_entity("b", "Task")
     assert graph.link_relation(*arguments) == {"source": "a", "type": "depends_on", "target": "b"}
+
+
+@pytest.mark.parametrize("link", ["k t blocks", "t k depends_on", "t k validates"])
+def test_a_constraint_gates_however_it_was_linked(graph, link):
+    graph.create_entity("k", "Constraint", state="blocked")
+    graph.link_relation(*link.split())
+    assert graph.complete_task("t", [FILE], VERDICT).unsatisfied_constraints == ["k"]
+    assert graph.complete_task("t", [], VERDICT, constraints=["k"]).promoted

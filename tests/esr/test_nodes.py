@@ -114,6 +114,10 @@ CHANGES = [
     (CLOSING("v[0]()"), "[lambda: 1]", "[lambda: 2]"),
     (CLOSING("v.sqrt(4)"), "__import__('math')", "__import__('cmath')"),
     (CLOSING("v[5000]"), "numpy.arange(9999)", "numpy.where(numpy.arange(9999) == 5000, 0, 1)"),
+    ("k = {}\nnode = lambda: eval('k')", "1", "2"),
+    ("m = type(numpy)('mine'); m.k = {}\nnode = lambda: vars(m)['k']", "1", "2"),
+    ("class M(type): k = {}\nclass A(metaclass=M): ...\nnode = lambda: A.k", "1", "2"),
+    ("class A: __getstate__ = lambda _: 0\na = A(); a.k = {}\nnode = lambda: a.k", "1", "2"),
     ("RATE = {}\nnode = lambda: [RATE for _ in 'a']", "1", "2"),
     (
         "def b(n): return a(n - 1) if n else {}\ndef a(n): return b(n)\nnode = lambda: a(2)",

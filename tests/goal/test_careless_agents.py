@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.goal.harness import commit, does_its_task, git, sh, states, task, use_lfs, write
+from tests.goal.harness import commit, does_its_task, git, plan, sh, states, task, use_lfs, write
 
 ONCE = {"max_rework": 0, "targeted_replans": 0, "full_replans": 0}
 
@@ -290,3 +290,73 @@ def test_a_persons_commit_on_a_tasks_branch_is_never_overwritten(bench, repo):
     write(bench.folder("r") / "worktrees/a", {"b": ""})
     assert bench.continue_().delivered
     assert git("log", "-1", "--format=%s", "rlm/goal/r/task/a") == "Mine"
+
+
+# Other ways to lose work, or to pass without it
+
+
+@pytest.mark.parametrize("check", ["cd {} && true", "sh '{}/shared.txt'", "test -f {}/new"])
+def test_a_check_that_names_the_checkout_halts_the_run_before_it_spends(bench, repo, check):
+    run = bench.start(task("a"), checks=[check.format(repo)])
+    assert (run.state, bench.calls) == ("halted", []) and "would test the checkout" in run.reason
+
+
+def test_a_planner_may_name_only_what_git_does_not_track_in_the_checkout(bench, repo):
+    write(repo, {"untracked": ""})
+    plans = [plan(task("a", command=f"ls {repo}/{name}")) for name in ("shared.txt", "untracked")]
+    bench.roles["planner"] = lambda call: plans[call.number - 1]
+    assert bench.start().delivered and "would test the checkout" in bench.told("planner")[1]
+
+
+@pytest.mark.parametrize(
+    ("merger", "dropped"),
+    [
+        ("rm f", True),
+        ("seq 9 > f", True),
+        ("sed -i.bak -e '/^=======/,/^>>>>>>>/d' -e '/^<<<<<<</d' f; rm f.bak", True),
+        ("(echo a and b; seq 2 8; echo end) > f", False),
+    ],
+)
+def test_a_merge_that_drops_part_of_a_file_says_so(bench, repo, merger, dropped):
+    sh("seq 9 > f; git add f; git commit -m F", repo)
+    scripts = {"a": "(echo a; seq 2 9) > f", "b": "(echo b; seq 2 8; echo end) > f"}
+    bench.roles["worker"] = lambda c: (sh(scripts[c.subject], c.cwd), does_its_task(c))[1]
+    bench.roles["merger"] = lambda call: (sh(merger, call.cwd), {"resolved": True})[1]
+    assert bench.start(task("a"), task("b")).delivered
+    assert ("change to `f`" in bench.file("report.md")) == dropped
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "git checkout --detach; echo precious > f; git add f; git commit -m F; git checkout -",
+        "git worktree add ../other; echo precious > ../other/f",
+    ],
+)
+def test_work_on_no_branch_or_in_another_worktree_is_named(bench, script):
+    worker_runs(bench, script)
+    assert "1 path was left out" in bench.start(task("a")).reason
+    assert "work was set aside in" in bench.file("report.md")
+
+
+def test_a_workers_own_conflict_is_sent_back(bench, repo):
+    conflict = (
+        "echo a > shared.txt; git stash; echo b > shared.txt; git commit -am B; git stash pop"
+    )
+    scripts = [conflict, "echo ab > shared.txt"]
+    bench.roles["worker"] = lambda c: (sh(scripts[c.number - 1], c.cwd), does_its_task(c))[1]
+    assert bench.start(task("a")).delivered and (repo / "shared.txt").read_text() == "ab\n"
+
+
+def test_what_setup_made_is_not_committed_under_another_name(bench):
+    worker_runs(bench, "cp .env .env.bak; mv built moved; mkdir -p ex/.rlm; echo 1 > ex/.rlm/c")
+    run = bench.start(task("a"), setup="echo secret > .env; mkdir built; echo made > built/f")
+    assert run.tasks["a"].paths == ["a.txt", "ex/.rlm/c"] and kept(bench, ".env.bak").exists()
+
+
+def test_an_option_on_a_line_of_its_own_is_a_changed_test(bench, repo):
+    settings = 'addopts = [\n    "-q",\n{}]\n'
+    commit(repo, {"pyproject.toml": settings.format("")})
+    edited = {"a.txt": "", "pyproject.toml": settings.format('    "-k", "not broken",\n')}
+    bench.roles["worker"] = lambda call: call.writes(edited)
+    assert "1 test file was changed" in bench.start(task("a")).reason

@@ -133,3 +133,9 @@ def test_a_guessed_subcommand_starts_no_goal(line):
 )
 def test_a_short_condition_is_still_a_goal(line):
     assert parse_line(line).verb == "set"
+
+
+@pytest.mark.parametrize("line", ["cancel the goal", "status please", "what is the status?"])
+def test_nor_does_a_subcommand_in_a_sentence(line):
+    with pytest.raises(UsageError, match="is no subcommand"):
+        parse_line(line)

@@ -16,6 +16,9 @@ from tests.support import cli, require
 RIGHT, WRONG = "return itertools.islice(seq, n)", "return itertools.islice(seq, n + 1)"
 TAKES = "import toolz; assert list(toolz.take(2, 'abc')) == ['a', 'b']"
 DROPS = "import toolz; assert list(toolz.drop(2, 'abc')) == ['c']"
+CHILD = (
+    f"import subprocess, sys; subprocess.check_call([sys.executable, '-c', {TAKES!r}], env={{}})"
+)
 PROJECT = """
 [build-system]
 requires = ["{0}"]
@@ -43,6 +46,7 @@ def test_a_goal_mends_a_package_that_is_installed_in_editable_mode(
     source = repo / "src/toolz/itertoolz.py"
     shutil.copytree(Path(toolz.__file__).parent, source.parent)
     source.write_text((mended := source.read_text()).replace(RIGHT, WRONG))
+    write(repo, {"child.py": CHILD})
     commit(repo, {"pyproject.toml": project_file, ".gitignore": "__pycache__\nbuild\n*.egg-info"})
     for command in (["venv"], ["pip", "install", "-p", ".venv", "-e", ".", *options]):
         subprocess.run([find_uv_bin(), "-q", *command], check=True)
@@ -54,6 +58,8 @@ def test_a_goal_mends_a_package_that_is_installed_in_editable_mode(
         f"sh('mv recipes.py src/toolz'); {TAKES}; print('It takes two')",
     ]
     check = f'PYTHONPATH=. python -c "{TAKES}" && python -c "{DROPS}"'
+    if not flags:  # The sandbox has no checkout for these to find.
+        check += f' && python -I -c "{TAKES}" && python child.py'
     claims = plan(task("mend", command=check)) | APPROVE | ACHIEVED | {"summary": ""}
 
     def respond(request):

@@ -70,7 +70,8 @@ def test_code_and_headings_survive_both_passes(agent, server, cast):
 
 
 @pytest.mark.parametrize(
-    "reply", ["<observations>\n</observations>", "<observations/>", "No new observations.", ""]
+    "reply",
+    ["<observations>\n</observations>", "<observations/>", "I have no more to add.", "N/A", ""],
 )
 def test_an_observer_with_nothing_new_to_say_moves_on(agent, server, cast, reply):
     observe = cast.observer
@@ -103,3 +104,10 @@ def test_a_search_finds_a_word_however_its_accent_is_encoded(agent, cast, monkey
     for word in spellings:
         for call in (f"{word.upper()!r}", f"'shut {word}'", f"'{word} is', regex=True"):
             assert run(session, f"len(memory.search({call}))") == "2"
+
+
+def test_a_remark_is_kept_from_the_observer_and_refused_from_the_reflector():
+    remark = "Nothing new, except that the user forbids touching prod.db."
+    assert replies.Quoting().notes(remark).observations == remark
+    with pytest.raises(replies.Unusable, match="unparsable"):
+        replies.Quoting().rewrite(remark)

@@ -145,7 +145,7 @@ UNCLEAR = [
     *("- **Step 2:** [ ] two", "- [x] done - [ ] two", '- <input type="checkbox"> two'),
     *("\n        - [ ] two", "\nText.\n\n    - [ ] two", "\nSteps:\n\n\t- [~] two"),
     *("\n| Done | Task |\n|-|-|\n| [ ] | two |", "- :white_large_square: two"),
-    "- \u2003\n  [ ] two",
+    *("- \u2003\n  [ ] two", "- 🔴 [ ] two", "- (P1) [ ] two", "- [&nbsp;] two"),
 ]
 
 

@@ -95,6 +95,8 @@ def importing_from(
         f'case ":$PYTHONPATH:" in *:{quoted}:*) ;;\n'
         f'*) export PYTHONPATH={quoted}"${{PYTHONPATH:+:$PYTHONPATH}}";; esac'
     )
+    if len(folders) > 1:
+        restore += '\ncase "$1" in -I|-E) shift;; esac'  # They would have PYTHONPATH ignored.
     programs = {name: shutil.which(name, path=search) for name in ("python", "python3", "pytest")}
     commands = {n: f"{restore}\nexec {shlex.quote(path)}" for n, path in programs.items() if path}
     return {

@@ -60,7 +60,30 @@ class _IntoTheWorktree:
         return spec if spec and spec.origin and _is_built(spec.origin) else None
 
 
+def _follow_into_subprocesses() -> None:
+    """A test of a command line often gives its child an environment of its own, or `-I`."""
+    import functools
+    import subprocess
+
+    start, here = subprocess.Popen.__init__, os.path.dirname(__file__)
+
+    @functools.wraps(start)
+    def start_here(self, args, *more, **options):  # type: ignore[no-untyped-def]
+        if (given := options.get("env")) is not None:
+            path = os.pathsep.join(map(str, filter(None, [here, given.get("PYTHONPATH")])))
+            ours = {"RLM_CHECKOUT": _CHECKOUT, "RLM_WORKTREE": _WORKTREE, "PYTHONPATH": path}
+            options["env"] = given if here in str(given.get("PYTHONPATH")) else {**given, **ours}
+        if isinstance(args, list) and args[:2] in ([sys.executable, "-I"], [sys.executable, "-E"]):
+            args = [args[0], *args[2:]]
+        start(self, args, *more, **options)
+
+    subprocess.Popen.__init__ = start_here  # type: ignore[method-assign]
+
+
 def _install() -> None:
+    has_finder = any(name.lstrip("_").startswith("editable") for name in sys.modules)
+    if has_finder or any(map(_in_worktree, sys.path)):
+        _follow_into_subprocesses()
     for number, entry in enumerate(sys.path):
         if os.path.isdir(_in_worktree(entry)):
             sys.path[number] = _in_worktree(entry)

@@ -6,6 +6,7 @@ own. The engine takes no commit from it.
 
 import logging
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from rlm.goal.git.runner import GitError, Runner, setting
 
 _log = logging.getLogger(__name__)
 _ALTERNATES = ".git/objects/info/alternates"
+_LEFT_A_COMMIT = re.compile(r"^checkout: moving from ([0-9a-f]{40,}) to", re.M)
 _INHERITED = (
     r"^((user|author|committer|filter)\..+|merge\..+\.driver|submodule\..+\.url"
     r"|core\.(autocrlf|eol|filemode|symlinks|excludesfile|attributesfile))$"
@@ -59,7 +61,7 @@ async def staged(users: Runner, folder: Path) -> set[str] | None:
 
 
 async def work_set_aside(users: Runner, folder: Path) -> list[str]:
-    """The stash, branches and tags whose commits are neither the user's nor checked out."""
+    """Its other worktrees, and its commits that are neither the user's nor checked out."""
     if not (folder / ".git").is_dir():
         return []
     clone = users.at(folder)
@@ -67,12 +69,19 @@ async def work_set_aside(users: Runner, folder: Path) -> list[str]:
         flags = "--format=%(objectname) %(refname:short)", "--no-merged=HEAD"
         lines = (await clone.text("for-each-ref", *flags)).splitlines()
         tips = [line.split(" ", 1) for line in lines]
+        moves = await clone.text("reflog", "--format=%gs", ok=128)
+        for commit in dict.fromkeys(_LEFT_A_COMMIT.findall(moves)):
+            if not await clone.text("for-each-ref", f"--contains={commit}", ok=129):
+                outside = await clone.text("rev-list", "-1", commit, "^HEAD", ok=128)
+                tips += [[commit, commit[:10]]] if outside else []
         asked = "".join(f"{commit}\n" for commit, _ in tips).encode()
         missing = await users.text("cat-file", "--batch-check", input=asked) if tips else ""
     except GitError as error:
         _log.info("The refs in %s cannot be read: %s", folder, error)
         return ["whatever it holds"]
-    return [name for commit, name in tips if f"{commit} missing" in missing]
+    links = (file.read_bytes().strip() for file in folder.glob(".git/worktrees/*/gitdir"))
+    others = [os.path.dirname(os.fsdecode(link)) for link in links if os.path.exists(link)]
+    return [name for commit, name in tips if f"{commit} missing" in missing] + others
 
 
 async def is_published(users: Runner, folder: Path) -> bool:

@@ -1,8 +1,8 @@
-"""Parts an agent's edits of a file from those that `setup` had made in it."""
+"""Tells one hand's edits of a file from another's: those of `setup`, or of a merge's sides."""
 
 import io
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from rlm.goal.git.runner import Runner
@@ -19,6 +19,19 @@ class _Hunk(NamedTuple):
 def is_text(blob: bytes) -> bool:
     """Whether its lines can be merged. Those of a pointer to an LFS object cannot."""
     return b"\0" not in blob[:8000] and not blob.startswith(_LFS_POINTER)
+
+
+def is_dropped(base: bytes, side: bytes, other: bytes, merged: bytes) -> bool:
+    """Whether a merge lacks what one side did. It goes by words, as lines are often combined."""
+    if side in (base, merged):
+        return False
+    if merged in (base, other, b""):
+        return True
+    versions = base, side, other, merged
+    if not all(map(is_text, versions)):
+        return False
+    old, ours, theirs, new = (Counter(re.findall(rb"[\w\x80-\xff]+", one)) for one in versions)
+    return any(new[word] <= min(old[word], theirs[word]) for word in ours - old)
 
 
 async def without_setup(git: Runner, committed: str, prepared: str, edited: str) -> str:

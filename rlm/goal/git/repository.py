@@ -88,6 +88,10 @@ class Git:
             return []
         return await self.run.fields("diff-tree", "-r", "--name-only", old, new)
 
+    async def blob(self, commit: str, path: str) -> bytes:
+        """Empty if it has no such file."""
+        return await self.run.output("cat-file", "blob", f"{commit}:{path}", ok=128)
+
     async def patches(self, old: str, new: str) -> list[Patch]:
         fields = iter(await self.run.fields("diff-tree", "-r", "-M", "--name-status", old, new))
         whole = await self.run.text("diff-tree", "-r", "-M", "--patch", old, new)

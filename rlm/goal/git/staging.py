@@ -1,5 +1,6 @@
 """Decides which of a worktree's files go into a commit, and names the work that does not."""
 
+import filecmp
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,12 +11,14 @@ from rlm.goal.git.runner import Runner
 from rlm.goal.state import LeftOut
 from rlm.session.threads import offload
 
-_CACHES = {"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".rlm"}
+_CACHES = {"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
 _SUBMODULE = "160000"
 _ABSENT = "000000"
 
 Stamp = str
 """Changes whenever a file does."""
+UNKNOWN: Stamp = ""
+"""The first release kept none."""
 Entry = str
 """A mode and an object's id, as in an index."""
 
@@ -85,16 +88,20 @@ class Staging:
         await self._undo(prepared.edited, before)
         submodules = await self._stage_submodules(before, scan, prepared)
         untracked = scan.files.keys() - before.keys()
-        changed = {path for path in untracked if scan.files[path] != prepared.made.get(path)}
+        changed = {p for p in untracked if prepared.made.get(p) not in (scan.files[p], UNKNOWN)}
         ignored = await self._ignored(changed)
         if (agents := await clone.staged(self._users, self._top)) is not None:
             ignored -= agents  # It used `git add -f`,
             forgotten = await self._ignored((before.keys() - agents) & scan.files.keys())
             await self._update(forgotten, "--force-remove")  # or `git rm --cached`.
+        environments = _environments(untracked, before)
+        made = prepared.made.keys() - _within(prepared.made, environments)
+        stamps = {path: prepared.made[path] for path in made}
+        copies = await offload(_copies, self._top, changed, scan.files, stamps)
         reasons = {
-            "the setup command made it": changed & prepared.made.keys(),
+            "the setup command made it": changed & prepared.made.keys() | copies,
             "it is in a submodule": _within(changed, submodules),
-            "it holds installed packages": _within(changed, _environments(untracked, before)),
+            "it holds installed packages": _within(changed, environments),
             "git ignores it": ignored,
         }
         await self._update(changed.difference(*reasons.values()), "--add", "--replace")
@@ -175,6 +182,25 @@ class Staging:
 
 def _absent(entry: Entry) -> Entry:
     return f"{_ABSENT} {'0' * len(entry.split()[1])}"
+
+
+def _copies(
+    top: Path, paths: Iterable[str], now: Mapping[str, Stamp], made: Mapping[str, Stamp]
+) -> set[str]:
+    """Those that are a file of `setup`'s under another name, such as `.env.bak`."""
+    moved = {stamp for path, stamp in made.items() if path not in now}
+    by_size: dict[str, list[str]] = {}
+    for path in made.keys() & now.keys():
+        by_size.setdefault(now[path].split()[0], []).append(path)
+    by_size.pop("0", None)
+
+    def is_copy(path: str) -> bool:
+        alike = (top / one for one in by_size.get(now[path].split()[0], ()))
+        return (top / path).is_file() and any(
+            one.is_file() and filecmp.cmp(top / path, one, shallow=False) for one in alike
+        )
+
+    return {path for path in paths if now[path] in moved or is_copy(path)}
 
 
 def _environments(untracked: Collection[str], tracked: Iterable[str]) -> set[str]:

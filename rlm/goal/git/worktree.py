@@ -16,7 +16,7 @@ from pathlib import Path
 from rlm.goal.git import clone, edits
 from rlm.goal.git.repository import Git
 from rlm.goal.git.runner import GitError, Runner
-from rlm.goal.git.staging import Prepared, Staging
+from rlm.goal.git.staging import UNKNOWN, Prepared, Staging
 from rlm.goal.state import LeftOut
 from rlm.session.threads import offload
 from rlm_subagents.frames import replace_file
@@ -110,7 +110,7 @@ class Worktree:
             await self._run.output("update-ref", "--no-deref", "HEAD", head)
             await self._run.output("update-index", "--no-split-index")
             made = os.fsdecode(listing.read_bytes()).split("\0")[:-1]
-            self._remember(Prepared(dict.fromkeys(made, "")))
+            self._remember(Prepared(dict.fromkeys(made, UNKNOWN)))
 
     async def remove(self) -> None:
         is_listed = (self.path / ".git").is_file()
