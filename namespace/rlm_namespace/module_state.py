@@ -64,12 +64,20 @@ class Watch:
                 self._add_owner(owner, owner.__module__, owner.__qualname__ + ".")
             elif _is_a_module(owner):
                 self._add_owner(owner, vars(owner).get("__name__", ""), "")
+            elif self._set and type(owner).__dictoffset__:
+                self._add_singleton(owner)
         except Exception as error:  # It must not fail the user's cell.
             _log.debug("cannot watch a %s: %r", type(owner).__name__, error)
 
     def _add_setter(self, function: types.FunctionType) -> None:
         if is_library(home := function.__module__) and not is_ours(home):
             self._note(sys.modules[home], (home, ""), set(globals_set_by(function.__code__)))
+
+    def _add_singleton(self, value: Any) -> None:
+        """One that was imported by name, such as sympy's `Q`."""
+        if is_library(home := type(value).__module__) and not is_ours(home):
+            for name in [name for name, one in vars(sys.modules[home]).items() if one is value]:
+                self._add_data(value, home, name)
 
     def _add_owner(self, owner: Any, module: str, prefix: str) -> None:
         if module not in sys.modules or is_ours(module):
@@ -166,6 +174,10 @@ class ModuleState:
             self._outlines[module].pop(name, None)
 
     def values(self) -> dict[Place, Any]:
+        for module, name in list(self._changed):
+            if (module, name.rpartition(".")[0]) in self._changed:  # Its owner is stored whole.
+                del self._changed[module, name]
+                rebuild.originals.pop((module, name), None)
         found = {place: _at(place) for place in self._changed if place[0] in sys.modules}
         for place, value in found.items():
             if rebuild.originals.get(place, place) is value:  # The change was undone.
@@ -201,7 +213,9 @@ def _owner(place: Place) -> tuple[Any, str]:
 
 def _at(place: Place) -> Any:
     owner, name = _owner(place)
-    return getattr(owner, name) if name in _OF_FUNCTIONS else vars(owner).get(name, rebuild.Absent)
+    if name in _OF_FUNCTIONS:
+        return getattr(owner, name, rebuild.Absent)
+    return getattr(owner, "__dict__", {}).get(name, rebuild.Absent)
 
 
 def _data_of(module: str) -> Iterator[tuple[str, Any]]:

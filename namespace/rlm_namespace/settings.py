@@ -248,6 +248,11 @@ DATA: dict[str, Setting] = {
     "numpy.random": Setting("numpy.random", _capture_numpy_random, lambda m, s: m.set_state(s)),
     "numpy.printing": _NUMPY[0],
     "numpy.errors": Setting("numpy", lambda m: m.geterr(), lambda m, state: m.seterr(**state)),
+    "numpy.polynomials": Setting(
+        "numpy.polynomial._polybase",
+        lambda m: [m.ABCPolyBase._use_unicode],
+        lambda m, state: setattr(m.ABCPolyBase, "_use_unicode", *state),
+    ),
     "torch.random": Setting(
         "torch",
         lambda m: bytes(m.get_rng_state().tolist()),

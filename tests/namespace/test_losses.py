@@ -1,5 +1,7 @@
 """What cannot survive is named, costs only itself, and changes no file."""
 
+import importlib.util
+
 import pytest
 
 from tests.support import run
@@ -171,3 +173,10 @@ def test_a_value_is_forgotten_without_being_loaded(session, resume, project):
     run(session, "rlm.forget('loud')")
     assert "NameError" in resume(session).execute("loud").text
     assert not (project / "loaded").exists()
+
+
+def test_a_lost_autograd_graph_refuses_to_train_nothing(session, resume):
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("torch is not installed")
+    run(session, "import torch; w = torch.ones(2, requires_grad=True); loss = (w * 3).sum()")
+    assert "autograd graph" in resume(session).execute("loss.backward()").error.message

@@ -105,6 +105,7 @@ CHOICES |= dict.fromkeys("VW", ("arr", "view")) | dict.fromkeys("PQ", "pqr")
 DESCRIBE = """
 def describe(namespace):
     import enum, numpy, types, zlib, library, own
+    from builtins import len  # A program may have rebound it.
     numbers, kept = {}, []
     def walk(it):
         if isinstance(it, (str, bytes)): return zlib.crc32(repr(it).encode())
@@ -258,3 +259,9 @@ def test_resumes_change_nothing_in_a_kernel(examples, open_session, resume):
 
     # Shrinking would take hundreds of kernels.
     generated(examples, check, programs(resumes=2), fresh=examples > 3, phases=[Phase.generate])
+
+
+def test_an_object_that_a_cell_gave_a_library_can_be_changed_and_then_replaced(tmp_path):
+    first = ["library.held = c", "a = library.held\na.note = a"]
+    program = [PRELUDE, *first, RESUME, "a = [1]", "library.held = a", RESUME]
+    assert in_process(program, tmp_path) == uninterrupted(program)

@@ -1,5 +1,6 @@
 """Libraries whose own hooks lose something that no general rule can see."""
 
+import functools
 import sys
 from typing import Any
 
@@ -43,6 +44,8 @@ def with_borrowed_columns(hook: Reducer, cls: type) -> Reducer:
             columns = value.get_columns()
             arrays = [_borrowed_array(column, context) for column in columns]
             return (cls, (columns,)) if any(arrays) else hook(value, context)
+        if value.n_chunks() > 1:  # Its hook would join them.
+            return functools.partial(polars.concat, rechunk=False), (value.get_chunks(),)
         array = _borrowed_array(value, context)
         return (cls, (value.name, array)) if array else hook(value, context)
 

@@ -22,8 +22,16 @@ def _is_ordinary(tensor: Any) -> bool:
 
 
 def _tensor(value: Any, context: Context) -> Any:
+    hooks = list((value._backward_hooks or {}).values())
+    grad = value.grad if value.is_leaf or value.retains_grad else None
+    state = value.requires_grad, grad, hooks, vars(value)
     if not _is_ordinary(value):
-        return own_reduction(value, context)
+        reduction = own_reduction(value, context)
+        if not (value.requires_grad and len(reduction) == 2):
+            return reduction
+        if value.grad_fn is not None:
+            return context.lose(value, "autograd graph")
+        return with_state(reduction[0], reduction[1], rebuild_torch.finish_tensor, state)
     place = value.storage_offset(), tuple(value.shape), value.stride()
     flags = value.is_conj(), value.is_neg(), value.is_inference()
     graph = None
@@ -31,9 +39,6 @@ def _tensor(value: Any, context: Context) -> Any:
         name = type(value.grad_fn).__name__
         graph = name, Reduced(rebuild.Lost, (context.lose_part(value, "autograd graph"),))
     args = type(value), value.untyped_storage(), value.dtype, place, flags, graph
-    hooks = list((value._backward_hooks or {}).values())
-    grad = value.grad if value.is_leaf or value.retains_grad else None
-    state = value.requires_grad, grad, hooks, vars(value)
     return with_state(rebuild_torch.tensor, args, rebuild_torch.finish_tensor, state)
 
 
