@@ -90,16 +90,22 @@ def _pandas_options(pandas: Any) -> dict[str, Any]:
     return changed
 
 
-def _capture_decimal(decimal: Any) -> Any:
-    context = decimal.getcontext()
+def _decimal_context(find: Callable[[Any], Any]) -> Setting:
+    return Setting(
+        "decimal",
+        lambda m: _capture_decimal(find(m)),
+        lambda m, state: _restore_decimal(find(m), state),
+    )
+
+
+def _capture_decimal(context: Any) -> Any:
     tables = context.traps, context.flags
     signals = (sorted(one.__name__ for one, is_on in table.items() if is_on) for table in tables)
     return *(getattr(context, name) for name in _DECIMAL_FIELDS), *signals
 
 
-def _restore_decimal(decimal: Any, state: Any) -> None:
+def _restore_decimal(context: Any, state: Any) -> None:
     """Format 1 has only the first two fields."""
-    context = decimal.getcontext()
     for name, value in zip(_DECIMAL_FIELDS, state, strict=False):
         setattr(context, name, value)
     for table, names in zip((context.traps, context.flags), state[6:], strict=False):
@@ -272,7 +278,10 @@ DATA: dict[str, Setting] = {
         "sympy.core.random", lambda m: m.rng.getstate(), lambda m, state: m.rng.setstate(state)
     ),
     "umask": Setting("os", _capture_umask, lambda m, mask: m.umask(mask)),
-    "decimal": Setting("decimal", _capture_decimal, _restore_decimal),
+    "decimal": _decimal_context(lambda m: m.getcontext()),
+    "decimal.default": _decimal_context(lambda m: m.DefaultContext),
+    "decimal.basic": _decimal_context(lambda m: m.BasicContext),
+    "decimal.extended": _decimal_context(lambda m: m.ExtendedContext),
     "recursion limit": _accessors("sys", "getrecursionlimit", "setrecursionlimit"),
     "int digits": _accessors("sys", "get_int_max_str_digits", "set_int_max_str_digits"),
     "switch interval": _accessors("sys", "getswitchinterval", "setswitchinterval"),

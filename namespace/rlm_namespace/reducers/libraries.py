@@ -114,6 +114,7 @@ def _arrow_buffer(value: Any, context: Context) -> Any:
 REDUCERS: dict[str, Reducer] = {
     "matplotlib.cbook.CallbackRegistry": _callbacks,
     "matplotlib.cbook.Grouper": _by_attributes,  # Its hook gives each member a group of its own.
+    "torch.distributions.transforms._InverseTransform": _by_attributes,  # Or it inverts nothing.
     "unittest.mock._patch": _patch,
     "unittest.mock._patch_dict": _patch,
     "sqlalchemy.orm.collections.CollectionAdapter": _collection,

@@ -39,7 +39,15 @@ def _dict_iterator(value: Any, context: Context) -> Any:
 
 
 def _mapping_proxy(value: Any, context: Context) -> Any:
-    return types.MappingProxyType, (gc.get_referents(value)[0],)
+    mapping = gc.get_referents(value)[0]
+    # A class's `__dict__` is a view of the class, and not of a copy.
+    classes: list[type] = [object] if type(mapping) is dict and "__doc__" in mapping else []
+    while classes:
+        cls = classes.pop()
+        if gc.get_referents(type.__dict__["__dict__"].__get__(cls))[0] is mapping:
+            return vars, (cls,)
+        classes += type.__subclasses__(cls)
+    return types.MappingProxyType, (mapping,)
 
 
 def _address(memory: Any) -> int:
