@@ -47,6 +47,7 @@ def read(line: str, *, listed: bool) -> Found | None:
 
 def nearly_begins(line: str, *, listed: bool = False) -> bool:
     """Whether a reader would take its start for a box."""
+    line = re.sub(r"\x1b\[[\d;]*m", "", line)  # It was pasted from a terminal.
     lead = _lead(line)
     rest = line[lead.end() :]
     bulleted = listed or lead["bullets"]

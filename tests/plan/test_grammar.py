@@ -146,6 +146,7 @@ UNCLEAR = [
     *("\n        - [ ] two", "\nText.\n\n    - [ ] two", "\nSteps:\n\n\t- [~] two"),
     *("\n| Done | Task |\n|-|-|\n| [ ] | two |", "- :white_large_square: two"),
     *("- \u2003\n  [ ] two", "- 🔴 [ ] two", "- (P1) [ ] two", "- [&nbsp;] two"),
+    "\x1b[32m- [~] two\x1b[0m",
 ]
 
 
