@@ -32,7 +32,7 @@ _SHAPES = {
     "Three of the last 100": (3, 100),
     "Three of all earlier tasks": (3, sys.maxsize),
 }
-_ROUNDS = 3
+_ROUNDS = 9
 _FILE = {"id": "file", "type": "code", "sections": [{"name": "body", "state": "stable"}]}
 
 
