@@ -18,7 +18,7 @@ _SECRET_NAME = re.compile(
 )
 _ABOUT_A_SECRET = re.compile(r"_(FILE|PATH|DIR|SOCK|UR[LI]|HOST|ENDPOINT|NAME|TYPE|METHOD)$", re.I)
 _BASE64 = re.compile(r"(?=.*[A-Z])(?=.*\d)[A-Za-z0-9+/=]{32,}")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
+COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _SHORTEST, _SHORTEST_WORD = 10, 16
 _RECOGNISABLE = 16
 """So much of a secret's start is masked where a display has cut off the rest."""
@@ -62,7 +62,7 @@ def _is_a_path(value: str) -> bool:
 
 
 def mask(text: str) -> str:
-    if "\x1b" in text and _names and any(map((plain := _COLOUR.sub("", text)).count, _names)):
+    if "\x1b" in text and _names and any(map((plain := COLOUR.sub("", text)).count, _names)):
         text = plain  # grep may have coloured a part of it.
     for secret, name in _names.items():
         if (start := secret[:_RECOGNISABLE]) in text:

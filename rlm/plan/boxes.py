@@ -5,6 +5,8 @@
 import re
 from typing import NamedTuple
 
+from rlm_namespace.masking import COLOUR
+
 _GAP = r"[\s>\u200b-\u200f\u2060\ufeff]"
 _BULLET = (
     r"(?:[-+•·◦‣⁃▪▫●○■►▸→–—−・－＊]|\*(?!\*)|#{3,6}|\\[-*+]"
@@ -47,7 +49,7 @@ def read(line: str, *, listed: bool) -> Found | None:
 
 def nearly_begins(line: str, *, listed: bool = False) -> bool:
     """Whether a reader would take its start for a box."""
-    line = re.sub(r"\x1b\[[\d;]*m", "", line)  # It was pasted from a terminal.
+    line = COLOUR.sub("", line)  # It was pasted from a terminal.
     lead = _lead(line)
     rest = line[lead.end() :]
     bulleted = listed or lead["bullets"]

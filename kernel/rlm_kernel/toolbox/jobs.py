@@ -11,13 +11,13 @@ from typing import Any, Self
 from rlm_kernel.mounts import Runtime
 from rlm_kernel.toolbox import commands, display
 from rlm_kernel.toolbox.commands import Command, Folder
+from rlm_namespace.masking import COLOUR
 
 _KEPT_BYTES = 16 << 20
 _TAIL = 2000
 _GRACE_SECONDS = 2
 _POLL_SECONDS = 0.02
 _CLEARLY_A_PATTERN = re.compile(r"\\[dswb]|\.[*+]|\w\|\w")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _Until = str | re.Pattern[str] | Callable[[], object]
 
 
@@ -69,7 +69,7 @@ class Job:
     def _has_reached(self, until: _Until) -> bool:
         if callable(until):
             return bool(until())
-        text = _COLOUR.sub("", self._text())
+        text = COLOUR.sub("", self._text())
         if isinstance(until, str) and (until in text or not _is_a_pattern(until)):
             return until in text
         return bool(re.search(until, text))

@@ -144,18 +144,18 @@ class EsrSystem(System):
         window = self.live.memory.policy.window or math.inf
         length = int(min(context.BRIEFING_LENGTH, window * _CHARACTERS_PER_WINDOW_TOKEN))
         include_memory = self.project.settings.include_memory
+        wants_notes = not last and not self.live.seat.depth  # A child has its own brief.
         try:
             note = await self.call("briefing", include_memory=include_memory, length=length)
         except RLMError as error:
             note = f"{context.MARK}\nThe graph cannot be read: {error}"
-            length = 0
+            wants_notes = False
         if last and not note:
             note = _EMPTIED
         if note == last:
             return []
         lessons = [one for one in [lesson(_GRAPH)] if one not in told]
-        is_first = length and not last and not self.live.seat.depth  # A child has its own brief.
-        return [*lessons, note, *(await self._handover(length // 2) if is_first else ())]
+        return [*lessons, note, *(await self._handover(length // 2) if wants_notes else ())]
 
     async def _handover(self, length: int) -> list[str]:
         try:

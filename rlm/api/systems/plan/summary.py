@@ -24,8 +24,5 @@ async def summarise(live: Live, work: Sequence[Message]) -> str:
         Message(0, "system", instructions("summary"), {}),
         Message(0, "user", shown, {}),
     ]
-    return quoting.restored(
-        replies.whole_text(
-            await live.models.request(model, asked, size=messages.total(asked)), shown
-        )
-    )
+    reply = await live.models.request(model, asked, size=messages.total(asked))
+    return quoting.restored(replies.whole_text(reply, shown))
