@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 
 import pytest
 
@@ -14,6 +15,12 @@ from tests.support import PROVIDER_VARIABLE
 from tests.terminal import Terminal
 
 _HASH_SEED = {"PYTHONHASHSEED": "1234"}
+
+
+def pytest_configure():
+    """Under `nohup`, every process that a test starts would ignore SIGHUP too."""
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -207,10 +207,18 @@ class Database:
             raise self.damaged("its schema is not text") from error
 
 
-def open_in(folder: Path) -> list[Database]:
-    """This process's connections that write to the databases of a folder."""
+def write_out_all(folder: Path) -> None:
+    """Put back the removed databases of a folder that this process has open for writing."""
     with _listing:
-        return [database for database in _writable if database.path.parent == folder]
+        opened = [database for database in _writable if database.path.parent == folder]
+    for path in {database.path for database in opened}:
+        sharing = sorted((one for one in opened if one.path == path), key=id)
+        # They move together: what one wrote to the old file after the copy would be lost.
+        with ExitStack() as locks:
+            for database in sharing:
+                locks.enter_context(database._lock)
+            for database in sharing:
+                database.write_out_again(overwrite=False)
 
 
 def _delete(database: Path) -> None:

@@ -18,7 +18,7 @@ from rlm.session.root import SHOWN_CHUNKS
 from rlm.wording import listing
 from rlm_namespace.blobs import Blobs
 from rlm_namespace.chunks import ChunkStore, sync, waiting_in
-from rlm_namespace.database import is_at, open_in
+from rlm_namespace.database import is_at, write_out_all
 from rlm_namespace.errors import StoreError
 from rlm_namespace.grouping import export
 from rlm_namespace.rebuild import Lost
@@ -86,8 +86,7 @@ class Footing:
             root.mark(store.name)
             for folder in list(self.folders):
                 folder.mkdir(parents=True, exist_ok=True)
-            for shared in open_in(root.path):
-                shared.write_out_again(overwrite=False)
+            write_out_all(root.path)
             for folder in (store.folder.parent, root.path):
                 sync(folder)
             self._take_back(ChunkStore(store.folder / SHOWN_CHUNKS))

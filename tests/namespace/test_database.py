@@ -4,7 +4,7 @@ import sqlite3
 import threading
 from contextlib import closing
 
-from rlm_namespace.database import Database
+from rlm_namespace.database import Database, write_out_all
 
 STEPS = ["CREATE TABLE notes (text)", "INSERT INTO notes VALUES ('once')"]
 
@@ -31,3 +31,24 @@ def test_opening_waits_for_whoever_is_creating_the_file(project):
                 assert database.value("PRAGMA journal_mode") == "wal"
         finally:
             finish.join()
+
+
+def test_a_write_is_kept_while_another_connection_puts_the_file_back(tmp_path, monkeypatch):
+    connections = [Database(tmp_path / "shared.db") for _ in range(2)]
+    connections[0].query("CREATE TABLE t (x)")
+    for file in tmp_path.glob("shared.db*"):
+        file.unlink()
+    writers = [
+        threading.Thread(target=one.query, args=["INSERT INTO t VALUES (1)"]) for one in connections
+    ]
+
+    def write_once_it_is_copied(_):
+        for writer in writers:
+            writer.start()
+            writer.join(0.2)
+
+    monkeypatch.setattr("rlm_namespace.database.sync", write_once_it_is_copied)
+    write_out_all(tmp_path)
+    for writer in writers:
+        writer.join()
+    assert Database(tmp_path / "shared.db").value("SELECT count(*) FROM t") == 2
