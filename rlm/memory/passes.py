@@ -51,15 +51,23 @@ class Passes:
     settings: MemorySettings
     choose: Callable[[], Choice]
 
-    async def observe(self, view: View, units: Sequence[messages.Unit], *, plain: bool) -> None:
-        """Make a chunk of as many of `units` as fit. A `plain` one sums up the log as well."""
-        await _twice_if_too_long(lambda: self._observe(view, units, plain))
+    async def observe(
+        self, view: View, units: Sequence[messages.Unit], *, plain: bool, skip: int = 0
+    ) -> None:
+        """Make a chunk of as many of `units` as fit. A `plain` one sums up the log as well.
+
+        The first `skip` of them are not shown to the model, and the chunk says so.
+        """
+        skipped = [message for unit in units[:skip] for message in unit]
+        await _twice_if_too_long(lambda: self._observe(view, skipped, units[skip:], plain))
 
     async def reflect(self, view: View, guidance: str | None, *, halve: bool) -> None:
         """Draft the next generation."""
         await _twice_if_too_long(lambda: self._reflect(view, guidance, halve))
 
-    async def _observe(self, view: View, units: Sequence[messages.Unit], plain: bool) -> None:
+    async def _observe(
+        self, view: View, skipped: list[Message], units: Sequence[messages.Unit], plain: bool
+    ) -> None:
         log = view.log
         role = SUMMARISER if plain else OBSERVER
         model, window = await self._model(view, role, (units[0][0].id, units[-1][-1].id))
@@ -89,6 +97,9 @@ class Passes:
                 notes = quoting.notes(text)
                 text = notes.observations or replies.NOTHING_NEW
                 task, response = notes.task or task, notes.response
+            if skipped:
+                text = f"{replies.in_place_of(skipped)}\n\n{text}"
+                span, size = (skipped[0].id, span[1]), size + messages.total(skipped)
             record.tokens_after = tokens.count(text)
             number = log.generation + 1 if plain else 0
             group = Group(0, log.tip_id, *span, size, text, task, response, time.time(), plain)
@@ -160,7 +171,7 @@ class Passes:
             )
             record.usage.append(vars(reply.usage))
             return replies.whole_text(reply, prompt, may_be_empty=may_be_empty)
-        raise replies.Unusable(f"it timed out after {self.settings.timeout:g} s")
+        raise replies.Late(f"it timed out after {self.settings.timeout:g} s")
 
     @contextlib.asynccontextmanager
     async def _recorded(
@@ -171,7 +182,7 @@ class Passes:
         record = _Record(role, f"{span[0]}:{span[1]}", model, messages.moment(time.time()), size)
         try:
             yield record
-        except (replies.Unusable, ModelError, UsageError) as error:
+        except (replies.Unusable, replies.Late, ModelError, UsageError) as error:
             record.error = str(error)
             raise MemoryPassError(role, model, record.error) from error
         except BaseException as error:

@@ -14,7 +14,7 @@ from rlm.agent.conversation import Conversation
 from rlm.agent.events import OnEvent
 from rlm.agent.models import Models
 from rlm.agent.providers import Choice
-from rlm.memory import limits, messages, tokens
+from rlm.memory import limits, messages, replies, tokens
 from rlm.memory.log import Generation, Group, Log
 from rlm.memory.passes import Passes
 from rlm.memory.records import MemoryPassError
@@ -30,6 +30,8 @@ _SHORTEST_REPLY = 256
 _LONGEST_PAUSE = 16
 _WORK_AHEAD_FROM = 0.5
 """A share of the threshold. Most sessions end before it, and would pay for notes never used."""
+_SHARES_TO_SKIP = (0, 0.25, 0.5, 0.75, 1)
+"""Of the unobserved messages before the last. The first is a plain second try."""
 _REWIND = "Rewind, or use a model with a larger window"
 _COMPACT = "Automatic compaction is off; run /compact"
 _SHORTEN = "Put long text in a file or in --context, where cells can read it"
@@ -133,6 +135,8 @@ class Memory:
             await self._keep_up()
         if self.settings.compaction.enabled:
             await self._squeeze(overflowing=False)
+            if _overflows(self.view()):
+                await self._pass_over_a_stretch()
 
         after = self.view()
         failures = [lane.error for lane in lanes if lane.error]
@@ -173,6 +177,27 @@ class Memory:
                 await self._observer.attempt(partial(self._observe, 0 if last_resort else keep))
                 await self._reflector.attempt(partial(self._reflect_if_due, patient=False))
             overflowing = overflowing and self.view().size >= view.size
+
+    async def _pass_over_a_stretch(self) -> None:
+        """One that the Observer cannot describe would stop the session for good.
+
+        It is passed over only once a later one is described: a broken Observer prunes nothing.
+        """
+        lane = self._observer
+        for share in _SHARES_TO_SKIP:
+            if not (lane.error and isinstance(lane.error.__cause__, replies.Unusable)):
+                break
+            lane.error = None
+            await lane.attempt(partial(self._observe_without, share))
+        await self._squeeze(overflowing=False)
+
+    async def _observe_without(self, share: float) -> None:
+        async with self._observer.lock:
+            view = self.view()
+            if units := view.unbuffered:
+                skip = math.ceil(share * (len(units) - 1))
+                work = self._passes.observe(view, units, plain=not self.enabled, skip=skip)
+                await self._run(self._observer, work)
 
     # What the user calls
 

@@ -34,6 +34,10 @@ class Unusable(ValueError):
     """Its message is the cause."""
 
 
+class Late(Exception):
+    """No reply came, which says nothing of what was asked."""
+
+
 class Part(NamedTuple):
     tag: str
     text: str
@@ -100,6 +104,15 @@ def transcript(chosen: Sequence[Message], room: float) -> list[Part]:
     if (excess := messages.total(chosen) / room) > 1:
         parts = [part._replace(text=_shrunk(part.text, excess)) for part in parts]
     return parts
+
+
+def in_place_of(skipped: Sequence[Message]) -> str:
+    """What the user said there may be a rule, so some of it is kept."""
+    said = "\n".join(one.text for one in skipped if messages.is_request(one))
+    where = f"{skipped[0].id}:{skipped[-1].id}"
+    note = f"No notes could be made of messages {where}. `memory.raw({where!r})` has them."
+    kept = tokens.abridged(said, messages.total(skipped) // 4)
+    return f"{note} In them, the user said:\n{kept}" if said else note
 
 
 def _shrunk(text: str, factor: float) -> str:

@@ -9,7 +9,7 @@ import pytest
 
 import rlm
 from rlm.api.core import core_of
-from tests.memory.cast import observations, raw_turns, remembered, role_of, turns_known
+from tests.memory.cast import noted_turns, observations, raw_turns, remembered, role_of, turns_known
 from tests.model_server import Reply, cell
 from tests.support import cli, run, wait_until
 
@@ -146,6 +146,23 @@ def test_a_turn_that_cannot_fit_stops_with_the_passs_error(agent, server, cast):
     with pytest.raises(rlm.MemoryPassError, match="unparsable"):
         session.ask("work 60")
     assert not cast.refused and not any(map(remembered, sent(server)))
+
+
+@pytest.mark.parametrize(
+    ("reply", "turn"),
+    [("Rien de nouveau.", 1), (FAILURES["repetitive"], 9)],
+    ids=["first", "later"],
+)
+def test_one_stretch_that_cannot_be_described_is_passed_over(agent, server, cast, reply, turn):
+    observe, cast.window = cast.observer, 5000
+    cast.observer = lambda request: reply if f"turn {turn}:" in request.last else observe(request)
+    assert agent(options={"context_window": 5000}).ask("work 60").text == "Reached turn 60."
+    # The Reflector may condense the log before the agent is next asked.
+    texts = (text for request in server.requests for _, text in request.messages)
+    log = next(text for text in texts if "No notes could be made" in text)
+    noted = noted_turns(log)
+    assert turn not in noted and len(noted) > noted[-1] / 2 and not cast.refused
+    assert ("the user said:\nwork 60" in log) == (turn == 1)
 
 
 def test_a_message_that_could_never_fit_is_refused_before_any_pass(agent, server, cast):
