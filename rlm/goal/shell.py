@@ -1,6 +1,7 @@
 """The one place where a run executes a command that a config, a user or a model supplied."""
 
 import os
+import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import anyio
 from rlm.goal.state import Check
 from rlm.settings import Settings
 from rlm_kernel.host.process import Birth, Process, kernel_environment, launch_plain
+from rlm_kernel.host.venv import imported_from_checkout, tracing_imports
 from rlm_namespace.masking import mask
 
 INSIDE_A_RUN = "RLM_IN_GOAL"
@@ -21,8 +23,25 @@ async def run_command(
     """It is confined and supervised as a kernel is, so nothing that it starts outlives it."""
     if "\0" in command or not command.strip():
         return Check(command, "is empty or holds a NUL character, and cannot be run", "")
-    environment = kernel_environment(settings.pass_env) | {INSIDE_A_RUN: "1"}
-    process = Process(lambda birth: launch_plain(confine(birth), command), cwd, environment)
+    with tracing_imports() as tracing:
+        environment = kernel_environment(settings.pass_env) | {INSIDE_A_RUN: "1"} | tracing
+
+        def launch(birth: Birth) -> subprocess.Popen[bytes]:
+            birth = confine(birth)
+            environment.update(birth.environment)
+            return launch_plain(birth, command)
+
+        failure, output = await _outcome(Process(launch, cwd, environment), timeout)
+        if file := imported_from_checkout(environment):
+            failure = (
+                f"imported {file}, so it tested the checkout and not the agents' work. Have it "
+                "start `python` by that name alone, or add to $PYTHONPATH in place of replacing it"
+            )
+    return Check(command, failure, output)
+
+
+async def _outcome(process: Process, timeout: float) -> tuple[str, str]:
+    """How it failed, if it did, and the end of its output."""
     tail, size = b"", 0
     try:
         with anyio.move_on_after(timeout) as clock:
@@ -48,4 +67,4 @@ async def run_command(
     if clock.cancelled_caught:
         failure = f"was stopped after {timeout:g} s (check_timeout)"
     cut = f"[{size - len(tail):,} bytes left out]\n" if size > len(tail) else ""
-    return Check(command, failure, cut + mask(tail.decode(errors="replace")).strip())
+    return failure, cut + mask(tail.decode(errors="replace")).strip()

@@ -73,6 +73,26 @@ def test_a_goal_mends_a_package_that_is_installed_in_editable_mode(
     assert any(request.last.startswith("It takes two") for request in server.requests)
 
 
+def test_a_check_that_imports_the_checkout_all_the_same_does_not_pass(repo, server):
+    script = f"PYTHONPATH=tests {repo}/.venv/bin/python -c 'import ours; assert ours.right'"
+    files = {"src/ours.py": "right = True", "check.sh": script}
+    commit(repo, files | {".gitignore": "__pycache__"})
+    subprocess.run([find_uv_bin(), "-q", "venv"], check=True)
+    write(next(repo.glob(".venv/lib/*/site-packages")), {"ours.pth": str(repo / "src")})
+    claims = plan(task("a", command="sh check.sh")) | APPROVE | ACHIEVED | {"summary": ""}
+
+    def respond(request):
+        works = request.task.startswith("You are a worker") and request.messages[-1][0] != "tool"
+        return cell("tools.write('src/ours.py', 'right = False')") if works else json.dumps(claims)
+
+    server.respond = respond
+    once = "--max-rework=0", "--targeted-replans=0", "--full-replans=0"
+    done = cli("goal", "it works", "--check", "sh check.sh", *once, *server.flags())
+    assert done.returncode and (repo / "src/ours.py").read_text() == "right = True"
+    report = next(repo.glob(".rlm/goal-runs/*/report.md")).read_text()
+    assert f"imported {repo}/src/ours.py, so it tested the checkout" in report
+
+
 def test_node_imports_a_workspaces_package_from_the_worktree(bench, repo):
     require("node")
     commit(repo, {"packages/sum/index.js": "module.exports = 1", ".gitignore": "node_modules"})

@@ -5,7 +5,9 @@ import re
 import shlex
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -105,6 +107,28 @@ def importing_from(
         "PYTHONPATH": os.pathsep.join([ours, *inherited]),
         "PATH": os.pathsep.join([str(_scripts(site / "bin", commands)), search]),
     }
+
+
+@contextmanager
+def tracing_imports() -> Iterator[dict[str, str]]:
+    """Variables under which a Python that is not led into the worktree leaves its bytecode."""
+    with tempfile.TemporaryDirectory(prefix="rlm-traces-", ignore_cleanup_errors=True) as folder:
+        yield {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
+
+
+def imported_from_checkout(variables: Mapping[str, str]) -> Path | None:
+    """A file that was, under the variables of `importing_from` and `tracing_imports`."""
+    if "RLM_CHECKOUT" not in variables:
+        return None
+    checkout, worktree = Path(variables["RLM_CHECKOUT"]), Path(variables["RLM_WORKTREE"])
+    traces = Path(variables["PYTHONPYCACHEPREFIX"], *checkout.parts[1:])
+    for trace in traces.rglob("*.pyc"):
+        source = trace.relative_to(traces).with_name(trace.name.partition(".")[0] + ".py")
+        # An environment inside the checkout is in no worktree, unless as a link.
+        own = (worktree / source).resolve()
+        if own.is_relative_to(worktree) and own.is_file() and "site-packages" not in source.parts:
+            return checkout / source
+    return None
 
 
 def _scripts(folder: Path, commands: Mapping[str, str]) -> Path:

@@ -81,6 +81,8 @@ def _follow_into_subprocesses() -> None:
 
 
 def _install() -> None:
+    if "rlm-traces-" in (getattr(sys, "pycache_prefix", None) or ""):
+        sys.pycache_prefix = None  # It is there to show up a Python that never ran this.
     has_finder = any(name.lstrip("_").startswith("editable") for name in sys.modules)
     if has_finder or any(map(_in_worktree, sys.path)):
         _follow_into_subprocesses()
