@@ -52,10 +52,15 @@ class Imports:
         home: Path,
         state: ModuleState,
         around: Callable[[Import], AbstractContextManager[object]],
+        imported: Callable[[str], object],
         notice: Callable[[str], object],
         environment: Setting,
     ) -> None:
-        """`around` encloses each import that is not a mere part of another."""
+        """`around` encloses each import that is not a mere part of another.
+
+        After each of those, `imported` is told every module that it brought.
+        """
+        self._imported = imported
         self.cell = Watch(())
         self.edited: set[str] = set()
         """Modules whose files have changed since the stored state's process imported them."""
@@ -220,6 +225,8 @@ class Imports:
 
     def _finish(self) -> None:
         finished, self._thread.finished = self._thread.finished, []
+        for one in finished:
+            self._imported(one.name)
         if again := [one.name for one in finished if one.again and one.in_project]:
             names = ", ".join(dict.fromkeys(name.partition(".")[0] for name in again))
             self._notice(f"Imported again after the restart, so its top level ran again: {names}.")

@@ -186,7 +186,7 @@ class ModuleState:
 
     def restore(self, place: Place, value: Any) -> None:
         self.add(place, old := _at(place))
-        owner, name = _owner(place)
+        owner, name = owner_of(place)
         if is_library(place[0]) and type(old) is type(value) and type(old) in _TABLES:
             _refill(old, value)  # Other modules may have imported it by name.
         if value is not rebuild.Absent:
@@ -203,7 +203,7 @@ def _refill(table: Any, contents: Any) -> None:
     (table.extend if type(table) is list else table.update)(contents)
 
 
-def _owner(place: Place) -> tuple[Any, str]:
+def owner_of(place: Place) -> tuple[Any, str]:
     *path, name = place[1].split(".")
     owner: Any = sys.modules[place[0]]
     for part in path:
@@ -212,7 +212,7 @@ def _owner(place: Place) -> tuple[Any, str]:
 
 
 def _at(place: Place) -> Any:
-    owner, name = _owner(place)
+    owner, name = owner_of(place)
     if name in _OF_FUNCTIONS:
         return getattr(owner, name, rebuild.Absent)
     return getattr(owner, "__dict__", {}).get(name, rebuild.Absent)

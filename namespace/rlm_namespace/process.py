@@ -12,10 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rlm_namespace import settings
+from rlm_namespace import rebuild, settings
 from rlm_namespace.errors import describe
 from rlm_namespace.imports import Import, Imports
 from rlm_namespace.installed import is_library
+from rlm_namespace.library_state import Counters, NewMethods, is_watched
 from rlm_namespace.loggers import Loggers
 from rlm_namespace.module_state import ModuleState, Watch
 from rlm_namespace.records import (
@@ -41,16 +42,20 @@ class ProcessState:
         """`more` are further settings that hold objects."""
         self._notice = notice
         self._modules = ModuleState()
+        self._counters, self._methods = Counters(), NewMethods()
         self._loggers = loggers = Loggers()
         self._surroundings = Surroundings(lambda module, back: self.imports.after(module, back))
         environment = self._surroundings.settings["environment"]
-        imports = Imports(Path.cwd(), self._modules, self._importing, notice, environment)
+        imports = Imports(
+            Path.cwd(), self._modules, self._importing, self._watch_library, notice, environment
+        )
         self.imports: Imports = imports
         self._undisturbed = self._surroundings.settings | settings.DATA
         # In the order of restoring.
         self._data = {
             "imports": _of(imports.capture_submodules, imports.restore_submodules),
             "modules": _of(imports.capture_modules, imports.restore_modules),
+            "counters": _of(self._counters.capture, self._restore_counters),
             **self._undisturbed,
         }
         objects = {
@@ -71,6 +76,15 @@ class ProcessState:
         """It may be another on the next machine, so it is not stored."""
         if self._last[name] is None:
             self._last[name] = _capture(self._data[name])
+
+    def _restore_counters(self, state: Any) -> None:
+        for module in self._counters.restore(state):
+            self.imports.after(module, partial(self._counters.advance, module), last=True)
+
+    def _watch_library(self, module: str) -> None:
+        if is_watched(module):
+            self._counters.watch(module)
+            self._methods.watch(module)
 
     def restore(self, records: Records) -> list[str]:
         """Apply what was stored as data, and return a notice for each thing that could not be."""
@@ -101,7 +115,10 @@ class ProcessState:
         """An import that is repeated has had its effect, and cells may have changed that since."""
         repeated = self._undisturbed.items() if module.again else ()
         before = {name: _capture(setting) for name, setting in repeated}
-        with self._loggers.importing(in_project=module.in_project, again=module.again):
+        with (
+            self._loggers.importing(in_project=module.in_project, again=module.again),
+            self._methods.importing(),
+        ):
             yield
         for name, setting in repeated:
             # What a library puts there is how it works on this machine.
@@ -130,6 +147,8 @@ class ProcessState:
         """By internal name. `is_held` tells whether a variable holds the object with some `id`."""
         names = self.imports.cell.names
         self._take_in_watched()
+        for place in self._methods.take():
+            self._modules.add(place, rebuild.Absent)
         self._modules.add_differences(is_held, names)
         found = {name: one for name, setting in self._objects.items() if (one := _capture(setting))}
         found |= {INTERNAL + ":".join(place): one for place, one in self._modules.values().items()}

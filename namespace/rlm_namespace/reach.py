@@ -148,12 +148,17 @@ def globals_set_by(code: types.CodeType) -> Iterator[str]:
     return _operands(code, (dis.opmap["STORE_GLOBAL"],))
 
 
-def _operands(code: types.CodeType, operations: tuple[int, ...]) -> Iterator[str]:
+def globals_read_by(code: types.CodeType) -> set[str]:
+    inner = (globals_read_by(one) for one in code.co_consts if type(one) is types.CodeType)
+    return set(_operands(code, (dis.opmap["LOAD_GLOBAL"],), flags=1)).union(*inner)
+
+
+def _operands(code: types.CodeType, operations: tuple[int, ...], flags: int = 0) -> Iterator[str]:
     """Read from the bytes, since `dis` would take a millisecond for each function."""
     high = 0
     for operation, argument in zip(code.co_code[::2], code.co_code[1::2], strict=True):
         if operation in operations:
-            yield code.co_names[high | argument]
+            yield code.co_names[(high | argument) >> flags]
         high = (high | argument) << 8 if operation == dis.EXTENDED_ARG else 0
 
 

@@ -52,6 +52,16 @@ def tensor(cls: type, storage: Any, dtype: Any, place: Any, flags: Any, graph: A
         return made.as_subclass(cls) if graph else torch.Tensor._make_subclass(cls, made)
 
 
+def offsets(made: Any, number: int, factor: int) -> Any:
+    """Those of a jagged tensor, whose dimension is known by its number."""
+    import torch
+    from torch.nested._internal import nested_tensor
+
+    size = torch.SymInt(nested_tensor.NestedIntNode(number, factor))
+    nested_tensor._tensor_symint_registry[made] = size
+    return made
+
+
 def _after_a_lost_graph(values: Any, name: str, placeholder: Any) -> Any:
     """As a leaf, it would let `backward` succeed and train nothing."""
     import torch

@@ -79,6 +79,9 @@ class Survey:
         if len(self.faults) >= _MAX_TRACED:
             self.faults.append(f"{difference}\nUntraced. {reproduction(self._seeded([program]))}")
             return
+        if not self._repeats_itself(program, difference.index):
+            self.counts.update({"compared": -1, "unable to run or repeat": 1})
+            return
         sliced = program.sliced_for(difference.index)
         for suspect, company in ((sliced, [sliced]), (program, [program]), (program, batch)):
             if again := self._shown_by(suspect, company):
@@ -86,6 +89,11 @@ class Survey:
                 self.faults.append(f"{again}\n{reproduction(least)}")
                 return
         self.counts["that did not differ again"] += 1
+
+    def _repeats_itself(self, program: Program, index: int) -> bool:
+        """A few groups in a random order, as polars gives, often agree with one control run."""
+        first, *others = (run_straight(self._seeded([program]), self.folder) for _ in range(4))
+        return all(other.seen[program][index] == first.seen[program][index] for other in others)
 
     def _fewest(self, program: Program, company: list[Program]) -> list[Program]:
         """Bisect for the neighbour whose change to the process makes `program` differ."""

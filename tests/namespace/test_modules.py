@@ -126,6 +126,28 @@ def test_a_change_to_the_process_outlasts_two_resumes(before, after, open_sessio
     assert resume(copy).execute(after).text == expected.text
 
 
+def test_a_librarys_counters_go_on_but_not_its_count_of_what_is_open(project, session, resume):
+    (folder := project / "site-packages").mkdir()
+    (folder / "tickets.py").write_text(
+        textwrap.dedent("""
+        import itertools
+        _ids, _open_count = itertools.count(1), 0
+        class Ticket:
+            __count = 0
+            def __init__(self):
+                global _open_count
+                Ticket.__count += 1; _open_count += 1
+                self.numbers = next(_ids), Ticket.__count, _open_count
+            def close(self):
+                global _open_count
+                _open_count -= 1
+        """)
+    )
+    run(session, "import sys; sys.path.append('site-packages'); import tickets", "tickets.Ticket()")
+    run(session := resume(session), "import math")
+    assert run(resume(session), "tickets.Ticket().numbers") == "(2, 2, 1)"
+
+
 def test_a_patch_that_was_undone_is_not_stored(session, resume):
     run(session, "import shlex; old = shlex.join; shlex.join = len", "shlex.join = old")
     assert run(resume(session), "shlex.join('ab'), shlex.join is old") == "('a b', True)"

@@ -77,11 +77,25 @@ def function(value: types.FunctionType, context: Context) -> Any:
     else:
         # A library's wrapper must see its module's live dict. A copy would miss later changes.
         owner = context.scratch.get(id(namespace)) or sys.modules.get(namespace.get("__name__"))
-        if getattr(owner, "__dict__", None) is namespace:
+        is_a_modules = id(getattr(owner, "__dict__", None)) == id(namespace)
+        if is_a_modules and (carried := _planted_globals(code, namespace)):
+            namespace = {"__name__": namespace["__name__"]}
+        elif is_a_modules:
             namespace = Reduced(rebuild.module_globals, (owner,))
     args = code, namespace, value.__closure__, _source(code.co_filename, context)
     state = {name: getattr(value, name) for name in _FUNCTION_ATTRIBUTES if hasattr(value, name)}
     return with_state(rebuild.function, args, rebuild.finish_function, (state, carried))
+
+
+def _planted_globals(code: types.CodeType, namespace: dict[str, Any]) -> dict[str, Any]:
+    """All that it reads, if a library generated it along with globals that no import makes."""
+    file = namespace.get("__file__")
+    if code.co_filename == file or not (file and is_library(namespace["__name__"])):
+        return {}
+    read = sorted(reach.globals_read_by(code) & namespace.keys())
+    source = "".join(linecache.getlines(file)) if read else ""
+    is_planted = source and any(name not in source for name in read)
+    return {name: namespace[name] for name in read} if is_planted else {}
 
 
 def _names_in_annotations(annotations: Any) -> set[str]:

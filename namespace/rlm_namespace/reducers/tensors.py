@@ -39,6 +39,15 @@ def _tensor(value: Any, context: Context) -> Any:
         name = type(value.grad_fn).__name__
         graph = name, Reduced(rebuild.Lost, (context.lose_part(value, "autograd graph"),))
     args = type(value), value.untyped_storage(), value.dtype, place, flags, graph
+    nested = sys.modules.get("torch.nested._internal.nested_tensor")
+    size = getattr(nested, "_tensor_symint_registry", {}).get(value)
+    if size is not None and context.is_kernel:  # Another session has numbers of its own.
+        named = (
+            Reduced(rebuild_torch.tensor, args),
+            size.node.nested_int(),
+            size.node.nested_int_coeff(),
+        )
+        return with_state(rebuild_torch.offsets, named, rebuild_torch.finish_tensor, state)
     return with_state(rebuild_torch.tensor, args, rebuild_torch.finish_tensor, state)
 
 
