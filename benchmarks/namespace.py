@@ -1,7 +1,7 @@
 """Measures saving and resuming a 512 MB namespace, beside a bare ipykernel, dill and Kishu.
 
-"Durable" is a cell and its commit. Figures are medians of interleaved samples, but for first saves
-and for the saves and resumes of dill and Kishu, which are one sample each.
+"Durable" is a cell and its commit. Figures are medians of interleaved samples, but for those in
+the columns of dill and Kishu, most of which are one sample.
 """
 
 import argparse
@@ -16,11 +16,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TypeVar
 
 from benchmarks import subjects
 from benchmarks.measure import KIB, MIB, Sample, duration, interleaved, size, table, timed
 from benchmarks.subjects import Dill, Kishu, Rlm
 
+_Subject = TypeVar("_Subject", Rlm, Dill)
 _QUICK, _SLOW = 101, 9
 """How many samples to take of what lasts milliseconds, and of what lasts about a second."""
 _NOOP, _INCREMENT = "pass", "x += 1"
@@ -71,15 +73,23 @@ class Bench:
     def __init__(self, top: Path, scale: float, kishu: str | None, stack: contextlib.ExitStack):
         self.scale, self.kishu_python = scale, kishu
         self._top, self._stack = top, stack
-        self.first_saves: dict[str, Sample] = {}
+        self.kishus_first_save: Sample | None = None
 
     def folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._top))
 
+    @contextlib.contextmanager
+    def anew(self, kind: Callable[[Path], _Subject]) -> Iterator[_Subject]:
+        with (
+            tempfile.TemporaryDirectory(dir=self._top) as folder,
+            contextlib.closing(kind(Path(folder))) as subject,
+        ):
+            yield subject
+
     @cached_property
     def rlm(self) -> Rlm:
         subject = self._stack.enter_context(contextlib.closing(Rlm(self.folder())))
-        self.first_saves["rlm"] = subject.fill(self.scale)
+        subject.fill(self.scale)
         return subject
 
     @cached_property
@@ -94,7 +104,7 @@ class Bench:
             return None
         subject = Kishu(self.folder(), self.kishu_python)
         self._stack.callback(subject.close)
-        self.first_saves["kishu"] = subject.fill(self.scale)
+        self.kishus_first_save = subject.fill(self.scale)
         return subject
 
     def on_kishu(self, code: str) -> Sample | None:
@@ -118,8 +128,17 @@ def start(bench: Bench) -> Iterator[Line]:
 
 
 def first_save(bench: Bench) -> Iterator[Line]:
-    _, _, dill = bench.rlm, bench.kishu, bench.bare.first_save()
-    ours, kishu = bench.first_saves["rlm"], bench.first_saves.get("kishu")
+    def with_rlm() -> Sample:
+        with bench.anew(Rlm) as subject:
+            return subject.fill(bench.scale)
+
+    def with_dill() -> Sample:
+        with bench.anew(Dill) as subject:
+            subject.build(bench.scale)
+            return subject.first_save()
+
+    ours, dill = interleaved(_SLOW, with_rlm, with_dill)
+    kishu = bench.kishu and bench.kishus_first_save
     held = "the namespace", Sample(0, memory=bench.bare.holds)
     yield Line("First save", "seconds", ours, 1 / 5, ("dill", dill), dill, kishu)
     yield Line("First save, peak memory", "memory", ours, 1.5, held, dill, kishu)
@@ -209,8 +228,7 @@ def resume(bench: Bench) -> Iterator[Line]:
 
 def _against_base(bench: Bench, case: str, factor: int, cells: list[str]) -> Iterator[Line]:
     with (
-        tempfile.TemporaryDirectory(dir=bench.folder()) as folder,
-        contextlib.closing(Rlm(Path(folder))) as grown,
+        bench.anew(Rlm) as grown,
         contextlib.closing(Rlm(bench.folder())) as base,
     ):
         base.fill(bench.scale)

@@ -24,8 +24,8 @@ class Settings(NamedTuple):
     unset: Sequence[str]
     """Environment variables that were set only for the interpreter's start."""
     records: Records
-    guest_halves: Sequence[tuple[str, str]]
-    """The prefix of each one's functions, and its class as `module:name`."""
+    guest_halves: Sequence[tuple[str, str, bool]]
+    """The prefix of its functions, its class as `module:name`, and whether it is deferred."""
     host_functions: Sequence[tuple[str, Sequence[Parameter], str]]
     """The path, parameters and docstring of each."""
     lessons: Mapping[str, str]

@@ -53,6 +53,8 @@ class Mount:
     """For a system: the prompt's one line on it, in place of its functions."""
     lesson: str = ""
     """How to use it. `help()` begins with this, and a model is told it once it is in use."""
+    deferred: bool = False
+    """Whether the kernel imports the guest half only at its first use, to start sooner."""
 
     def path(self, function_name: str) -> str:
         return f"{self.name}.{function_name}" if self.name else function_name

@@ -88,8 +88,9 @@ def serve(descriptor: int) -> NoReturn:
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     app = _initialized(settings)
-    for _, reference in settings.guest_halves:  # Before a user's `rlm.py` can be found.
-        pkgutil.resolve_name(reference)
+    for _, reference, deferred in settings.guest_halves:  # Before a user's `rlm.py` can be found.
+        if not deferred:
+            pkgutil.resolve_name(reference)
     _import_from_the_working_directory()
     notices = app.kernel.prepare(settings, connection, loop)
     connection.sendall(handoff.frame(notices))

@@ -20,6 +20,8 @@ from rlm_kernel.messages import Settings
 from rlm_kernel.mounts import AnyFunction, Runtime, check_call, public_methods, signature_from
 from rlm_namespace.rebuild import AWAITABLE
 
+_Members = Iterator[tuple[str, Any]]
+
 
 def _suggest(owner: str, name: str, known: list[str]) -> NoReturn:
     public = sorted(one for one in known if not one.startswith("_"))
@@ -47,8 +49,28 @@ class Handle(types.ModuleType):
 class Toolset(types.ModuleType):
     """A named mount. Being a module gives it a useful `help()`."""
 
+    __slots__ = ("_deferred",)
+
+    def __init__(self, name: str, doc: str | None) -> None:
+        super().__init__(name, doc)
+        self._deferred: list[Callable[[], _Members]] = []
+        """Each gives the members of a guest half that is not yet imported."""
+
     def __getattr__(self, name: str) -> Any:
-        _suggest(self.__name__, name, list(vars(self)))
+        if name not in dir(self):
+            _suggest(self.__name__, name, dir(self))
+        return vars(self)[name]
+
+    def __dir__(self) -> list[str]:
+        attributes = vars(self)
+        if "__all__" not in attributes:
+            members = {
+                path.rpartition(".")[2]: one for half in self._deferred for path, one in half()
+            }
+            attributes.update(members | attributes)
+            functions = (name for name, one in attributes.items() if inspect.isfunction(one))
+            attributes["__all__"] = list(functions)
+        return list(attributes)
 
 
 class Importable:
@@ -100,19 +122,23 @@ def _awaitable(function: Any) -> Callable[..., Any]:
     return call
 
 
-def _members(settings: Settings, runtime: Runtime) -> Iterator[tuple[str, Any]]:
-    """All that the mounts offer, each with its path."""
-    for prefix, reference in settings.guest_halves:
-        half = pkgutil.resolve_name(reference)(runtime)
-        for name, _ in public_methods(type(half)):
-            path, method = prefix + name, getattr(half, name)
-            doc = inspect.getdoc(method)
-            yield path, _function(path, method, inspect.signature(method), doc)
-        for name, member in vars(type(half)).items():
-            if isinstance(member, type) and not name.startswith("_"):
-                yield prefix + name, member
-        if draw := getattr(half, "_repr_mimebundle_", None):
-            yield prefix + "_repr_mimebundle_", draw
+def _of_guest_half(prefix: str, reference: str, runtime: Runtime) -> _Members:
+    half = pkgutil.resolve_name(reference)(runtime)
+    for name, _ in public_methods(type(half)):
+        path, method = prefix + name, getattr(half, name)
+        yield path, _function(path, method, inspect.signature(method), inspect.getdoc(method))
+    for name, member in vars(type(half)).items():
+        if isinstance(member, type) and not name.startswith("_"):
+            yield prefix + name, member
+    if draw := getattr(half, "_repr_mimebundle_", None):
+        yield prefix + "_repr_mimebundle_", draw
+
+
+def _members(settings: Settings, runtime: Runtime) -> _Members:
+    """All that the mounts offer from the start, each with its path."""
+    for prefix, reference, deferred in settings.guest_halves:
+        if not deferred:
+            yield from _of_guest_half(prefix, reference, runtime)
     for path, parameters, doc in settings.host_functions:
         call = functools.partial(runtime.call, path)
         yield path, _function(path, call, signature_from(parameters), doc)
@@ -123,18 +149,19 @@ def preload(settings: Settings, runtime: Runtime) -> list[str]:
     handle = Handle("rlm", "The live handle of this session.")
     vars(handle).update(__all__=[], __path__=list(settings.package), _exports=settings.exports)
     preloaded: dict[str, Any] = {"rlm": handle}
+
+    def toolset(name: str) -> Any:
+        return preloaded.setdefault(name, Toolset(name, settings.lessons.get(name)))
+
     for path, member in _members(settings, runtime):
         owner, _, name = path.rpartition(".")
-        if not owner:
-            preloaded[name] = member
-            continue
-        if owner not in preloaded:
-            preloaded[owner] = Toolset(owner, settings.lessons.get(owner))
-            preloaded[owner].__all__ = []
-        attributes = vars(preloaded[owner])
-        attributes[name] = member
-        if "__all__" in attributes and inspect.isfunction(member):
-            attributes["__all__"].append(name)
+        (vars(toolset(owner)) if owner else preloaded)[name] = member
+        if owner == "rlm" and inspect.isfunction(member):
+            handle.__all__.append(name)
+    for prefix, reference, deferred in settings.guest_halves:
+        if deferred:
+            half = functools.partial(_of_guest_half, prefix, reference, runtime)
+            toolset(prefix.removesuffix("."))._deferred.append(half)
 
     vars(handle).update(preloaded)
     del vars(handle)["rlm"]

@@ -151,7 +151,11 @@ class Kernel:
             unset=self._unset,
             records=dict(records),
             guest_halves=[
-                (mount.path(""), f"{mount.guest.__module__}:{mount.guest.__qualname__}")
+                (
+                    mount.path(""),
+                    f"{mount.guest.__module__}:{mount.guest.__qualname__}",
+                    mount.deferred,
+                )
                 for mount in blueprint.mounts
                 if mount.guest
             ],

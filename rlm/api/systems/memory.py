@@ -31,7 +31,7 @@ _MAX_GUIDANCE = 20_000
 
 class MemorySystem(System):
     name = "memory"
-    mounts = (Mount("memory", guest=Recall, summary=_SUMMARY),)
+    mounts = (Mount("memory", guest=Recall, summary=_SUMMARY, deferred=True),)
 
     def __init__(self, live: "Live") -> None:
         super().__init__(live)

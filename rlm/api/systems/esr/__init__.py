@@ -47,12 +47,13 @@ _GRAPH = Mount(
     featured=_FEATURED,
     summary="the project's graph of tasks and evidence, shared between sessions.",
     lesson=_LESSON,
+    deferred=True,
 )
 
 
 class EsrSystem(System):
     name = "esr"
-    mounts = (_GRAPH, Mount("memory", guest=NoteCalls, summary=""))
+    mounts = (_GRAPH, Mount("memory", guest=NoteCalls, summary="", deferred=True))
 
     def __init__(self, live: "Live") -> None:
         super().__init__(live)

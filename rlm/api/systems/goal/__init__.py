@@ -26,7 +26,7 @@ _STATUS_SECONDS = 0.5
 
 class GoalSystem(System):
     name = "goal"
-    mounts = (Mount("goal", guest=Goal, summary=_SUMMARY, lesson=_LESSON),)
+    mounts = (Mount("goal", guest=Goal, summary=_SUMMARY, lesson=_LESSON, deferred=True),)
 
     def __init__(self, live: "Live") -> None:
         super().__init__(live)
