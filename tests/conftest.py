@@ -15,6 +15,12 @@ from tests.support import PROVIDER_VARIABLE
 from tests.terminal import Terminal
 
 _HASH_SEED = {"PYTHONHASHSEED": "1234"}
+_WITH_FORKED_KERNELS = {
+    *("agent", "esr", "memory", "plan", "subagents"),
+    *("accidents", "damage", "docstrings", "freshness", "history", "hooks", "inputs"),
+    *("losses", "source", "spending", "stored_settings", "toolbox", "workflows"),
+}
+"""Folders of tests, and files without their prefix."""
 
 
 def pytest_configure():
@@ -46,14 +52,7 @@ def template():
 @pytest.fixture(autouse=True)
 def quick_kernels(request, monkeypatch, project):
     """Where a kernel's start is not the subject, a root's is forked, as children's always are."""
-    by_folder = request.path.parent.name in ("agent", "esr", "memory", "plan", "subagents")
-    if by_folder or request.path.stem in (
-        "test_docstrings",
-        "test_freshness",
-        "test_spending",
-        "test_stored_settings",
-        "test_workflows",
-    ):
+    if {request.path.parent.name, request.path.stem.removeprefix("test_")} & _WITH_FORKED_KERNELS:
         template = request.getfixturevalue("template")
         monkeypatch.setattr(tree, "launch_plain", template)
         monkeypatch.setenv("PYTHONHASHSEED", _HASH_SEED["PYTHONHASHSEED"])

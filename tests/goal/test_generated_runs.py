@@ -37,7 +37,7 @@ MERGERS = [
     "for f in data.*; do test -e .git/conflict/ours/$f && cat .git/conflict/*/$f > $f; done",
 ]
 CHECK = "test -f a.txt -a -f b.txt -a -f c.txt && ! grep -e '<<<<<<<' -e 'in conflict' data.* *.txt"
-SEEDS = [*range(12), *(pytest.param(n, marks=pytest.mark.long) for n in range(12, 150))]
+SEEDS = [*range(8), *(pytest.param(n, marks=pytest.mark.long) for n in range(8, 150))]
 
 
 def the_users(repo):
