@@ -16,9 +16,9 @@ from unittest import mock
 
 import rlm
 from benchmarks.measure import Sample, duration, interleaved, scratch_project, table, timed
-from rlm.api.core import core_of
 from rlm.memory.passes import Passes
 from rlm.memory.policy import Memory
+from rlm.memory.service import MemoryService
 from tests.memory.cast import Cast, role_of
 from tests.model_server import ModelServer, Request
 
@@ -86,8 +86,8 @@ def searches(count: int) -> Iterator[Row]:
     rng = random.Random(0)
     words = ["".join(rng.choices("etaoinshrdlu", k=rng.randint(3, 9))) for _ in range(20_000)]
     with rlm.Session.open("search") as session:
-        memory = core_of(session).live.memory
-        store = memory.live.store
+        memory = session._session._tree.service(MemoryService)
+        store = memory.context.store
         with store.database.transaction():
             for number in range(count):
                 text = " ".join(rng.choices(words, k=60)) + f" E{number:06}: shard/{number} failed"

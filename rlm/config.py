@@ -6,6 +6,7 @@ A field's metadata may hold:
 - `limit`: an untrusted file may only lower it. It is a function that gives a value's size, which
   for `None` is `unset`, or else infinite.
 - `path`: it is relative to the project whose file sets it.
+- `adds`: it is a list to which each layer adds.
 - `derived`: it is worked out from the others, and no layer may set it.
 - `alias` (another spelling), `separator` (of a list in one string), and pydantic's bounds.
 """
@@ -20,7 +21,7 @@ import stat
 import tomllib
 import typing
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -94,6 +95,11 @@ class Table:
     name: Key = ()
     files: tuple[Layer, ...] = ()
     given: Any = dataclasses.field(default_factory=dict)
+    others: Collection[str] | None = ()
+    """The keys that someone else reads, or `None` if any unknown key may be one."""
+
+    def leaving(self, others: Collection[str] | None = None) -> "Table":
+        return dataclasses.replace(self, others=others)
 
     def below(self, name: str) -> "Table":
         files = (layer._replace(values=layer.values.get(name, {})) for layer in self.files)
@@ -115,28 +121,29 @@ class Table:
     def _merged(self, kind: type, overrides: Mapping[str, Any] | None) -> dict[Key, _Found]:
         found: dict[Key, _Found] = {}
         untrusted: dict[Key, list[_Found]] = {}
-        for key, one in itertools.chain(
-            *(_flattened(kind, self.name, layer.values, layer) for layer in self.files),
-            _from_environment(kind, self.name),
-            *(_flattened(kind, self.name, v, Layer("", v)) for v in (self.given, overrides or {})),
-        ):
+        given = (Layer("", values) for values in (self.given, overrides or {}))
+
+        def entries(layers: Iterable[Layer]) -> Iterator[tuple[Key, _Found]]:
+            for layer in layers:
+                yield from _flattened(kind, self.name, layer.values, layer, self.others)
+
+        variables = _from_environment(kind, self.name)
+        for key, one in itertools.chain(entries(self.files), variables, entries(given)):
             if one.layer.trusted:
-                found[key], untrusted[key] = one, []
+                found[key], untrusted[key] = _laid_over(key, one, found.get(key)), []
             else:
                 untrusted.setdefault(key, []).append(one)
         for key, candidates in untrusted.items():
             for one in candidates:
                 if _is_no_looser(key, one, found.get(key)):
-                    found[key] = one
+                    found[key] = _laid_over(key, one, found.get(key))
         return found
 
     def _build(self, kind: type[_T], prefix: Key, values: Mapping[Key, Any]) -> _T:
         arguments: dict[str, Any] = {}
         for name, field in _fields(kind).items():
             key = (*prefix, name)
-            if field.type is Table:
-                arguments[name] = self.below(name)
-            elif _is_section(field):
+            if _is_section(field):
                 arguments[name] = self._build(typing.cast(Any, field.type), key, values)
             elif _is_map(field):
                 arguments[name] = {k[-1]: value for k, value in values.items() if k[:-1] == key}
@@ -146,7 +153,16 @@ class Table:
 
 
 def _fields(kind: Any) -> dict[str, dataclasses.Field[Any]]:
-    return {one.name: one for one in dataclasses.fields(kind) if "derived" not in one.metadata}
+    fields = [one for one in dataclasses.fields(kind) if "derived" not in one.metadata]
+    for field in (one for one in fields if isinstance(one.type, str)):
+        field.type = typing.get_type_hints(kind)[field.name]
+    return {one.name: one for one in fields}
+
+
+def _laid_over(key: Key, new: _Found, old: _Found | None) -> _Found:
+    if old and new.field.metadata.get("adds"):
+        return new._replace(value=[*_checked(key, *old), *_checked(key, *new)])
+    return new
 
 
 def _is_no_looser(key: Key, new: _Found, old: _Found | None) -> bool:
@@ -174,19 +190,23 @@ def _is_map(field: dataclasses.Field[Any]) -> bool:
     return typing.get_origin(field.type) is dict
 
 
-def _flattened(kind: Any, prefix: Key, values: Any, layer: Layer) -> Iterator[tuple[Key, _Found]]:
+def _flattened(
+    kind: Any, prefix: Key, values: Any, layer: Layer, others: Collection[str] | None = ()
+) -> Iterator[tuple[Key, _Found]]:
     fields = _fields(kind)
     aliases = {field.metadata.get("alias"): field for field in fields.values()}
     for name, value in _as_table(prefix, values, layer).items():
         if not (field := fields.get(name) or aliases.get(name)):
-            close = difflib.get_close_matches(str(name), fields, 1)
-            hint = f"Did you mean {close[0]}?" if close else f"There are: {', '.join(fields)}."
+            if others is None or name in others:
+                continue
+            close = difflib.get_close_matches(str(name), known := [*fields, *others], 1)
+            hint = f"Did you mean {close[0]}?" if close else f"There are: {', '.join(known)}."
             problem = f"there is no setting {'.'.join([*prefix, str(name)])!r}. {hint}"
             if not layer.source and not prefix:
                 raise TypeError(problem)  # As for any other keyword that a function lacks.
             raise UsageError(f"{layer.source}: {problem}".removeprefix(": "))
         key = (*prefix, field.name)
-        if value is None or field.type is Table:
+        if value is None:
             continue
         if _is_section(field):
             yield from _flattened(field.type, key, value, layer)
@@ -207,7 +227,7 @@ def _from_environment(kind: Any, prefix: Key) -> Iterator[tuple[Key, _Found]]:
     for name, field in _fields(kind).items():
         key = (*prefix, name)
         variable = "_".join(["RLM", *key]).upper()
-        if field.type is Table or _is_map(field):
+        if _is_map(field):
             continue
         if _is_section(field):
             yield from _from_environment(field.type, key)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from rlm import repository
+from rlm import repository, systems
 from rlm.config import Layer, Table, limit, option
 from rlm.trust import config_dir
 
@@ -26,7 +26,13 @@ def size_in_bytes(size: int | str) -> float:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class _Systems:
+    plugins: tuple[Any, ...] = option((), trust=True, adds=True)
+    disable: tuple[str, ...] = option((), adds=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(_Systems):
     model: str | None = option(None, trust=True)
     base_url: str | None = option(None, trust=True)
     protocol: Literal["auto", "tools", "fenced"] = option("auto", trust=True, harmless="tools")
@@ -54,19 +60,30 @@ class Settings:
     """A cap in an untrusted file does not lift the default stop, however high it is."""
     addresses: Mapping[str, Any] = field(default_factory=dict, metadata={"derived": True})
     """The `Address` to which the session is held, by provider."""
-    # Each system reads its own table, into a dataclass of its own.
-    esr: Table = field(default=Table(("esr",)), compare=False)
-    memory: Table = field(default=Table(("memory",)), compare=False)
-    goal: Table = field(default=Table(("goal",)), compare=False)
+    disabled_by_user: tuple[str, ...] = option((), derived=True)
+    """No project's file may switch off a system that guards cells."""
+    tables: Mapping[str, Table] = field(
+        default_factory=dict, compare=False, metadata={"derived": True}
+    )
+
+    def table(self, system: str) -> Table:
+        """The system reads it, into a dataclass of its own."""
+        return self.tables.get(system, Table((system,)))
 
 
 def load_settings(
     root: Path, given: Mapping[str, Any], *, trust: bool, cwd: Path | None = None
 ) -> Settings:
     table = config_table(root, given, trust=trust, cwd=cwd)
+    plugins = table.leaving().read(_Systems).plugins
+    table = table.leaving(names := [*systems.BUILT_IN, *map(systems.name_of, plugins)])
     own = replace(table, files=tuple(layer for layer in table.files if layer.trusted))
-    capped = bool(own.sources(Settings).keys() & {"max_cost", "max_tokens"})
-    return replace(table.read(Settings), capped_by_user=capped)
+    return replace(
+        table.read(Settings),
+        capped_by_user=bool(own.sources(Settings).keys() & {"max_cost", "max_tokens"}),
+        disabled_by_user=replace(table, files=table.files[:1]).leaving().read(_Systems).disable,
+        tables={name: table.below(name) for name in names},
+    )
 
 
 def config_table(

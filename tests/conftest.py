@@ -5,8 +5,7 @@ import signal
 import pytest
 
 import rlm
-from rlm.api import tree
-from rlm.api.mounts import BUILT_IN
+from rlm.runtime import mounts, tree
 from rlm_kernel.host.process import kernel_environment
 from rlm_kernel.host.template import Template
 from tests import pi
@@ -44,8 +43,7 @@ def project(tmp_path, tmp_path_factory, monkeypatch):
 @pytest.fixture(scope="session")
 def template():
     environment = kernel_environment(()) | _HASH_SEED
-    modules = [mount.guest.__module__ for mount in BUILT_IN]
-    with contextlib.closing(Template(environment, modules)) as warm:
+    with contextlib.closing(Template(environment, mounts.guest_modules())) as warm:
         yield warm
 
 

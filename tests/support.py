@@ -58,3 +58,8 @@ def is_gone(pid):
 
 def bytes_under(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def tree_of(session):
+    """What lies behind a `Session` or an `AsyncSession`."""
+    return getattr(session, "_session", session)._opened

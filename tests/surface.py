@@ -9,21 +9,25 @@ import typer.main
 
 import rlm
 import rlm_esr
-from rlm.api.mounts import BUILT_IN
-from rlm.api.systems.esr.project import EsrSettings
+from rlm import systems
+from rlm.goal import cli as goal
 from rlm.goal import phrase
-from rlm.goal.config import GoalConfig
 from rlm.hosts import commands
-from rlm.hosts.cli import goal
 from rlm.hosts.cli.menu import application
-from rlm.memory.settings import MemorySettings
+from rlm.runtime.mounts import described
 from rlm.settings import Settings
 
 PINNED = Path(__file__).with_name("data") / "surface.txt"
 _NAMED_BY_PICKLES = (
     *("rlm_namespace.rebuild", "rlm_esr.records"),
     *("rlm_kernel.toolbox.records", "rlm_kernel.toolbox.jobs"),
-    *("rlm_subagents.usage", "rlm_subagents.errors"),
+    *("rlm_subagents.usage", "rlm_subagents.errors", "rlm_subagents.handle"),
+    *(
+        "rlm_esr.drawing",
+        "rlm_kernel.results",
+        "rlm_namespace.errors",
+        "rlm_namespace.rebuild_torch",
+    ),
     *("rlm.memory.records", "rlm.plan.records", "rlm.goal.records"),
 )
 
@@ -74,7 +78,7 @@ def _stored(module):
         if name.startswith("_") or getattr(value, "__module__", None) != module:
             continue
         path = f"stored {module}.{name}"
-        if inspect.isfunction(value) and module.endswith("rebuild"):
+        if inspect.isfunction(value) and "rebuild" in module:
             yield from _callable(path, inspect.signature(value))
         elif inspect.isclass(value):
             yield path
@@ -82,13 +86,16 @@ def _stored(module):
 
 
 def surface():
-    found = {*_library(rlm), *_library(rlm_esr), *(f"/{name}" for name in commands.COMMANDS)}
+    built_in = list(map(systems.load, systems.BUILT_IN))
+    slashes = [*commands._OURS, *(one for system in built_in for one in system.commands)]
+    found = {*_library(rlm), *_library(rlm_esr), *(f"/{one.name}" for one in slashes)}
     found.update(_command_line("$ rlm", typer.main.get_command(application())))
     found.update(f"$ rlm goal {flag}" for flag in (*phrase.FLAGS, *goal.OPTIONS, *goal.SWITCHES))
-    tables = {"": Settings, "esr.": EsrSettings, "memory.": MemorySettings, "goal.": GoalConfig}
+    tables = {"": Settings} | {f"{one.name}.": one.settings for one in built_in if one.settings}
+    found.update(f"setting {prefix[:-1]}" for prefix in tables if prefix)
     for prefix, kind in tables.items():
         found.update(_settings(prefix, kind))
-    for path, signature, _ in (one for mount in BUILT_IN for one in mount.signatures()):
+    for path, signature, _ in (one for mount in described() for one in mount.signatures()):
         found.update(_callable(f">>> {path}", signature))
     for module in _NAMED_BY_PICKLES:
         found.update(_stored(module))

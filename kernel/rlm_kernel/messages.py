@@ -26,8 +26,8 @@ class Settings(NamedTuple):
     records: Records
     guest_halves: Sequence[tuple[str, str, bool]]
     """The prefix of its functions, its class as `module:name`, and whether it is deferred."""
-    host_functions: Sequence[tuple[str, Sequence[Parameter], str]]
-    """The path, parameters and docstring of each."""
+    host_functions: Sequence[tuple[str, Sequence[Parameter], str, str]]
+    """The path, parameters, docstring and returned record of each."""
     lessons: Mapping[str, str]
     """What `help()` says of a mount as a whole."""
 

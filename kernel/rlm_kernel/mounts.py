@@ -1,14 +1,15 @@
 """A capability is declared once, as typed functions with docstrings.
 
 The object that cells see, its `help()`, its argument checks and its lines in the prompt all come
+import typing
 from that declaration.
 """
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeVar
+from dataclasses import dataclass, field, is_dataclass
+from typing import Any, NamedTuple, Protocol, TypeVar, get_args
 
 from rlm_kernel.messages import Parameter
 from rlm_namespace.live import Namespace
@@ -96,6 +97,14 @@ def parameters_of(signature: inspect.Signature) -> list[Parameter]:
         )
         for p in signature.parameters.values()
     ]
+
+
+def record_in(signature: inspect.Signature) -> str:
+    """The record that it returns, alone or in a list, as `module:name`. Only ours are imported."""
+    returned = signature.return_annotation
+    kind = next(iter(get_args(returned)), returned)
+    is_ours = is_dataclass(kind) and kind.__module__.startswith("rlm.")
+    return f"{kind.__module__}:{kind.__qualname__}" if is_ours and isinstance(kind, type) else ""
 
 
 class _Verbatim(str):

@@ -5,22 +5,20 @@ from typing import Any
 
 import httpx2
 
-from rlm.agent.providers import Choice
-
 _STREAM = {"content-type": "text/event-stream; charset=utf-8"}
 
 
 class Connection(httpx2.AsyncClient):
     """A request to stream that succeeds always gets a stream of events."""
 
-    def __init__(self, choice: Choice) -> None:
+    def __init__(self, base_url: str | None) -> None:
         super().__init__(
             timeout=httpx2.Timeout(600, connect=5),
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=100),
             follow_redirects=True,
         )
         # A request's path belongs between the two.
-        self.root, _, self._query = f"{choice.base_url}".partition("?")
+        self.root, _, self._query = f"{base_url}".partition("?")
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         if self._query:

@@ -40,7 +40,7 @@ from rlm_kernel.results import CellResult
 from rlm_namespace.errors import UsageError
 from rlm_namespace.masking import mask
 from rlm_subagents.errors import BudgetError, ModelError
-from rlm_subagents.link import Link
+from rlm_subagents.link import TreeLink
 from rlm_subagents.usage import Usage
 
 _MAX_CORRECTIONS = 3
@@ -61,7 +61,7 @@ class Agent:
         self,
         evaluator: Evaluator,
         models: Models,
-        link: Link,
+        link: TreeLink,
         conversation: Conversation,
         policy: ContextPolicy,
         news: News,
@@ -147,7 +147,7 @@ class Agent:
 
     async def _answer(self, emit: OnEvent) -> Stop | None:
         """The answer that ends the turn, unless a parent has more to say."""
-        if sent := await self._link("messages"):
+        if sent := await self._link.messages():
             emit({"type": "steered"})
             await self._conversation.close_open_calls()
             notes = await self._news.standing(self._policy.request().messages)
@@ -191,7 +191,7 @@ class Agent:
         if (protocol := self._protocol(model)) == "fenced":
             await self._preview_named_files()
         await self._policy.make_room(model, emit, refused=refused)
-        stored, size, stamp = await self._briefed(self._policy.request())
+        stored, size, stamp, *_ = await self._briefed(self._policy.request())
         messages = [self._prompt.under(protocol, m) if m.role == "system" else m for m in stored]
         if protocol == "tools":
             reply = await self._models.request(model, messages, tool=True, size=size, emit=emit)

@@ -19,7 +19,7 @@ from rlm.settings import REPLY_UNDER_A_CAP
 from rlm_namespace.errors import UsageError
 from rlm_subagents.budget import Limits, Need
 from rlm_subagents.errors import BudgetError, ModelError
-from rlm_subagents.link import Link
+from rlm_subagents.link import TreeLink
 from rlm_subagents.usage import Usage
 
 _ATTEMPTS = 7
@@ -35,7 +35,7 @@ class Models:
     def __init__(
         self,
         clients: Clients,
-        link: Link,
+        link: TreeLink,
         limits: Limits,
         max_output: int | None,
         window: int | None,
@@ -68,7 +68,7 @@ class Models:
             wanted = min(wanted, max(window - size, 1))  # Some servers count it as if it were used.
         need = await self.need(choice, client, messages, wanted, size=size, tool=tool)
         for attempt in itertools.count(1):
-            ticket, max_tokens = await self._link("reserve", need)
+            ticket, max_tokens = await self._link.reserve(need)
             used: Usage | None = None
             try:
                 reply = await client.request(
@@ -92,7 +92,7 @@ class Models:
                 emit({"type": "retry", "delay": round(delay, 2), **about})
             finally:
                 with anyio.move_on_after(5, shield=True):
-                    await self._link("settle", ticket, used and vars(used))
+                    await self._link.settle(ticket, used)
             await anyio.sleep(delay)
         raise AssertionError("unreachable")
 
@@ -155,7 +155,7 @@ class Models:
             tokens = sum(map(len, prompts)) // 4
             each = tokens // len(prompts)
             cost = (await self.priced(choice)).price(each, 0) if self._limits.cost < math.inf else 0
-            await self._link("afford", tokens, (cost or 0) * len(prompts))
+            await self._link.afford(tokens, (cost or 0) * len(prompts))
 
     async def priced(self, choice: Choice) -> Client:
         client = await self._clients.get(choice, plain=True)

@@ -10,8 +10,7 @@ from rlm.session.threads import offload
 from rlm.session.transcript import Message
 from rlm.wording import listing
 from rlm_namespace.records import Records
-from rlm_subagents.link import Link
-from rlm_subagents.usage import Usage
+from rlm_subagents.link import TreeLink
 
 _LOW = 0.25
 _MOST_COMPARED = 1 << 20
@@ -20,7 +19,7 @@ Briefing = Callable[[Sequence[str]], Awaitable[list[str]]]
 
 class News:
     def __init__(
-        self, evaluator: Evaluator, link: Link, prompt: Prompt, briefing: Briefing
+        self, evaluator: Evaluator, link: TreeLink, prompt: Prompt, briefing: Briefing
     ) -> None:
         self._briefing = briefing
         self._evaluator = evaluator
@@ -101,13 +100,12 @@ class News:
 
     async def after_a_cell(self) -> list[str]:
         notes: list[str] = self._rebound_meanwhile() + self._evaluator.take_notices()
-        notes += await self._link("news")
+        notes += await self._link.news()
         if not self._warned:
-            left = await self._link("budget")
-            spent = Usage(**left["spent"])
+            left = await self._link.budget()
             for rest, used, shown in (
-                (left["tokens"], spent.total_tokens, "{:,.0f} tokens"),
-                (left["cost"], spent.cost, "${:.2f}"),
+                (left.tokens, left.spent.total_tokens, "{:,.0f} tokens"),
+                (left.cost, left.spent.cost, "${:.2f}"),
             ):
                 if rest is not None and rest < _LOW * (rest + used):
                     self._warned = True

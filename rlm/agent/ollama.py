@@ -42,7 +42,7 @@ async def _ask(choice: Choice, *, load: bool) -> int | None:
 
     from rlm.agent.compatible import Connection
 
-    async with Connection(choice) as connection:
+    async with Connection(choice.base_url) as connection:
         api = f"{connection.root.rstrip('/').removesuffix('/v1')}/api"
         if choice.key:
             connection.headers["Authorization"] = f"Bearer {choice.key}"

@@ -36,7 +36,7 @@ class Client:
     def __init__(self, choice: Choice) -> None:
         self.price = Price(choice)
         self._choice = choice
-        self.connection = Connection(choice)
+        self.connection = Connection(choice.base_url)
         self.connection.headers["Authorization"] = f"Bearer {choice.key or 'none'}"
         self._url = httpx2.URL(self.connection.root.rstrip("/") + "/chat/completions")
 

@@ -38,7 +38,7 @@ warnings.filterwarnings("ignore", "Failed to extract usage")
 class Client:
     def __init__(self, choice: Choice) -> None:
         self.choice = choice
-        ours = Connection(choice) if choice.is_compatible else None
+        ours = Connection(choice.base_url) if choice.is_compatible else None
         self._model = connect(choice, ours)
         self.connection = ours or self._model
         self.window = self._model.context_window

@@ -4,19 +4,17 @@ import os
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import anyio
 
 from rlm.agent.answer import Answer
 from rlm.agent.events import OnEvent, ignore
-from rlm.api import asking
 from rlm.api.callbacks import awaited
-from rlm.api.core import Core
 from rlm.api.handles import AsyncChild
-from rlm.api.mounts import user_mounts
-from rlm.api.options import Options
-from rlm.api.systems.plan.driver import settle_cell, settle_turn
+from rlm.options import Options
+from rlm.runtime import hosting, mounts
+from rlm.runtime.tree import StoredSession, Tree
 from rlm.session import display, reports, values
 from rlm.session.cells import CellRecord
 from rlm.session.reader import Reader
@@ -33,7 +31,6 @@ from rlm_subagents.errors import ModelError
 from rlm_subagents.frames import ACTIVE
 from rlm_subagents.handle import Child
 
-_T = TypeVar("_T")
 PathLike = str | os.PathLike[str]
 
 
@@ -57,9 +54,18 @@ class Opening:
 class AsyncSession:
     """`Session` for asyncio. The methods are the same, and are documented there."""
 
-    def __init__(self, core: Core) -> None:
-        self.name = core.store.name
-        self._core = core
+    def __init__(self, opened: StoredSession, options: Callable[[], Options] | None = None) -> None:
+        """`options` are for the forks of one that is only looked at."""
+        self.name = opened.name
+        self._opened = opened
+        self._options = options or (lambda: self._tree.options)
+
+    @property
+    def _tree(self) -> Tree:
+        """Refuses a closed or read-only session."""
+        if self._opened.store.database.read_only or not isinstance(self._opened, Tree):
+            raise UsageError(f"session {self.name!r} was opened read-only")
+        return self._opened
 
     @classmethod
     def open(
@@ -75,21 +81,33 @@ class AsyncSession:
         read_only: bool = False,
         **settings: Any,
     ) -> Opening:
-        mounts, given = functions or {}, settings | {"model": model}
-        return _opening(name, root, cwd, mounts, given, create, trust, read_only, in_host=False)
+        folder, given = Path(cwd or ".").expanduser().resolve(), settings | {"model": model}
+        state = StateRoot.locate(root, folder)
+
+        def options() -> Options:
+            if not folder.is_dir():
+                raise UsageError(f"the working directory {folder} does not exist")
+            loaded = load_settings(state.path, given, trust=trust, cwd=folder)
+            return Options(folder, loaded, mounts.of_user(functions or {}), trust, given=given)
+
+        async def make() -> AsyncSession:
+            if read_only:
+                return cls(StoredSession(Reader.read(state, name), trust=trust), options)
+            return cls(await Tree.open(state, name, options(), create=create))
+
+        return Opening(make)
 
     @property
     def restore_report(self) -> reports.RestoreReport:
-        if live := self._core.running:
-            return live.evaluator.report._with_failures(live.evaluator.failures)
-        return self._core.reader.restore_report(self._core.reader.state())
+        return self._opened.restore_report
 
     async def execute(
         self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
     ) -> CellResult:
+        tree = self._tree
         async with awaited(on_output or _ignore_output) as show:
-            result = await self._core.live.evaluator.execute(code, timeout, on_output and show)
-            await settle_cell(self, partial(show, "progress"))
+            result = await tree.cells.execute(code, timeout, on_output and show)
+            await hosting.idle_after_a_cell(tree, partial(show, "progress"))
         return result
 
     async def ask(
@@ -101,13 +119,14 @@ class AsyncSession:
         max_steps: int | None = None,
         on_event: OnEvent | None = None,
     ) -> Answer:
+        tree = self._tree
         async with awaited(on_event or ignore) as emit:
             try:
-                answer = await asking.ask(self._core.live, task, context, returns, max_steps, emit)
-            except ModelError as error:
-                await settle_turn(self, error, emit)
+                answer = await tree.session.turns.ask(task, emit, context, returns, max_steps)
+            except ModelError:
+                await hosting.idle_unless_attended(tree, emit)
                 raise
-            await settle_turn(self, answer, emit)
+            await hosting.idle_unless_attended(tree, emit)
         return answer
 
     async def run(
@@ -122,66 +141,62 @@ class AsyncSession:
         max_cost: float | None = None,
     ) -> AsyncChild:
         options = {key: value for key, value in locals().items() if key != "self"}
-        port = self._core.port
+        port = self._tree.port
         id = await offload(partial(handle.spawn, port, **options))
         return AsyncChild(Child(id, returns, port), port)
 
     async def children(self) -> list[AsyncChild]:
-        port = self._core.port
-        return [
-            AsyncChild(Child(f["id"], None, port), port) for f in self._core.tree.member.children()
-        ]
+        port = self._tree.port
+        return [AsyncChild(Child(f["id"], None, port), port) for f in self._tree.member.children()]
 
     async def wait(
         self, handles: Iterable[AsyncChild] | None = None, *, timeout: float | None = None
     ) -> list[AsyncChild]:
         given = await self.children() if handles is None else list(handles)
         with anyio.move_on_after(timeout):
-            await self._core.port.wait([child.id for child in given], None)
+            await self._tree.port.wait([child.id for child in given], None)
             if handles is None:
-                await self._core.tree.registry.wait_for_all()
-        found = [self._core.tree.member.frame(child.id) for child in given]
+                await self._tree.registry.wait_for_all()
+        found = [self._tree.member.frame(child.id) for child in given]
         await offload(handle.check_answers, [child._child for child in given], found, timeout)
         return [child for child in given if child.status not in ACTIVE]
 
     def interrupt(self) -> None:
-        if live := self._core.running:
-            live.interrupt()
-            live.plan.interrupt()
+        if isinstance(self._opened, Tree):
+            self._opened.interrupt()
 
     async def flush(self) -> None:
-        if not self._core.reader.database.read_only:
-            await self._core.live.evaluator.flush()
+        await self._opened.flush()
 
     async def variables(self, *, at: int | None = None) -> list[Variable]:
-        live = self._core.running
-        failures = live.evaluator.failures if live and at is None else {}
-        return await self._core.look(lambda store: reports.variables_in(store.state(at), failures))
+        return await self._opened.variables(at)
 
     async def log(self) -> list[CellRecord]:
-        return await self._core.look(Reader.log)
+        return await self._opened.look(Reader.log)
 
     async def get(self, name: str) -> Any:
         await self.flush()
-        return await self._core.look(partial(values.fetch, name=name, trust=self._core.trust))
+        return await self._opened.look(partial(values.fetch, name=name, trust=self._opened.trust))
 
     async def set(self, name: str, value: Any) -> None:
-        await self._core.live.bind({name: value})
+        await self._tree.session.values.bind({name: value})
 
     async def rewind(self, cell: int) -> None:
-        live = self._core.live
-        async with live.talking:
-            await live.evaluator.rewind(cell)
+        await self._tree.rewind(cell)
 
     def fork(self, name: str, *, at: int | None = None) -> Opening:
         async def make() -> AsyncSession:
-            await self._core.copy(name, at)
-            return AsyncSession(await self._core.open_copy(name))
+            await self._opened.copy(name, at)
+            return await self._open_copy(name)
 
         return Opening(make)
 
+    async def _open_copy(self, name: str) -> "AsyncSession":
+        root = self._opened.store.root
+        return AsyncSession(await Tree.open(root, name, self._options(), create=False))
+
     async def close(self) -> None:
-        await self._core.close()
+        await self._opened.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -190,47 +205,11 @@ class AsyncSession:
         await self.close()
 
     def __repr__(self) -> str:
-        return f"<rlm.AsyncSession {self.name!r}{', closed' if self._core.closed else ''}>"
+        return f"<rlm.AsyncSession {self.name!r}{', closed' if self._opened.closed else ''}>"
 
     def _repr_html_(self) -> str | None:
-        return None if self._core.closed else display.session_html(self._core.store)
+        return None if self._opened.closed else display.session_html(self._opened.store)
 
 
 def _ignore_output(stream: str, text: str) -> None:
     pass
-
-
-def open_in_host(
-    name: str, *, cwd: Path | None = None, create: bool = True, trust: bool = False, **given: Any
-) -> Opening:
-    """As `AsyncSession.open`, but a new session looks for the project's own Python."""
-    return _opening(name, None, cwd, {}, given, create, trust, read_only=False, in_host=True)
-
-
-def _opening(
-    name: str,
-    root: PathLike | None,
-    cwd: PathLike | None,
-    functions: Mapping[str, AnyFunction],
-    given: Mapping[str, Any],
-    create: bool,
-    trust: bool,
-    read_only: bool,
-    in_host: bool,
-) -> Opening:
-    folder = Path(cwd or ".").expanduser().resolve()
-    state = StateRoot.locate(root, folder)
-
-    def options() -> Options:
-        if not folder.is_dir():
-            raise UsageError(f"the working directory {folder} does not exist")
-        settings = load_settings(state.path, given, trust=trust, cwd=folder)
-        mounts = user_mounts(functions)
-        return Options(folder, settings, mounts, trust, given=given, in_host=in_host)
-
-    async def make() -> AsyncSession:
-        if read_only:
-            return AsyncSession(Core(Reader.read(state, name), options, trust=trust))
-        return AsyncSession(await Core.start(state, name, options(), create=create))
-
-    return Opening(make)

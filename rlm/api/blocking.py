@@ -14,7 +14,6 @@ from anyio.from_thread import start_blocking_portal
 from rlm.agent.answer import Answer
 from rlm.agent.events import OnEvent
 from rlm.api.asynchronous import AsyncSession, PathLike
-from rlm.api.core import core_of
 from rlm.api.handles import AsyncChild
 from rlm.session.cells import CellRecord
 from rlm.session.reports import RestoreReport
@@ -43,7 +42,6 @@ class Session:
             self._session = self._portal.call(start)
             self._thread = stack.pop_all()
         self.name = self._session.name
-        self._core = core_of(self._session)
         self._closed = False
         atexit.register(self.close)
 
@@ -63,7 +61,7 @@ class Session:
     ) -> Self:
         """Create or resume a session. Its kernel starts with its first cell.
 
-        Any setting of `config.toml` may be given too, such as `base_url` or `max_cost`.
+        Any setting of `config.toml` may be given too, such as `max_cost` or `plugins`.
         """
         options = {key: value for key, value in locals().items() if key not in ("cls", "settings")}
         return cls(partial(AsyncSession.open, **options, **settings))
@@ -105,7 +103,7 @@ class Session:
     ) -> Child:
         """Start a child agent, as `rlm.run` does in a cell."""
         options = {key: value for key, value in locals().items() if key != "self"}
-        port = self._core.port
+        port = self._session._tree.port
         return Child(handle.spawn(port, **options), returns, port)
 
     def children(self) -> list[Child]:
@@ -116,7 +114,7 @@ class Session:
         self, handles: Iterable[Child] | None = None, *, timeout: float | None = None
     ) -> list[Child]:
         """Wait for these children, or else for all descendants. Returns those that have ended."""
-        port = self._core.port
+        port = self._session._tree.port
         given = None if handles is None else [AsyncChild(child, port) for child in handles]
         return [child._child for child in self._call(self._session.wait, given, timeout=timeout)]
 
@@ -151,12 +149,8 @@ class Session:
 
     def fork(self, name: str, *, at: int | None = None) -> "Session":
         """A new, open session that starts from this one's state, now or just after a cell."""
-
-        async def open_copy() -> AsyncSession:
-            return AsyncSession(await self._core.open_copy(name))
-
-        self._call(self._core.copy, name, at)
-        return Session(open_copy)
+        self._call(self._session._opened.copy, name, at)
+        return Session(partial(self._session._open_copy, name))
 
     def close(self) -> None:
         """Stop any running cell, save, and end the kernel. Unfinished children become `lost`."""

@@ -1,58 +1,15 @@
-"""Gives scripts the handles that cells have."""
+"""A child's handle, for asyncio."""
 
-import threading
-from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import anyio
-from anyio.lowlevel import current_token
 
-from rlm.api.delegation import SCRIPTS_OUTBOX
-from rlm.api.tree import Tree
-from rlm.session.root import SessionClosedError
+from rlm.runtime.port import ScriptPort
 from rlm_subagents import frames
 from rlm_subagents.handle import Child
 from rlm_subagents.usage import Usage
-
-
-class ScriptPort:
-    """Blocks the calling thread while the session's event loop does the work."""
-
-    def __init__(self, tree: Tree) -> None:
-        store = tree.live.store
-        outbox = store.folder / SCRIPTS_OUTBOX
-        self.closed = False
-        self._root = store.root
-        self._member = tree.member
-        self._functions: dict[str, Any] = tree.live.delegation.functions(outbox)
-        self._packer = tree.live.packer(outbox)
-        self._put_files_back = tree.live.evaluator.put_files_back
-        self._loop, self._loop_thread = current_token(), threading.get_ident()
-        self.load = self._packer.load
-
-    def call(self, method: str, /, *args: Any) -> Any:
-        if method == "folder":
-            return self._root.folder(*args)
-        if self.closed:
-            # What a child left on disk can still be read.
-            if method == "frame" and (frame := frames.read(self._root.folder(*args))):
-                return frame.data()
-            raise SessionClosedError("the session of this child is closed")
-        if method == "frame" and threading.get_ident() == self._loop_thread:
-            return self._member.frame(*args)
-        result: Any = anyio.from_thread.run(self._functions[method], *args, token=self._loop)
-        return result
-
-    def hand_over(self, values: Mapping[str, Any], method: str, /, *args: Any) -> Any:
-        if not self.closed:
-            anyio.from_thread.run(self._put_files_back, token=self._loop)
-        return self._packer.send(values, lambda records: self.call(method, *args, records))
-
-    async def wait(self, ids: Sequence[str], timeout: float | None) -> None:
-        """On the event loop, where it can be cancelled."""
-        await self._member.wait(ids, timeout)
 
 
 class AsyncChild:

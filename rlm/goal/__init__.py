@@ -1,1 +1,1 @@
-"""Goals: unattended work towards a checkable condition."""
+"""Have agents work unattended until a condition holds."""

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 
 from rlm.goal import decisions, openspec, preflight, prompts
-from rlm.goal.commands import misdirected
+from rlm.goal.misdirected import misdirected
 from rlm.goal.ports import AgentFailed
 from rlm.goal.replies import Plan, TaskSpec
 from rlm.goal.site import Ending, Site

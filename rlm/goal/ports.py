@@ -43,4 +43,4 @@ class Ports:
     """Takes a command, a folder and a timeout."""
     clock: Callable[[], float]
     journal: Journal
-    graph: Graph
+    graph: Graph | None

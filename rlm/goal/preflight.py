@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from rlm.goal.commands import misdirected
+from rlm.goal.misdirected import misdirected
 from rlm.goal.site import Ending, Site
 from rlm.goal.state import Check
 

@@ -1,7 +1,6 @@
 """What `goal` returns. Variables hold these, so their names are part of the stored format."""
 
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import dataclass
 
 from rlm_kernel.toolbox.records import Record
 from rlm_namespace.tables import html_table
@@ -51,16 +50,6 @@ class Status(Run):
     tokens: int
     session: str
     """The root session, whose children are the run's agents."""
-
-    @classmethod
-    def from_data(cls, data: dict[str, Any]) -> "Status":
-        tasks = tuple(TaskStatus(**task) for task in data["tasks"])
-        checks, gaps = tuple(data["checks"]), tuple(data["gaps"])
-        return replace(cls(**data), tasks=tasks, checks=checks, gaps=gaps)
-
-    @property
-    def run(self) -> Run:
-        return Run(*(self[field.name] for field in fields(Run)))
 
     @property
     def progress(self) -> str:

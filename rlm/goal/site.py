@@ -43,7 +43,7 @@ class Site:
         """Where commands judge a commit."""
         self.merging = self._worktree_at(folders.MERGE)
         self._began = ports.clock() - meter.seconds
-        self._mirror = Mirror(ports.graph, run)
+        self._mirror = Mirror(ports.graph, run) if ports.graph else None
         self._mirroring = anyio.Lock()
         self._mirror_fault = ""
 
@@ -74,7 +74,8 @@ class Site:
         """The graph is a view of the run, so trouble with it never stops the run."""
         try:
             async with self._mirroring:
-                await self._mirror.follow()
+                if self._mirror:
+                    await self._mirror.follow()
         except RLMError as error:
             if str(error) != self._mirror_fault and self.run.state == "running":
                 self._mirror_fault = str(error)

@@ -11,13 +11,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from rlm import logs
 from rlm.agent.providers import choose
 from rlm.api.blocking import Session
-from rlm.api.environment import with_the_projects
-from rlm.api.options import Options
-from rlm.api.systems.esr.project import EsrSettings
-from rlm.goal.config import GoalConfig
-from rlm.memory.settings import MemorySettings
+from rlm.options import Options
+from rlm.runtime import declarations
+from rlm.runtime.environment import with_the_projects
 from rlm.session.root import StateRoot
 from rlm.settings import Settings, load_settings
 from rlm_namespace.errors import RLMError, StoreError, UsageError
@@ -38,14 +37,14 @@ def examine(root: StateRoot, given: dict[str, Any], *, trust: bool) -> Iterator[
     yield Finding("rlm", "ok", f"{version} on Python {platform.python_version()}")
     try:
         settings = load_settings(root.path, given, trust=trust, cwd=Path.cwd())
-        settings.memory.read(MemorySettings)
-        settings.esr.read(EsrSettings)
-        settings.goal.read(GoalConfig)
+        declarations.check_settings(settings, of_all=True)
     except RLMError as error:
         yield Finding("settings", "failed", str(error))
         return
     yield Finding("settings", "ok", "valid")
     yield _trying("state", partial(_state, root))
+    yield Finding("systems", "ok", ", ".join(one.name for one in declarations.enabled(settings)))
+    yield Finding("log", "ok", f"{root.folder('NAME') / logs.FILE}, for the session NAME")
     yield _trying("SQLite", _sqlite)
     # It is only named, since it may have come in a download or been written in the sandbox.
     options = Options(Path.cwd(), settings, (), trust, given=given, in_host=True)

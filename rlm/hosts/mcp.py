@@ -3,18 +3,24 @@
 import base64
 import itertools
 import json
+from functools import partial
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import anyio
 from mcp import types
 
+from rlm import mcp_stdio, text
 from rlm.agent.prompt import overview
 from rlm.agent.replies import DESCRIPTION, PARAMETERS, BadCall, Call
-from rlm.api.asynchronous import AsyncSession, open_in_host
-from rlm.api.mounts import BUILT_IN
-from rlm.hosts import mcp_stdio, text, tool
-from rlm_namespace.errors import RLMError
+from rlm.hosts import tool
+from rlm.runtime import declarations, mounts
+from rlm.runtime.hosting import open_in_host
+from rlm.runtime.tree import Tree
+from rlm.session.root import StateRoot
+from rlm.settings import load_settings
+from rlm_namespace.errors import RLMError, ignoring
 
 _EXECUTE = types.Tool(name="execute", description=DESCRIPTION, input_schema=PARAMETERS)
 
@@ -23,8 +29,8 @@ class _Kernel:
     """Clients start their servers in every window and folder, so only a call opens the session."""
 
     def __init__(self, name: str, options: dict[str, Any]) -> None:
-        self._opening = open_in_host(name, **options)
-        self._session: AsyncSession | None = None
+        self._opening = partial(open_in_host, name, **options)
+        self._session: Tree | None = None
         self._lock = anyio.Lock()
 
     async def call(
@@ -47,11 +53,9 @@ class _Kernel:
         )
         return mcp_stdio.result(result.text, *images, failed=result.status != "ok")
 
-    async def _open(self) -> AsyncSession:
+    async def _open(self) -> Tree:
         async with self._lock:
-            with anyio.CancelScope(shield=True):  # Half an opening would keep the session locked.
-                self._session = self._session or await self._opening
-        assert self._session
+            self._session = self._session or await self._opening()
         return self._session
 
     async def close(self) -> None:
@@ -61,10 +65,14 @@ class _Kernel:
                     await self._session.close()
 
 
-def _instructions() -> str:
+def _instructions(trust: bool) -> str:
     """Claude Code cuts them at 4,096 characters."""
+    found = None
+    with ignoring(RLMError):  # The first call says what is wrong.
+        root = StateRoot.locate(None, Path.cwd())
+        found = declarations.enabled(load_settings(root.path, {}, trust=trust, cwd=Path.cwd()))
     # `rlm.answer` ends a turn of our own agent, which is not the caller here.
-    lines = overview(BUILT_IN, unusable={"rlm.answer"})
+    lines = overview(mounts.described(found), unusable={"rlm.answer"})
     return files(__package__).joinpath("mcp.md").read_text(encoding="utf-8") + "\n".join(lines)
 
 
@@ -73,7 +81,7 @@ async def serve(name: str, options: dict[str, Any]) -> None:
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(tool.close_on_signal, kernel.close)
         try:
-            await mcp_stdio.serve("rlm", _instructions(), [_EXECUTE], kernel.call)
+            await mcp_stdio.serve("rlm", _instructions(options["trust"]), [_EXECUTE], kernel.call)
         finally:
             await tool.close_or_say_why(kernel.close)
         tasks.cancel_scope.cancel()

@@ -5,14 +5,15 @@ import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import anyio
 
 from rlm import signals
-from rlm.api.asynchronous import AsyncSession
-from rlm.api.core import core_of
+from rlm.runtime.hosting import idle_after_a_cell
+from rlm.runtime.tree import Tree
 from rlm_kernel.results import CellResult
-from rlm_namespace.errors import RLMError
+from rlm_namespace.errors import RLMError, ungrouped
 from rlm_namespace.masking import mask
 
 _TICK = 0.1
@@ -23,11 +24,9 @@ Report = Callable[[str, str], Awaitable[None]]
 """Takes the output since the last report, and the latest line of progress."""
 
 
-async def execute(
-    session: AsyncSession, code: str, timeout: float | None, report: Report
-) -> CellResult:
+async def execute(tree: Tree, code: str, timeout: float | None, report: Report) -> CellResult:
     """Reports come at a bounded rate, and also from a silent cell, lest a client give it up."""
-    core_of(session).reader.refuse_markers(code)
+    tree.store.refuse_markers(code)
     output = progress = ""
 
     def collect(stream: str, text: str) -> None:
@@ -47,17 +46,13 @@ async def execute(
             piece, output = output, ""
             await report(piece, progress)
 
-    result: CellResult | RLMError
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(keep_reporting)
-        try:
-            result = await session.execute(code, timeout=timeout, on_output=collect)
-        except RLMError as error:  # Raised inside a task group, it would come out wrapped.
-            result = error
-        tasks.cancel_scope.cancel()
-    if isinstance(result, RLMError):
-        raise result
-    notes = [f"[{note}]" for note in await core_of(session).live.link("news")]
+    with ungrouped():
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(keep_reporting)
+            result = await tree.cells.execute(code, timeout, collect)
+            await idle_after_a_cell(tree, partial(collect, "progress"))
+            tasks.cancel_scope.cancel()
+    notes = [f"[{note}]" for note in await tree.session.position.link.news()]
     return dataclasses.replace(result, text=mask("\n\n".join([result.text, *notes])))
 
 

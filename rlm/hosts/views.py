@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from rlm.hosts import text
+from rlm import text
 from rlm.session import reports
 from rlm.session.cells import Changes
 from rlm.session.reader import Reader

@@ -1,1 +1,1 @@
-"""Observational memory: sessions that outlast the context window."""
+"""Observations, raw history and notes."""

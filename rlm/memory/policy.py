@@ -80,7 +80,7 @@ class Memory:
         self.settings = settings
         self.model: Choice | None = None
         """The agent's, as of its latest request."""
-        self.window: int | None = None
+        self.window = models.given_window  # Until a request settles it.
         self._conversation = conversation
         self._models = models
         self._passes = Passes(store, models, settings, lambda: self._pass_model(choose))
@@ -118,7 +118,9 @@ class Memory:
         view = self.view()
         stamp = {"estimate": view.size, "window": view.window}
         stamp |= view.remembered[0].data if view.remembered else {}
-        return Request(view.context, round(view.size * view.shortfall), stamp)
+        return Request(
+            view.context, round(view.size * view.shortfall), stamp, view.remembered, view.pinned
+        )
 
     async def make_room(self, model: Choice, emit: OnEvent, *, refused: bool = False) -> None:
         await self.use(model)
@@ -219,6 +221,12 @@ class Memory:
         view = self.view()
         await self._observe(min(view.limits.keep, view.pending // 2))
         await self._reflect_if_due(patient=False)
+
+    async def shorten(self, model: Choice, guidance: str | None) -> None:
+        await self.use(model)
+        await self.compact()
+        if guidance and self.enabled and self.view().remembered:
+            await self.reflect(guidance)
 
     def _refuse_if_off(self) -> None:
         if not self.enabled:

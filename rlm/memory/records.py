@@ -1,7 +1,7 @@
 """What `memory` returns. Variables hold these, so their names are part of the stored format."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from rlm.memory import tokens
@@ -84,10 +84,6 @@ class Page(Record):
             arguments.append(f"session={self.session!r}")
         return f"memory.raw({', '.join(arguments)})"
 
-    @classmethod
-    def rebuilt(cls, data: dict[str, Any]) -> "Page":
-        return replace(cls(**data), messages=[RawMessage(**one) for one in data["messages"]])
-
 
 @dataclass(frozen=True)
 class Hit(Record):
@@ -139,10 +135,6 @@ class Observations(Record):
     def _repr_html_(self) -> str:
         return html_table(("Of", "Observations"), self.sections())
 
-    @classmethod
-    def rebuilt(cls, data: dict[str, Any]) -> "Observations":
-        return replace(cls(**data), groups=[Observation(**one) for one in data["groups"]])
-
 
 def _set_apart(text: str) -> str:
     """A note's own heading must not pass for one of ours."""
@@ -188,7 +180,3 @@ class MemoryStatus(Record):
     model: str
     provider: str = ""
     provider_reason: str = ""
-
-    @classmethod
-    def rebuilt(cls, data: dict[str, Any]) -> "MemoryStatus":
-        return replace(cls(**data), passes=[Pass(**one) for one in data["passes"]])

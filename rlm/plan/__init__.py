@@ -1,1 +1,1 @@
-"""Workstreams: plan once, and execute batch by batch on a clean fork."""
+"""Plan once, and run the plan batch by batch."""

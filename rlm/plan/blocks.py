@@ -6,7 +6,8 @@ from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock
 from markdown_it.token import Token
 
-from rlm.plan.markdown import MARKER, TooComplex
+from rlm.plan.boxes import MARKER
+from rlm.plan.records import TooComplex
 
 _MAX_LEVEL = 200  # A list takes two.
 _MAX_EFFORT = 1_000_000  # A plan of 1 MiB with nested tasks takes about half of it.

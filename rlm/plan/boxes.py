@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from rlm_namespace.masking import COLOUR
 
+MARKER = r"(?:[-*+]|[0-9]{1,9}[.)])"
+"""What begins an item of a list in Markdown."""
 _GAP = r"[\s>\u200b-\u200f\u2060\ufeff]"
 _BULLET = (
     r"(?:[-+•·◦‣⁃▪▫●○■►▸→–—−・－＊]|\*(?!\*)|#{3,6}|\\[-*+]"

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from rlm.plan.boxes import nearly_begins
-from rlm.plan.markdown import Box, Heading, TooComplex, normalised, outline
-from rlm.plan.records import Batch, PlanError, Problem
+from rlm.plan.markdown import Box, Heading, normalised, outline
+from rlm.plan.records import Batch, PlanError, Problem, TooComplex
 
 MAX_BYTES = 1 << 20
 _MAX_NAME_BYTES = 120

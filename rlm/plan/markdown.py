@@ -14,7 +14,6 @@ from rlm.plan.records import Problem, Task
 if TYPE_CHECKING:
     from markdown_it.token import Token
 
-MARKER = r"(?:[-*+]|[0-9]{1,9}[.)])"
 _HIDDEN_HEADING = re.compile(r"##[ \t]")
 _UNCLEAR = (
     "this looks like a task, but counts only as `- [ ] task`; write it so, or quote it as code"
@@ -23,11 +22,6 @@ _HTML_END = re.compile(r"</\w+\s*>|-->")
 _FRONT_MATTER = re.compile(r"---[ \t]*\n[\w-]+:.*\n(?:.*\n)*?---[ \t]*\n")
 # Pasted, or typed through an input method, they look like any other.
 _ODD_SPACE = re.compile("[\xa0\u202f\u3000]")
-
-
-class TooComplex(Exception):
-    def __init__(self, line: int, message: str) -> None:
-        self.problem = Problem(line, "too_large", message)
 
 
 class Heading(NamedTuple):
@@ -183,7 +177,7 @@ def _absorbed_headings(tokens: Sequence[Token], lines: Sequence[str]) -> Iterato
             and after.type != "heading_open"
         ):
             text, dashes = lines[_line(rule) - 2 : _line(rule)]
-            if re.fullmatch(r"-+\s*", dashes) and re.match(rf"(?!{MARKER}\s)\S", text):
+            if re.fullmatch(r"-+\s*", dashes) and re.match(rf"(?!{boxes.MARKER}\s)\S", text):
                 message = "put a blank line before this heading, or after it if it is plain text"
                 yield Problem(_line(rule) - 1, "unspaced_heading", message)
 

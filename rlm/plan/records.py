@@ -1,7 +1,6 @@
 """What `plan` returns. Variables hold these, so their names are part of the stored format."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 from rlm_kernel.toolbox.records import Record
 from rlm_namespace.errors import RLMError
@@ -25,6 +24,11 @@ class Problem(Record):
     message: str
 
 
+class TooComplex(Exception):
+    def __init__(self, line: int, message: str) -> None:
+        self.problem = Problem(line, "too_large", message)
+
+
 @dataclass(frozen=True)
 class Task(Record):
     text: str
@@ -39,10 +43,6 @@ class Batch(Record):
     index: int
     """From 1."""
     total: int
-
-    @classmethod
-    def rebuilt(cls, data: dict[str, Any]) -> "Batch":
-        return replace(cls(**data), tasks=[Task(**one) for one in data["tasks"]])
 
 
 @dataclass(frozen=True)

@@ -135,13 +135,6 @@ def needs_branch(work: Workstream) -> bool:
     return not any(message.text == cited for message in later)
 
 
-def branch(work: Workstream) -> None:
-    transcript = work.session.transcript
-    with work.session.database.transaction():
-        transcript.move_to(work.state.first)
-        transcript.append("assistant", cited_summary(work), {"calls": [], "finish": "stop"})
-
-
 def advance(work: Workstream) -> None:
     plan = work.shelf.tick(work.plan_id, work.state.snapshot.revision, work.state.intent)
     work.become(

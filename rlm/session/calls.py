@@ -1,19 +1,20 @@
 """The record of what cells got from the host, so that a replay can get the same for nothing."""
 
-import contextlib
 import functools
+import logging
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+import msgpack
 from xxhash import xxh3_128_digest
 
 from rlm_kernel import wire
 from rlm_kernel.mounts import caller
 from rlm_namespace.database import Database
 from rlm_namespace.errors import RLMError, StoreError
-from rlm_namespace.records import pack
 
+_log = logging.getLogger(__name__)
 Function = Callable[..., Awaitable[Any]]
 # Their last argument is pickled, and equal values need not give equal bytes.
 _CARRY_PICKLES = ("spawn",)
@@ -23,7 +24,9 @@ _UNRECORDED = ("heard", "reject")
 
 
 def _key(name: str, args: tuple[Any, ...]) -> bytes:
-    return xxh3_128_digest(pack((name, args[:-1] if name in _CARRY_PICKLES else args)))
+    call = name, args[:-1] if name in _CARRY_PICKLES else args
+    # A parameter's default may be anything.
+    return xxh3_128_digest(msgpack.packb(call, default=repr, unicode_errors="surrogatepass"))
 
 
 class Recorder:
@@ -48,13 +51,16 @@ class Recorder:
         return call
 
     def _note(self, name: str, args: tuple[Any, ...], reply: tuple[Any, Any]) -> None:
-        key, entry = _key(name, args), (caller.get().cell, pack(reply))
+        key, entry = _key(name, args), (caller.get().cell, wire.encode(reply))
         if name in _POLLS:
             if self._polled.get(key) == entry:
                 return
             self._polled[key] = entry
-        with contextlib.suppress(StoreError), self._database.transaction(durable=False):
-            self._database.query("INSERT INTO calls VALUES (?, ?, ?)", key, *entry)
+        try:
+            with self._database.transaction(durable=False):
+                self._database.query("INSERT INTO calls VALUES (?, ?, ?)", key, *entry)
+        except StoreError as error:  # The cell has its answer, and may be making room on the disk.
+            _log.warning("a replay will lack a call of %s: %s", name, error)
 
 
 class Playback:

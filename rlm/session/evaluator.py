@@ -6,8 +6,9 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import anyio
 from anyio.abc import TaskGroup
@@ -34,8 +35,17 @@ _log = logging.getLogger(__name__)
 _RETRYING = "Its variables are still in the kernel, and saving is tried again after each cell."
 
 
+class CellHooks(Protocol):
+    async def before_cell(self, code: str) -> None: ...
+
+    async def after_cell(self, code: str, result: CellResult) -> list[str]: ...
+
+
 class Evaluator:
-    def __init__(self, store: Writer, blueprint: Blueprint, tasks: TaskGroup) -> None:
+    def __init__(
+        self, store: Writer, blueprint: Blueprint, hooks: CellHooks, tasks: TaskGroup
+    ) -> None:
+        self._hooks = hooks
         self.store = store
         self.cwd = blueprint.cwd
         self.failures: dict[str, str] = {}
@@ -89,12 +99,17 @@ class Evaluator:
         try:
             run = partial(self._run, code, clock, on_output, call, on_display)
             with allowance.granted():
-                return await self._turns.take(run)
+                await self._hooks.before_cell(code)
+                result: CellResult = await self._turns.take(run)
         except anyio.get_cancelled_exc_class():
             clock.interrupt()
             raise
         finally:
             del self._clocks[clock]
+        if notices := await self._hooks.after_cell(code, result):
+            text = "\n\n".join([result.text, *(f"[{one}]" for one in notices)]).lstrip()
+            return replace(result, text=text, notices=[*result.notices, *notices])
+        return result
 
     def interrupt(self) -> None:
         own = (clock for clock, visiting in self._clocks.items() if not visiting)

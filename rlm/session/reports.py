@@ -131,3 +131,7 @@ def where_they_part(name: str, old: Records, new: Records, chunks: ChunkStore) -
     """For a name that both states have. It is empty if the values are equal."""
     before, after = (next(g for g in groups_in(side) if name in g.names) for side in (old, new))
     return mask(first_difference(name, before, after, Blobs(chunks, chunks.folder)))
+
+
+def unrestored(report: RestoreReport) -> str:
+    return f"Not restored: {listing(list(report.lost))}." if report.lost else ""

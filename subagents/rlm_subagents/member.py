@@ -104,6 +104,10 @@ class Member:
     def send(self, id: str, message: str) -> None:
         self._registry.send(id, message)
 
+    def active(self) -> int:
+        """How many of the tree's children have yet to end."""
+        return self._registry.active
+
     def started(self) -> None:
         self._registry.started(self._id)
 

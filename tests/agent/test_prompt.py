@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rlm.api.mounts import BUILT_IN
+from rlm.runtime.mounts import described
 from tests.esr.test_notes import pi_memory
 from tests.goal.harness import commit, git
 from tests.goal.test_hosts import team
@@ -81,7 +81,7 @@ def test_a_loss_is_told_before_the_models_next_cell(open_session, resume, server
 def test_every_advertised_call_works_in_the_state_in_which_the_model_reads_of_it(
     open_session, server, project
 ):
-    functions = [path for mount in BUILT_IN for path, *_ in mount.signatures()]
+    functions = [path for mount in described() for path, *_ in mount.signatures()]
     code = "\n".join([*ADVERTISED, IN_A_BATCH, FAIL, ANSWER])
     assert [path for path in functions if f"{path}(" not in code] == []
 

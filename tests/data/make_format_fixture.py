@@ -10,11 +10,10 @@ import shutil
 import sqlite3
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import rlm
-from rlm.api.asynchronous import open_in_host
+from rlm.runtime.hosting import open_in_host
 from tests.goal.harness import commit, git
 from tests.goal.test_hosts import team
 from tests.model_server import ModelServer, cell
@@ -40,7 +39,11 @@ CELLS = [
 def opened(name, project, server, **settings):
     """As a command would. A script's session stores the path of the script's interpreter."""
     settings |= server.options() | {"project_python": False}
-    return rlm.Session(partial(open_in_host, name, cwd=project, **settings))
+
+    async def opening():
+        return rlm.AsyncSession(await open_in_host(name, cwd=project, **settings))
+
+    return rlm.Session(opening)
 
 
 def record(project):

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from rlm.api.core import core_of
 from rlm.trust import config_dir
 from tests.model_server import ModelServer, cell
-from tests.support import cli, run
+from tests.support import cli, run, tree_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Session .* stays on")
 
@@ -124,7 +123,7 @@ def test_a_session_from_format_1_stays_where_its_last_reply_came_from(open_sessi
     shutil.copytree(Path(__file__).parents[1] / "data" / "format-1", ".rlm")
     with ModelServer(lambda request: "Near.") as local:
         with open_session("old", trust=True) as old:  # Its own address is one that we can serve.
-            database = core_of(old).store.database
+            database = tree_of(old).store.database
             select = "SELECT id, data FROM messages WHERE role = 'assistant'"
             for id, data in database.query(select):
                 moved = data.replace(b":40605/", f":{local.server_port:05}/".encode())

@@ -9,13 +9,12 @@ from pathlib import Path
 import pytest
 
 import rlm
-from rlm.api.core import core_of
 from rlm.goal.config import GoalConfig
 from rlm.settings import load_settings
 from rlm.trust import config_dir
 from tests.goal.harness import git
 from tests.model_server import ModelServer, Reply, cell
-from tests.support import cli, require, run
+from tests.support import cli, require, run, tree_of
 
 KEYS = {name: f"made-up-{name.lower()}-0123" for name in ("OPENAI_API_KEY", "RLM_API_KEY")}
 KEYS |= {
@@ -138,7 +137,7 @@ def one_run(name, flags, task=None):
         with rlm.Session.open(name, **flags) as session:
             if task:
                 session.run(task).result()
-            return core_of(session).live.options.settings
+            return tree_of(session).options.settings
     except (rlm.UntrustedError, rlm.ModelError):
         return None
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from rlm.hosts import esr_views
+from rlm.esr import views
 from rlm_esr import Graph
 from rlm_namespace.errors import UsageError
 from tests import pi
@@ -72,7 +72,7 @@ def test_the_terminal_shows_open_tasks_and_asks_before_clearing(sample, start):
 
 
 def test_a_tree_folds_to_the_width_and_loses_no_word(sample):
-    folded = esr_views.folded(tree := sample.show().tree(), 60)
+    folded = views.folded(tree := sample.show().tree(), 60)
     assert max(map(len, folded.splitlines())) <= 60 and "\n│ the ledger" in folded
     assert folded.replace("│", "").split() == tree.replace("│", "").split()
 

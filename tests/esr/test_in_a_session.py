@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 
 import rlm
-from rlm.api.systems.plan.driver import Driver
-from rlm.api.systems.plan.stage import Stage
 from rlm.plan import planning
+from rlm.plan.driver import Driver
+from rlm.plan.service import PlanState
+from rlm.runtime.hosting import EventUI, SessionHost
 from rlm.session.evaluator import Evaluator
 from rlm_esr import Graph
 from rlm_esr.graph import backend_of
@@ -20,7 +21,7 @@ from tests.esr.support import ORACLE, SAMPLE, check_against_oracle, exported, pi
 from tests.esr.test_packs import PACK
 from tests.model_server import cell
 from tests.subagents.conftest import obey
-from tests.support import cli, require, run
+from tests.support import cli, require, run, tree_of
 
 STEPS = """
 def outcome(step):
@@ -166,11 +167,13 @@ def test_a_first_prompt_expands_if_the_settings_ask(open_session, server):
 @pytest.mark.usefixtures("no_early_kernel")
 def test_a_plans_batch_is_not_expanded_as_a_first_prompt(server):
     async def run_a_plan():
-        stage = Stage(await rlm.AsyncSession.open("job", **server.options()), lambda _: None, None)
+        stage = SessionHost(
+            tree_of(await rlm.AsyncSession.open("job", **server.options())), EventUI()
+        )
         await Driver(stage).start()
-        await stage.live.plan.do(planning.write, b"# T\n## Refactor\n- [ ] A tool")
+        await stage.service(PlanState).do(planning.write, b"# T\n## Refactor\n- [ ] A tool")
         await Driver(stage, auto=True).run()
-        await stage.session.close()
+        await stage.tree.close()
 
     configure("[esr]\nauto_expand = true")
     server.respond = lambda request: "ok"

@@ -7,8 +7,8 @@ from contextlib import aclosing
 
 import pytest
 
-from rlm.api.systems.esr.project import EsrSettings, Project
-from rlm.api.systems.esr.service import Service
+from rlm.esr.connections import Connections
+from rlm.options import Options
 from rlm.session.root import StateRoot
 from rlm_esr import Graph
 from rlm_esr.graph import backend_of
@@ -113,7 +113,11 @@ def test_a_provider_gets_a_note_once_though_the_graph_is_locked(distribution, pr
     module = importlib.import_module(
         distribution("rlm.memory", "vault", PROVIDER % True, ":Provider")
     )
-    service = Service(Project(StateRoot(project / ".rlm"), project, EsrSettings(), "vault"), "s1")
+    service = Connections(
+        root := StateRoot(project / ".rlm"),
+        Options.of_a_command(root, project, {"memory": {"provider": "vault"}}, False),
+        "s1",
+    )
 
     async def store():
         async with aclosing(service):

@@ -10,16 +10,17 @@ from pathlib import Path
 
 import anyio
 
-from rlm.api.options import Options
-from rlm.api.systems.goal.control import Goals
-from rlm.api.systems.goal.runs import open_store
 from rlm.config import Table
 from rlm.goal.config import GoalConfig
+from rlm.goal.control import Goals
 from rlm.goal.engine import Engine
 from rlm.goal.git.checkout import admit
 from rlm.goal.git.repository import Git
 from rlm.goal.ports import Ports
+from rlm.goal.runs import open_store
 from rlm.goal.state import Check, Checkpoint, Meter
+from rlm.options import Options
+from rlm.runtime.tree import Runtime
 from rlm.session.root import StateRoot
 from rlm.settings import load_settings
 from rlm_esr import Graph, Policy
@@ -59,7 +60,7 @@ def use_lfs(repo, more_attributes=""):
 def call(method, *arguments, trust=False, caller="", **given):
     root = StateRoot.locate(None, Path.cwd())
     settings = load_settings(root.path, given, trust=trust)
-    goals = Goals(root, lambda: Options(Path.cwd(), settings, (), trust), caller)
+    goals = Goals(Runtime(), root, lambda: Options(Path.cwd(), settings, (), trust), caller)
     try:
         return anyio.run(getattr(goals, method), *arguments)
     finally:

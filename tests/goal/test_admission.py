@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from rlm.api.options import Options
-from rlm.api.systems.goal.settings import at_start, of_run, on_resume
 from rlm.goal.config import GoalConfig
+from rlm.goal.settings import at_start, of_run, on_resume
+from rlm.options import Options
 from rlm.session.root import StateRoot
 from rlm.settings import load_settings
 from rlm.trust import config_dir

@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from rlm.agent.failures import Failure
-from rlm.api.systems.goal import control
-from rlm.api.systems.goal.agents import RunClients
+from rlm.goal import control
+from rlm.goal.agents import RunClients
 from rlm.goal.shell import run_command
 from rlm.session.catalog import last_used
 from rlm.session.root import StateRoot

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from rich.cells import cell_len
 
-from rlm.hosts import text
+from rlm import text
 from rlm.hosts.terminal import editing, layout
 from rlm.hosts.terminal.screen import Screen
 from rlm_subagents.usage import Usage

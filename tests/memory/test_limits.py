@@ -66,7 +66,7 @@ def test_each_part_of_a_log_fits_and_keeps_its_date():
 def test_pis_spellings_are_accepted(project):
     config = "\ufeff[memory.compaction]\r\nreserveTokens = 100\r\nkeepRecentTokens = 50\r\n"
     (project / "config.toml").write_text(config)
-    settings = load_settings(project, {}, trust=False).memory.read(MemorySettings)
+    settings = load_settings(project, {}, trust=False).table("memory").read(MemorySettings)
     found = limits.limits(settings, math.inf, 0, 0)
     assert (found.reserve, found.keep) == (100, 50)
 

@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 
 import rlm
-from rlm.api.core import core_of
 from tests.memory.cast import noted_turns, observations, raw_turns, remembered, role_of, turns_known
 from tests.model_server import Reply, cell
-from tests.support import cli, run, wait_until
+from tests.support import cli, run, tree_of, wait_until
 
 
 def sent(server, role="Actor"):
@@ -26,7 +25,7 @@ def test_activation_asks_no_model_and_the_prefix_holds_between_activations(agent
     session, act = agent(observation_tokens=20_000), cast.actor
 
     def act_once_the_observer_is_idle(request):
-        wait_until(lambda: not core_of(session).live.memory.policy._observer.busy)
+        wait_until(lambda: not tree_of(session).session.policy._observer.busy)
         return act(request)
 
     cast.actor = act_once_the_observer_is_idle

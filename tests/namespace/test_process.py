@@ -4,9 +4,8 @@ import random
 
 import numpy as np
 
-from rlm.api.core import core_of
 from rlm_namespace.records import groups_in
-from tests.support import run
+from tests.support import run, tree_of
 
 
 def test_folder_path_and_random_state_come_back(session, resume, project):
@@ -80,5 +79,5 @@ def test_unrelated_library_values_are_still_saved_apart(session):
     make = "pd.DataFrame({'n': [1.5], 's': ['x'], 't': pd.to_datetime(['2020-01-01'], utc=True)})"
     run(session, f"import pandas as pd, numpy as np; a = {make}; b = {make}; c = np.ones(2)")
     session.flush()
-    groups = groups_in(core_of(session).store.current.records)
+    groups = groups_in(tree_of(session).store.current.records)
     assert {len(group.names) for group in groups} == {1}

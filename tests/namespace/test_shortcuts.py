@@ -2,14 +2,13 @@
 
 import pytest
 
-from rlm.api.core import core_of
 from rlm_namespace.blobs import Blobs
 from rlm_namespace.chunks import ChunkStore
 from rlm_namespace.draft import Draft
 from rlm_namespace.live import Namespace
 from rlm_namespace.records import groups_in, is_class
 from rlm_namespace.workshop import Workshop
-from tests.support import run
+from tests.support import run, tree_of
 
 ROWS = "rows = [{'id': n, 'name': f'row {n}'} for n in range(20_000)]; x = 0"
 
@@ -67,7 +66,7 @@ def test_instances_of_one_class_are_saved_apart(pickled):
 def test_an_old_class_is_stored_for_as_long_as_it_has_instances(session, resume):
     def classes():
         session.flush()
-        groups = groups_in(core_of(session).store.current.records)
+        groups = groups_in(tree_of(session).store.current.records)
         return sum(map(is_class, (name for group in groups for name in group.names)))
 
     run(session, "class Item: n = 1\nold, older = Item(), Item()")

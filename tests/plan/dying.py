@@ -8,17 +8,18 @@ import anyio
 
 import rlm
 from rlm.agent import providers, sdk
-from rlm.api.systems.plan.driver import Driver
-from rlm.api.systems.plan.stage import Stage
 from rlm.plan import running
+from rlm.plan.driver import Driver
 from rlm.plan.shelf import Shelf
+from rlm.runtime.hosting import EventUI, SessionHost
 from rlm.session.evaluator import Evaluator
+from tests.support import tree_of
 
 STEPS = [
-    (Stage, "turn"),
+    (SessionHost, "turn"),
     (running, "begin_review"),
     (running, "intend"),
-    (running, "branch"),
+    (SessionHost, "branch"),
     (Shelf, "tick"),
     (running, "advance"),
 ]
@@ -35,12 +36,12 @@ def die_after(owner, name):
         await step(*arguments)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    setattr(owner, name, dying_later if owner is Stage else dying)
+    setattr(owner, name, dying_later if owner is SessionHost else dying)
 
 
 async def resume(name, model, base_url):
     async with rlm.AsyncSession.open(name, model=model, base_url=base_url) as session:
-        await Driver(Stage(session), auto=True).run()
+        await Driver(SessionHost(tree_of(session), EventUI()), auto=True).run()
 
 
 if __name__ == "__main__":

@@ -14,19 +14,21 @@ from pathlib import Path
 import pytest
 
 import rlm
-from rlm.api.core import core_of
-from rlm.api.systems.plan.driver import Driver
-from rlm.api.systems.plan.stage import Stage, TurnFailure
+from rlm.memory.service import MemoryService
 from rlm.plan import planning, running
+from rlm.plan.driver import Driver
 from rlm.plan.running import instructions
+from rlm.plan.service import PlanState
 from rlm.plan.workstream import Workstream
+from rlm.plugin import TurnFailure
+from rlm.runtime.hosting import EventUI, SessionHost
 from rlm.session import upkeep
 from rlm.session.evaluator import Evaluator
 from rlm.session.reader import Reader
 from tests.model_server import Reply, cell
 from tests.plan import dying
 from tests.plan.cast import FILE, PLAN, batch_in, is_draft, respond, said, ticked, turns
-from tests.support import cli
+from tests.support import cli, tree_of
 
 pytestmark = pytest.mark.anyio
 REFUSED = Reply("no", status=400)
@@ -44,25 +46,40 @@ def _kernels_start_with_their_first_cell(monkeypatch):
     monkeypatch.setattr(Evaluator, "warm", lambda self: None)
 
 
-class Reviewed(Stage):
+class Reviewer(EventUI):
     """Saves each draft as it is, unless `reviews` has a text or a function for it."""
 
-    def __init__(self, session):
-        super().__init__(session, lambda event: self.events.append(event), self.review)
-        core_of(session).attended = True
-        self.events, self.reviews, self.drafts, self.agrees = [], [], [], True
+    can_edit = True
 
-    async def review(self, title, draft):
-        self.drafts.append(draft)
-        saved = self.reviews.pop(0) if self.reviews else draft
+    def __init__(self, host):
+        super().__init__(lambda event: host.events.append(event))
+        self.host = host
+
+    async def edit(self, title, draft):
+        self.host.drafts.append(draft)
+        saved = self.host.reviews.pop(0) if self.host.reviews else draft
         return (saved() and None) or draft if callable(saved) else saved
 
-    async def confirm(self, question):
-        return self.agrees
+    async def confirm(self, question, default=False):
+        return self.host.agrees
+
+
+class Reviewed(SessionHost):
+    def __init__(self, session):
+        super().__init__(tree_of(session), Reviewer(self))
+        self.events, self.reviews, self.drafts, self.agrees = [], [], [], True
+
+    @property
+    def session(self):
+        return rlm.AsyncSession(self.tree)
+
+    @session.setter
+    def session(self, session):
+        self.attend_to(tree_of(session))
 
     @property
     def plan(self):
-        return self.live.plan
+        return self.service(PlanState)
 
     async def begin(self):
         await Driver(self).start()
@@ -70,11 +87,12 @@ class Reviewed(Stage):
 
     async def run(self, **options):
         await Driver(self, **options).run()
-        return await self.plan.report()
+        return await self.plan.status()
 
     async def tell(self, text):
-        await Driver(self).settled(await self.turn(text))
-        return await self.plan.report()
+        await self.turn(text)
+        await self.idle()
+        return await self.plan.status()
 
 
 @pytest.fixture
@@ -110,15 +128,15 @@ async def test_a_batch_sees_the_reading_and_the_summaries_and_nothing_later(stag
     server.script = [cell("read = ['EARLY-READ']; print(read); gen = (c for c in 'ab')"), "Read."]
     await stage.tell("Read the code")
     server.script = [observed("EARLY-OBSERVATION")]
-    await stage.live.memory.observe()
+    await stage.service(MemoryService).observe()
     await stage.session.set("bound", 7)
     await stage.begin()
     server.script = [observed("TALK-MARKER")]
-    await stage.live.memory.reflect("It rewrites only what came before.")
+    await stage.service(MemoryService).reflect("It rewrites only what came before.")
     server.script = [cell("read.append('TALK-MARKER'); draft = plan.read()"), "Agreed."]
     await stage.tell("Plan it, TALK-MARKER")
     server.script = [observed("TALK-MARKER, LATER-MARKER")]
-    await stage.live.memory.observe()
+    await stage.service(MemoryService).observe()
     await Driver(stage).start()
     await stage.session.flush()
     planner = Path(".rlm/sessions/planner/session.db")
@@ -150,8 +168,8 @@ async def test_a_batch_sees_the_reading_and_the_summaries_and_nothing_later(stag
     assert "Summary of Check" in said(third[0]) and "Raw work on" not in said(third[0])
 
     assert dump(planner) == before
-    assert core_of(stage.session).tree.budget.spent.total_tokens == server.tokens
-    assert "TALK-MARKER" not in dump(core_of(stage.session).store.database.path)
+    assert tree_of(stage.session).budget.spent.total_tokens == server.tokens
+    assert "TALK-MARKER" not in dump(tree_of(stage.session).store.database.path)
     assert any("Not restored: gen" in event.get("text", "") for event in stage.events)
     assert await stage.plan.do(Workstream.whole_text) == ticked(4)
 
@@ -286,7 +304,7 @@ async def test_a_harmed_plan_stops_the_run_at_each_check_until_it_is_restored(
     await stops(boxes=0, sent=1)
     planned.reviews = [HARMS[code]]
     await stops(boxes=0, sent=1)
-    for step in ("intend", "branch"):
+    for step in ("intend", "cited_summary"):
         harm_after(running, step)
         await stops(boxes=0, sent=1)
     harm_after(running, "advance")
@@ -299,7 +317,7 @@ async def test_a_harmed_plan_stops_the_run_at_each_check_until_it_is_restored(
 
 async def test_a_conversation_that_moves_under_the_review_is_not_ticked(planned):
     def add():
-        core_of(planned.session).store.transcript.append("user", "One more thing", {"notes": []})
+        tree_of(planned.session).store.transcript.append("user", "One more thing", {"notes": []})
 
     planned.reviews = [add]
     assert (await planned.run()).code == "session_changed" and FILE.read_text() == PLAN
@@ -314,7 +332,7 @@ async def test_a_kill_at_any_step_neither_skips_a_batch_nor_repeats_one(stage, s
     text = "# Cache Exchange Rates\n" + "".join(f"## {name}\n- [ ] a\n" for name in names)
     await Driver(stage).start()
     await stage.plan.do(planning.write, text.encode())
-    await stage.enter(await stage.plan.do(planning.approve))
+    await stage.enter_fork("plan", "fork", 0, await stage.plan.do(planning.approve))
     name, options = stage.session.name, server.options()
     await stage.session.close()
 
@@ -339,7 +357,7 @@ async def test_a_kill_at_any_step_neither_skips_a_batch_nor_repeats_one(stage, s
     assert (await stage.run(auto=True)).phase == "complete"
     assert FILE.read_text() == text.replace("[ ]", "[x]")
     replies = [
-        m.text for m in core_of(stage.session).store.transcript.between(1) if m.role == "assistant"
+        m.text for m in tree_of(stage.session).store.transcript.between(1) if m.role == "assistant"
     ]
     expected = [f"{kind} {name}" for name in names for kind in ("Raw work on", "Summary of")]
     assert [reply.partition("\n")[0] for reply in replies] == expected
@@ -354,7 +372,7 @@ async def test_two_processes_cannot_drive_one_plan(planned, server):
 
 
 async def test_a_fork_stays_in_a_sandbox_that_began_after_the_checkpoint(planned):
-    store = core_of(planned.session).store
+    store = tree_of(planned.session).store
     store.database.query("UPDATE session SET sandboxed = 1")
     planning.fork(store.root, await planned.plan.do(planning.approve), "fork")
     with contextlib.closing(Reader.read(store.root, "fork")) as fork:
@@ -362,7 +380,7 @@ async def test_a_fork_stays_in_a_sandbox_that_began_after_the_checkpoint(planned
 
 
 async def test_a_checkpoint_outlasts_gc_or_says_that_it_did_not(stage):
-    root = core_of(stage.session).store.root
+    root = tree_of(stage.session).store.root
 
     async def thinned(keep):
         await stage.session.close()

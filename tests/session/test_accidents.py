@@ -14,7 +14,6 @@ import pexpect
 import pytest
 
 import rlm
-from rlm.api.core import core_of
 from tests.model_server import cell
 from tests.plan.cast import PLAN
 from tests.session.store import (
@@ -28,7 +27,7 @@ from tests.session.store import (
 )
 from tests.session.test_format import DATA
 from tests.subagents.conftest import obey
-from tests.support import RLM, cli, require, run, start_cli, wait_until
+from tests.support import RLM, cli, require, run, start_cli, tree_of, wait_until
 
 
 def noise(seed):
@@ -39,7 +38,7 @@ def noise(seed):
 
 
 def test_sqlite_is_asked_to_sync_past_the_drives_cache(session):
-    value = core_of(session).store.database.value
+    value = tree_of(session).store.database.value
     assert (value("PRAGMA fullfsync"), value("PRAGMA checkpoint_fullfsync")) == (1, 1)
 
 

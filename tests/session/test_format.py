@@ -7,11 +7,10 @@ from pathlib import Path
 import pytest
 
 import rlm
-from rlm.api.core import core_of
 from rlm.session.reader import Reader
 from rlm.session.root import StateRoot
 from rlm_namespace.records import PYTHON, groups_in
-from tests.support import cli, run
+from tests.support import cli, run, tree_of
 
 DATA = Path(__file__).parents[1] / "data"
 HOLD_CODE = {"scale", "counter", "tick", "Point", "points"}
@@ -124,6 +123,6 @@ def test_its_tables_end_up_as_those_of_a_new_session(old, open_session):
     def tables(session):
         run(session, "memory.status(); esr.list_tasks(); plan.status()")
         query = "SELECT name, sql FROM sqlite_master WHERE sql IS NOT NULL"
-        return {name: sql.split() for name, sql in core_of(session).store.database.query(query)}
+        return {name: sql.split() for name, sql in tree_of(session).store.database.query(query)}
 
     assert tables(old) == tables(open_session("new"))

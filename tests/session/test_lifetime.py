@@ -7,9 +7,8 @@ import sys
 import pytest
 
 import rlm
-from rlm.api.core import core_of
 from tests.session.store import big
-from tests.support import is_gone, run, wait_until
+from tests.support import is_gone, run, tree_of, wait_until
 
 
 def test_the_blocking_session_works_inside_a_running_event_loop():
@@ -97,10 +96,9 @@ def test_a_fault_in_one_of_the_sessions_tasks_fails_the_caller_and_loses_nothing
 
     session = open_session()
     run(session, "kept = 1")
-    tasks = core_of(session).live.tasks
+    tasks = tree_of(session).session.tasks
     with pytest.raises(rlm.SessionClosedError, match="broke down"):
         session.execute("print(1)\nwhile True: pass", on_output=lambda *_: tasks.start_soon(fault))
-    with pytest.raises(ExceptionGroup) as closing:
+    with pytest.raises(ZeroDivisionError):
         session.close()
-    assert closing.group_contains(ZeroDivisionError)
     assert open_session().get("kept") == 1

@@ -11,11 +11,10 @@ import pydantic
 import pytest
 
 import rlm
-from rlm.api.core import core_of
 from rlm.session.root import StateRoot
 from tests.model_server import Reply
 from tests.subagents.conftest import obey
-from tests.support import bytes_under, cli, is_gone, run, start_cli, wait_until
+from tests.support import bytes_under, cli, is_gone, run, start_cli, tree_of, wait_until
 
 HANG = "import os, time; open(f'{os.getpid()}.pid', 'w').close(); time.sleep(999)"
 
@@ -38,7 +37,7 @@ def test_a_child_is_a_session_whose_answer_lands_in_its_output_file(session, ser
     assert child.usage.total_tokens == server.tokens
     with rlm.Session.open(child.id, read_only=True) as inside:
         assert inside.get("x") == 6
-        journal = core_of(inside).store.database.value("PRAGMA journal_mode")
+        journal = tree_of(inside).store.database.value("PRAGMA journal_mode")
     assert journal == {"local": "wal", "cluster": "delete"}[where]
     assert child.session_dir == Path(".rlm/sessions", child.id).absolute()
 

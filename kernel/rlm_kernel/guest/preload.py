@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 
 from rlm_kernel.messages import Settings
 from rlm_kernel.mounts import AnyFunction, Runtime, check_call, public_methods, signature_from
+from rlm_kernel.toolbox.records import rebuilt
 from rlm_namespace.rebuild import AWAITABLE
 
 _Members = Iterator[tuple[str, Any]]
@@ -139,9 +140,15 @@ def _members(settings: Settings, runtime: Runtime) -> _Members:
     for prefix, reference, deferred in settings.guest_halves:
         if not deferred:
             yield from _of_guest_half(prefix, reference, runtime)
-    for path, parameters, doc in settings.host_functions:
-        call = functools.partial(runtime.call, path)
+    for path, parameters, doc, record in settings.host_functions:
+        call = functools.partial(_in_the_host, runtime, path, record)
         yield path, _function(path, call, signature_from(parameters), doc)
+
+
+def _in_the_host(runtime: Runtime, path: str, record: str, /, *args: Any, **kwargs: Any) -> Any:
+    data = runtime.call(path, *args, **kwargs)
+    kind: Any = record and pkgutil.resolve_name(record)
+    return rebuilt(list[kind] if kind and type(data) is list else kind, data)
 
 
 def preload(settings: Settings, runtime: Runtime) -> list[str]:

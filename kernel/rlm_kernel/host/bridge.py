@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextvars import Context, copy_context
 from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import anyio
@@ -17,6 +18,7 @@ from anyio.abc import TaskGroup
 from rlm_kernel import wire
 from rlm_kernel.host.clock import Clock
 from rlm_kernel.mounts import AnyFunction, Caller, brief, caller, check_call
+from rlm_namespace.errors import ignoring
 
 _KEPT_CONTEXTS = 1000
 """A cell's thread may call long after the cell. Past this many, it gets an empty context."""
@@ -117,7 +119,7 @@ async def invoke(
     kwargs: Any,
     threads: anyio.CapacityLimiter | None = None,
 ) -> Any:
-    if not path.rpartition(".")[2].startswith("_"):
+    if not (path.rpartition(".")[2].startswith("_") or hasattr(function, "checks_itself")):
         args, kwargs = _validate(path, function, args, kwargs)
     call = partial(function, *args, **kwargs)
     if inspect.iscoroutinefunction(function):
@@ -129,29 +131,34 @@ async def invoke(
 
 def _validate(path: str, function: AnyFunction, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """Check arguments against the annotations, and rebuild those that crossed as plain data."""
-    from pydantic import ValidationError
-
     signature = inspect.signature(function)
     bound = check_call(path, signature, args, kwargs)
-    for name, adapter in _adapters(function).items():
+    for name, value in bound.arguments.items():
+        parameter = signature.parameters[name]
+        is_many = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        # `x: int = None` is a common way to write an optional one.
+        if is_many or value is parameter.default or not (kind := _resolved(parameter, function)):
+            continue
         try:
-            if name in bound.arguments and bound.arguments[name] is not None:
-                bound.arguments[name] = adapter.validate_python(bound.arguments[name])
-        except ValidationError as error:
-            problem = error.errors()[0]["msg"].lower()
+            bound.arguments[name] = (
+                value if type(value) is kind else _adapter(kind).validate_python(value)
+            )
+        except ValueError as error:
+            problem = error.errors()[0]["msg"].lower()  # type: ignore[attr-defined]
             message = f"bad {name}: {problem}. The signature is {path}{brief(signature)}"
             raise TypeError(message) from None
     return bound.args, bound.kwargs
 
 
-def _adapters(function: AnyFunction) -> dict[str, Any]:
-    try:
-        hints = typing.get_type_hints(function)
-    except (NameError, TypeError):
-        return {}  # A partial, or annotations that only a type checker can resolve.
-    parameters = inspect.signature(function).parameters.values()
-    named = (p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
-    return {name: _adapter(hints[name]) for name in named if name in hints}
+def _resolved(parameter: inspect.Parameter, function: AnyFunction) -> Any:
+    """Each by itself, since one may be a name that only a type checker knows."""
+    if parameter.annotation is parameter.empty:
+        return None
+    alone = SimpleNamespace(__annotations__={"it": parameter.annotation})
+    names = getattr(inspect.unwrap(getattr(function, "func", function)), "__globals__", {})
+    with ignoring(NameError, TypeError, AttributeError):
+        return typing.get_type_hints(alone, names)["it"]
+    return None
 
 
 @cache

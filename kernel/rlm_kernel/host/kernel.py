@@ -26,7 +26,7 @@ from rlm_kernel.host.process import (
 )
 from rlm_kernel.host.watchdog import move_on_after_silence
 from rlm_kernel.messages import CULPRIT, Report, Settings
-from rlm_kernel.mounts import Mount, caller, parameters_of
+from rlm_kernel.mounts import Mount, caller, parameters_of, record_in
 from rlm_kernel.results import CellError, Image, Status
 from rlm_namespace import masking
 from rlm_namespace.errors import StoreError
@@ -160,7 +160,7 @@ class Kernel:
                 if mount.guest
             ],
             host_functions=[
-                (path, parameters_of(signature), doc)
+                (path, parameters_of(signature), doc, record_in(signature))
                 for mount in blueprint.mounts
                 for path, signature, doc in mount.host_signatures()
             ],

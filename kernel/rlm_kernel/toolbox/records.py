@@ -1,6 +1,8 @@
 """What the toolbox returns. Variables hold these, so their names are part of the stored format."""
 
+import dataclasses
 import io
+import typing
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
@@ -19,6 +21,16 @@ class Record:
 
     def keys(self) -> Any:
         return {name: None for name in vars(self) if not name.startswith("_")}.keys()
+
+
+def rebuilt(kind: Any, data: Any) -> Any:
+    """A record, or a list or tuple of them, from the plain data as which it crossed the bridge."""
+    if (container := typing.get_origin(kind)) in (list, tuple):
+        return container(rebuilt(typing.get_args(kind)[0], one) for one in data)
+    if data is None or not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
+        return data
+    fields = (one for one in dataclasses.fields(kind) if one.name in data)
+    return kind(**{one.name: rebuilt(one.type, data[one.name]) for one in fields})
 
 
 class Listing(list[_R]):

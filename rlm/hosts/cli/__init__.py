@@ -6,9 +6,9 @@ import sys
 import warnings
 from types import FrameType
 
-from rlm import signals
+from rlm import logs, signals
+from rlm.commandline.flags import Exit
 from rlm.hosts.cli.menu import application
-from rlm.hosts.cli.options import Exit
 from rlm_namespace.errors import RLMError, UsageError
 from rlm_namespace.masking import mask
 
@@ -20,6 +20,9 @@ def main() -> None:
 
         print(version("rlm-kernel"))
         return
+    verbose = arguments[:1] == ["--verbose"]
+    arguments = arguments[verbose:]
+    logs.configure(verbose=verbose)
     if "-p" in arguments and arguments[0].startswith("-"):
         arguments.remove("-p")
         arguments.insert(0, "run")

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rlm.hosts import text
-from rlm.hosts.cli import display, project
-from rlm.hosts.cli.options import (
+from rlm import text
+from rlm.commandline import display, project
+from rlm.commandline.flags import (
     Continue,
     Json,
     Name,

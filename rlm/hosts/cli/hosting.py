@@ -4,9 +4,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rlm.hosts.cli import options as flags
-from rlm.hosts.cli.settings import ALL, Given, taking
-from rlm.hosts.text import inert
+from rlm.commandline import flags
+from rlm.commandline.settings import ALL, Given, taking
+from rlm.text import inert
 
 
 @taking(ALL)

@@ -5,9 +5,8 @@ from typing import Any
 
 import typer
 
-from rlm.hosts.cli import display, project
-from rlm.hosts.cli import options as flags
-from rlm.hosts.cli.settings import ALL, Given, taking
+from rlm.commandline import display, flags, project
+from rlm.commandline.settings import ALL, Given, taking
 from rlm_namespace.errors import UsageError
 
 
@@ -21,7 +20,8 @@ def terminal(
 ) -> None:
     """A one-tool agent on a Python kernel whose variables survive crashes, restarts and time.
 
-    With no command, it opens a conversation. `rlm -p TASK` is short for `rlm run TASK`.
+    With no command, it opens a conversation. `rlm -p TASK` is short for `rlm run TASK`, and
+    `rlm --verbose COMMAND` prints the log.
     """
     if command := invocation.invoked_subcommand:
         if any(invocation.params.values()) or False in given.values():
@@ -40,9 +40,8 @@ async def _converse(name: str | None, trust: bool, settings: dict[str, Any]) -> 
     import anyio
 
     from rlm import signals
-    from rlm.api.asynchronous import open_in_host
-    from rlm.api.core import core_of
     from rlm.hosts.terminal.app import Terminal
+    from rlm.runtime.hosting import open_in_host
     from rlm.session import catalog, upkeep
 
     chosen = catalog.fresh_name() if name is None else name
@@ -51,12 +50,12 @@ async def _converse(name: str | None, trust: bool, settings: dict[str, Any]) -> 
     with anyio.open_signal_receiver(*signals.ending()) as received:
         try:
             stopped = await terminal.run(received)
-            store = core_of(terminal.session).store
-            used = store.cells.highest or store.transcript.head or terminal.session.name != chosen
+            store = terminal.tree.store
+            used = store.cells.highest or store.transcript.head or terminal.tree.name != chosen
         finally:
-            await terminal.session.close()
+            await terminal.tree.close()
     if name is None and not used:
         upkeep.remove(store.root, chosen)
     else:
-        display.say(f"Come back with: {project.command('-s', terminal.session.name)}")
+        display.say(f"Come back with: {project.command('-s', terminal.tree.name)}")
     return stopped

@@ -1,13 +1,16 @@
 """The table of subcommands. Building them all would take as long as the rest of a start."""
 
-from collections.abc import Container
+import pkgutil
+from collections.abc import Sequence
 from importlib import import_module
+from typing import Any
 
 import typer
 
+from rlm import systems
 from rlm.hosts.cli import interactive
 
-# Each is the module and function that is the command, or that registers it, and a summary.
+# Each is the module and function that is the command, and a summary.
 COMMANDS = {
     "run": ("running", "run", "Run the agent on a task."),
     "exec": ("running", "exec_", "Run one cell, with no model."),
@@ -21,10 +24,6 @@ COMMANDS = {
     "replay": ("replay", "replay", "Run its cells again, and find the first that differs."),
     "export": ("notebooks", "export", "Write it as a notebook, a web page or a script."),
     "notebook": ("notebooks", "notebook", "Open it in JupyterLab."),
-    "esr": ("esr", "register", "The project's graph of work, gates and evidence."),
-    "memory": ("memory", "register", "Observations, raw history and notes."),
-    "plan": ("plan", "register", "Plan once, and run the plan batch by batch."),
-    "goal": ("goal", "register", "Have agents work unattended until a condition holds."),
     "mcp": ("hosting", "mcp", "Serve `execute` to an MCP client."),
     "setup": ("hosting", "setup", "Add rlm to another program."),
     "verify": ("upkeep", "verify", "Check all that is stored."),
@@ -34,20 +33,35 @@ COMMANDS = {
 }
 
 
-def application(wanted: Container[str] = COMMANDS) -> typer.Typer:
-    """Commands that are not `wanted` are only listed."""
+def application(arguments: Sequence[str] | None = None) -> typer.Typer:
+    """Commands that are not among the `arguments` are only listed."""
+    context: dict[str, Any] = {"help_option_names": ["-h", "--help"]}
     app = typer.Typer(
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"]},
+        context_settings=context,
     )
     app.callback(invoke_without_command=True)(interactive.terminal)
+    wanted = [*COMMANDS, *systems.BUILT_IN] if arguments is None else arguments
+    first = wanted if arguments is None else arguments[:1]
     for name, (module, function, summary) in COMMANDS.items():
-        if name not in wanted:
-            app.command(name, short_help=summary)(lambda: None)
-        elif function == "register":
-            import_module(f"{__package__}.{module}").register(app)
-        else:
+        if name in wanted:
             app.command(name)(getattr(import_module(f"{__package__}.{module}"), function))
+        else:
+            app.command(name, short_help=summary)(lambda: None)
+    for name in (name for name in systems.BUILT_IN if name not in first):
+        app.command(name, short_help=import_module(f"rlm.{name}").__doc__)(lambda: None)
+    for name in filter(_is_a_system, first):
+        if register := systems.load(name).cli:
+            from rlm.hosts.cli.opening import CommandLine
+
+            pkgutil.resolve_name(register)(app)
+            context["obj"] = CommandLine()
     return app
+
+
+def _is_a_system(name: str) -> bool:
+    """To type an installed plug-in's name is to ask for it."""
+    is_unknown = name not in COMMANDS and not name.startswith("-")
+    return name in systems.BUILT_IN or (is_unknown and name in systems.installed())

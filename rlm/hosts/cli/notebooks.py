@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from rlm.hosts.cli import display, project
+from rlm.commandline import display, project
+from rlm.commandline.flags import Continue, Exit, Force, Name, Trust, looked_at, reading
+from rlm.commandline.settings import ALL, Given, taking
 from rlm.hosts.cli.history import At
-from rlm.hosts.cli.options import Continue, Exit, Force, Name, Trust, for_a_fork, looked_at, reading
-from rlm.hosts.cli.settings import ALL, Given, taking
 from rlm_namespace.errors import UsageError
 
 
@@ -48,8 +48,9 @@ def notebook(
     trust: Trust = False,
 ) -> None:
     """Open a session in JupyterLab, on a fork of its variables."""
-    from rlm.api import stored_settings
+    from rlm.hosts.cli.opening import for_a_fork
     from rlm.hosts.jupyter import lab
+    from rlm.runtime import stored_settings
     from rlm.session.writer import Writer
     from rlm.settings import as_variables
 

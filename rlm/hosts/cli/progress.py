@@ -3,8 +3,8 @@
 import sys
 
 from rlm.agent.events import Event
-from rlm.hosts.cli import display
-from rlm.hosts.text import duration, inert
+from rlm.commandline import display
+from rlm.text import duration, inert
 
 _CODE_LINES = 12
 _OUTPUT_LINES = 8
@@ -75,4 +75,4 @@ class Progress:
     def _plan_summary(self, event: Event) -> None:
         display.say(f"[Approved and ticked]\n{event['text']}")
 
-    _memory = _plan = _correction
+    _memory = _notice = _plan = _correction

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from rlm.hosts import text
-from rlm.hosts.cli import display
-from rlm.hosts.cli.options import Continue, Exit, Json, Name, Trust, changed, for_a_fork, reading
-from rlm.hosts.cli.settings import KERNEL, Given, taking
+from rlm import text
+from rlm.commandline import display
+from rlm.commandline.flags import Continue, Exit, Json, Name, Trust, changed, reading
+from rlm.commandline.settings import KERNEL, Given, taking
 from rlm.wording import counted
 from rlm_namespace.errors import UsageError
 
@@ -30,7 +30,8 @@ def replay(
     """Run a session's cells again in a fork, with no model, and name the first that differs."""
     import anyio
 
-    from rlm.api import replay as replaying
+    from rlm.hosts.cli.opening import for_a_fork
+    from rlm.runtime import replay as replaying
 
     with reading(changed(session, latest)) as store:
         rows = replaying.cells_to_replay(store, first, last)

@@ -6,24 +6,23 @@ import select
 import stat
 import sys
 import time
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from rlm.hosts.cli import display, project
-from rlm.hosts.cli import options as flags
-from rlm.hosts.cli.options import Exit
-from rlm.hosts.cli.settings import ALL, Given, taking
-from rlm.hosts.text import duration, inert
+from rlm.commandline import display, flags, project
+from rlm.commandline.flags import Exit
+from rlm.commandline.settings import ALL, Given, taking
+from rlm.text import duration, inert
 from rlm.wording import counted, dollars
 from rlm_namespace.errors import UsageError
 
 if TYPE_CHECKING:
     from rlm.agent.context import Context
     from rlm.api.blocking import Session
+    from rlm.runtime.tree import Tree
     from rlm.trust import Links
 
 _EXITS = {
@@ -49,7 +48,7 @@ def run(
     json: Annotated[bool, Option("--json", help="Print one event a line.")] = False,
 ) -> None:
     """Run the agent. The answer goes to stdout, and progress to stderr."""
-    from rlm.api.core import core_of
+    from rlm.hosts.cli.opening import options_for
     from rlm.session.catalog import fresh_name
 
     name = flags.named(session, latest)
@@ -57,21 +56,22 @@ def run(
         raise UsageError('give a task, as in rlm run "count the lines", or -c to carry on')
     # A run that cannot begin should leave no empty session behind.
     name = fresh_name() if name is None else name
-    options = flags.options_for(name, given, trust=trust)
+    options = options_for(name, given, trust=trust)
     choice = options.choose()
     data = _context(context, encoding, options.links, piped=_is_piped())
 
     began, spent = time.monotonic(), None
     try:
-        with _open(name, trust=trust, create=bool(task), **given) as live:
+        opened, tree = _open(name, trust=trust, create=bool(task), **given)
+        with opened:
             if json:
-                display.print_json({"type": "session", "name": live.name, "model": str(choice)})
+                display.print_json({"type": "session", "name": opened.name, "model": str(choice)})
             elif session is None and not latest:
-                display.say(f"[session {live.name}]")
-            budget = core_of(live).tree.budget
+                display.say(f"[session {opened.name}]")
+            budget = tree.budget
             before = budget.spent
             try:
-                status, reason = _ask(live, task, data, max_steps, json=json)
+                status, reason = _ask(opened, tree, task, data, max_steps, json=json)
             finally:
                 spent = budget.spent - before
         if status in ("halted", "out_of_budget"):
@@ -85,22 +85,33 @@ def run(
     raise typer.Exit(_EXITS[status])
 
 
-def _open(name: str, **options: Any) -> "Session":
-    from rlm.api.asynchronous import open_in_host
+def _open(name: str, **options: Any) -> "tuple[Session, Tree]":
+    from rlm.api.asynchronous import AsyncSession
     from rlm.api.blocking import Session
+    from rlm.runtime.hosting import open_in_host
 
-    return Session(partial(open_in_host, name, cwd=project.folder(), **options))
+    async def opening() -> AsyncSession:
+        return AsyncSession(await open_in_host(name, cwd=project.folder(), **options))
+
+    session = Session(opening)
+    return session, session._session._tree
 
 
 def _ask(
-    live: "Session", task: str | None, data: "Context | None", steps: int | None, *, json: bool
+    opened: "Session",
+    tree: "Tree",
+    task: str | None,
+    data: "Context | None",
+    steps: int | None,
+    *,
+    json: bool,
 ) -> tuple[str, str]:
     """Print the answer, and return the run's status and its reason."""
     from rlm.hosts.cli.progress import Progress
 
     progress = Progress()
     on_event = display.print_json if json else progress
-    answer = live.ask(task, context=data, max_steps=steps, on_event=on_event)
+    answer = opened.ask(task, context=data, max_steps=steps, on_event=on_event)
     if json:
         fields = {key: getattr(answer, key) for key in ("status", "text", "usage", "reason")}
         display.print_json({"type": "answer", **fields})
@@ -108,7 +119,7 @@ def _ask(
         shown = progress.streams_answer and progress.streamed == answer.text
         text = inert(answer.text) if sys.stdout.isatty() else answer.text
         print("" if shown else text, flush=True)
-    ran_out = _wait_for_children(live)
+    ran_out = _wait_for_children(opened, tree)
     return ("out_of_budget", ran_out) if ran_out else (answer.status, answer.reason)
 
 
@@ -131,13 +142,14 @@ def exec_(
 ) -> None:
     """Run one cell, in the session `default` unless another is named."""
     from rlm.agent.events import cell_event
+    from rlm.hosts.cli.opening import options_for
     from rlm.session.outcomes import check_cell
 
     source, name = _source(code, file), flags.named(session, latest)
     check_cell(source, timeout)  # A cell that cannot run should leave no empty session behind.
     name = "default" if name is None else name
     data = context and _context(
-        context, encoding, flags.options_for(name, given, trust=trust).links, piped=False
+        context, encoding, options_for(name, given, trust=trust).links, piped=False
     )
     ends_line, unwritable = True, list[OSError]()
 
@@ -151,12 +163,13 @@ def exec_(
                 print(text, end="", file=getattr(sys, stream), flush=True)
         except OSError as error:  # As in `rlm exec ... | head`.
             unwritable.append(error)
-            live.interrupt()
+            opened.interrupt()
 
-    with _open(name, trust=trust, **given) as live:
+    opened, tree = _open(name, trust=trust, **given)
+    with opened:
         if data:
-            live.set("context", data.plain)
-        result = live.execute(source, timeout=timeout, on_output=None if json else echo)
+            opened.set("context", data.plain)
+        result = opened.execute(source, timeout=timeout, on_output=None if json else echo)
         if unwritable:
             raise unwritable[0]
         if json:
@@ -168,7 +181,7 @@ def exec_(
                 display.say(result.error.traceback)
             for remark in (*map(repr, result.images), *result.notices):
                 display.say(f"[{remark}]")
-        ran_out = _wait_for_children(live)
+        ran_out = _wait_for_children(opened, tree)
     if ran_out:
         display.say(f"rlm: {ran_out}.")
     if ran_out or (result.error and result.error.type == "BudgetError"):
@@ -176,21 +189,19 @@ def exec_(
     raise typer.Exit(Exit.DONE if result.status == "ok" else Exit.FAILED)
 
 
-def _wait_for_children(live: "Session") -> str:
+def _wait_for_children(opened: "Session", tree: "Tree") -> str:
     """Returns why the budget ran out, if it did."""
-    from rlm.api.core import core_of
     from rlm_subagents.frames import ACTIVE
 
-    core = core_of(live)
-    if count := core.tree.registry.active:
+    if count := tree.registry.active:
         display.say(f"[waiting for {counted(count, 'child', 'children')}]")
         # Through the port, since the registry belongs to the session's own thread.
-        waited = [frame["id"] for frame in core.port.call("children") if frame["status"] in ACTIVE]
-        live.wait()
-        for child in (core.port.call("frame", id) for id in waited):
+        waited = [frame["id"] for frame in tree.port.call("children") if frame["status"] in ACTIVE]
+        opened.wait()
+        for child in (tree.port.call("frame", id) for id in waited):
             if child["status"] != "completed":
                 display.say(f"[child {child['name']} {child['status']}: {child['error']}]")
-    budget = core.tree.budget
+    budget = tree.budget
     return (
         f"{budget.ran_out}. Run it again with a higher cap" if budget.ran_out else budget.last_stop
     )

@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from rlm.hosts.cli import display, project
-from rlm.hosts.cli.options import Continue, Exit, Json, Name, Trust, named, state_root
-from rlm.hosts.cli.settings import KERNEL, MODEL, Given, taking
-from rlm.hosts.text import inert, size
+from rlm.commandline import display, project
+from rlm.commandline.flags import Continue, Exit, Json, Name, Trust, named, state_root
+from rlm.commandline.settings import KERNEL, MODEL, Given, taking
+from rlm.text import inert, size
 from rlm_namespace.errors import UsageError
 
 

@@ -16,10 +16,10 @@ from ipykernel.kernelbase import Kernel
 from IPython.core.inputtransformer2 import TransformerManager
 from traitlets import Bool
 
-from rlm.api.asynchronous import open_in_host
 from rlm.hosts.jupyter import kernelspec
 from rlm.hosts.jupyter.outputs import Outputs
 from rlm.hosts.jupyter.seats import Ended, Owner, Visitor
+from rlm.runtime.hosting import open_in_host
 from rlm.session.cells import CellRecord
 from rlm_kernel.results import CellError
 from rlm_namespace.errors import RLMError

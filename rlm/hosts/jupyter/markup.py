@@ -4,7 +4,7 @@ import re
 
 from markdown_it import MarkdownIt
 
-from rlm.hosts.text import inert
+from rlm.text import inert
 
 # An image would be fetched from wherever its author chose, as soon as the export was opened.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from html import escape
 from importlib.resources import files
 
-from rlm.hosts import text, views
+from rlm import text
+from rlm.hosts import views
 from rlm.hosts.jupyter import markup
 from rlm.hosts.jupyter.story import Ran, Said, Story
 from rlm.wording import spend

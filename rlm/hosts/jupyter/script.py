@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from IPython.core.inputtransformer2 import TransformerManager
 
-from rlm.api.mounts import BUILT_IN
 from rlm.hosts.jupyter import slicing, story
+from rlm.runtime.mounts import described
 from rlm.session import reports
 from rlm.session.cells import CellRecord
 from rlm.session.reader import Reader
@@ -17,7 +17,7 @@ from rlm_namespace.errors import UsageError
 from rlm_namespace.exports import STAMP
 from rlm_namespace.records import PROCESS_PREFIX, as_text
 
-_MOUNTED = {path.partition(".")[0] for mount in BUILT_IN for path, _, _ in mount.signatures()}
+_MOUNTED = {path.partition(".")[0] for mount in described() for path, _, _ in mount.signatures()}
 _PRELOADED = _MOUNTED | {"display", "get_ipython"}
 
 

@@ -4,10 +4,9 @@ import math
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from rlm.api.asynchronous import AsyncSession
-from rlm.api.core import core_of
-from rlm.api.systems.plan.driver import settle_cell
 from rlm.hosts.jupyter.outputs import Outputs
+from rlm.runtime.hosting import idle_after_a_cell
+from rlm.runtime.tree import Tree
 from rlm.session.cells import CellRecord
 from rlm.session.reader import Reader
 from rlm.session.root import StateRoot
@@ -26,20 +25,18 @@ class Ended(NamedTuple):
 class Owner:
     """Holds the session open, as its one writer."""
 
-    def __init__(self, session: AsyncSession) -> None:
-        self._session = session
-        self._evaluator = core_of(session).live.evaluator
-        self.store = core_of(session).reader
-        self.interrupt = session.interrupt
-        self.assist = self._evaluator.assist
-        self.log = session.log
-        self.close = session.close
+    def __init__(self, tree: Tree) -> None:
+        self._tree, self.store = tree, tree.store
+        self.interrupt, self.assist, self.close = tree.interrupt, tree.cells.assist, tree.close
+
+    async def log(self) -> list[CellRecord]:
+        return await self._tree.look(Reader.log)
 
     async def run(self, code: str, outputs: Outputs) -> Ended:
-        evaluator = self._evaluator
+        evaluator = self._tree.cells
         result = await evaluator.execute(code, math.inf, outputs.write, on_display=outputs.display)
         notices = list(result.notices)
-        await settle_cell(self._session, notices.append)
+        await idle_after_a_cell(self._tree, notices.append)
         try:
             await evaluator.flush()  # Once a cell reads as finished, a restart cannot lose it.
         except StoreError as error:

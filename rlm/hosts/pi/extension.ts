@@ -142,6 +142,7 @@ export function install(pi: ExtensionAPI, python: string) {
       ...plans.handlers,
       update: (result) => onUpdate?.(result),
       confirm: ({ question }) => ctx.hasUI && ctx.ui.confirm("rlm", question),
+      say: ({ text }) => say(ctx, text, "info"),
       warn: ({ text }) => say(ctx, text, "warning"),
       async complete({ provider, model, context, maxTokens, temperature }, signal) {
         const chosen = ctx.modelRegistry.find(provider, model) ?? ctx.model!;

@@ -1,25 +1,28 @@
 """Keeps an rlm session in step with one pi session, and answers the extension's calls."""
 
+import contextlib
 import dataclasses
 import os
 from pathlib import Path
 
 import anyio
 
+from rlm import commands, text
 from rlm.agent.replies import BadCall, Call
-from rlm.api.asynchronous import AsyncSession
-from rlm.api.core import Core, core_of
-from rlm.api.options import Options
-from rlm.api.systems.plan.stage import unrestored
-from rlm.hosts import commands, text, tool, views
-from rlm.hosts.commands.table import Tabs
-from rlm.hosts.pi import workstream
+from rlm.hosts import tool, views
 from rlm.hosts.pi.compaction import Compaction
+from rlm.hosts.pi.host import PiHost
 from rlm.hosts.pi.mirror import Mirror
 from rlm.hosts.pi.models import Json, PiModels, content
 from rlm.hosts.pi.peer import Handler, Peer
 from rlm.hosts.pi.spending import Spending
+from rlm.options import Options
+from rlm.runtime.declarations import enabled
+from rlm.runtime.hosting import make_fork
+from rlm.runtime.tree import StoredSession, Tree
 from rlm.session import upkeep
+from rlm.session.reader import Reader
+from rlm.session.reports import unrestored
 from rlm.session.root import StateRoot
 from rlm.session.threads import offload
 from rlm.settings import Settings, load_settings
@@ -30,31 +33,28 @@ from rlm_namespace.masking import mask, replacements
 from rlm_subagents import frames
 from rlm_subagents.allowance import granted
 
-# pi has these commands itself, and the session follows them.
-_PIS_OWN = ("fork", "model", "compact")
 _MAX_FRAMES = 12
 _WIDEST = 200
 
 
-class _Host:
+class _Server:
     def __init__(self, peer: Peer) -> None:
         self._peer = peer
         self._models = PiModels(peer)
-        self._desk: commands.Desk | None = None
+        self._started: PiHost | None = None
         self._mirror: Mirror
         self.compaction: Compaction
         self._spending: Spending
-        self.stage: workstream.PiStage
         self._syncing = anyio.Lock()
 
     @property
-    def _session(self) -> AsyncSession:
-        assert self._desk, "the extension calls `start` first"
-        return self._desk.session
+    def host(self) -> PiHost:
+        assert self._started, "the extension calls `start` first"
+        return self._started
 
     @property
-    def _core(self) -> Core:
-        return core_of(self._session)
+    def _tree(self) -> Tree:
+        return self.host.tree
 
     async def start(self, id: str, mark: Json | None, handoff: Json | None, ui: bool) -> Json:
         """`mark` is the last session and cell that pi's conversation has seen."""
@@ -65,25 +65,24 @@ class _Host:
         )
         warning = ""
         if handoff:
-            await offload(workstream.fork, root, name, handoff)
+            (system,) = (one for one in enabled(options.settings) if one.name == handoff["system"])
+            await offload(make_fork, system, root, name, handoff["data"])
         elif mark and not root.has(name):
             try:
-                async with AsyncSession.open(mark["session"], read_only=True) as origin:
-                    await core_of(origin).copy(name, mark["cell"])
+                with contextlib.closing(Reader.read(root, mark["session"])) as origin:
+                    await StoredSession(origin, trust=False).copy(name, mark["cell"])
             except UsageError as error:
                 warning = f"The kernel starts with no variables: {error}"
-        core = await Core.start(root, name, options, create=True)
-        session = AsyncSession(core)
-        self._desk = commands.Desk(session, self, without=_PIS_OWN)
-        self._spending = Spending(core.live, self._models, self.confirm)
-        prompt, _ = await core.live.prompt.first("tools")
-        self._mirror = await offload(Mirror, core.live.store, prompt)
-        self.compaction = Compaction(core.live, self._mirror, self._peer)
-        self.stage = workstream.PiStage(session, self._mirror, self._peer, ui)
+        tree = await Tree.open(root, name, options)
+        prompt, _ = await tree.session.prompt.first("tools")
+        self._mirror = await offload(Mirror, tree.session.store, prompt)
+        self._started = host = PiHost(tree, self._mirror, self._peer, ui)
+        self._spending = Spending(tree.session, self._models, host.ui.confirm)
+        self.compaction = Compaction(tree.session, self._mirror, self._peer)
         return {
             "prompt": prompt,
-            "commands": {n: c.summary for n, c in commands.COMMANDS.items() if n not in _PIS_OWN},
-            "warning": unrestored(session) if handoff else warning,
+            "commands": {name: one.summary for name, one in host.commands.items()},
+            "warning": unrestored(tree.restore_report) if handoff else warning,
         }
 
     async def sync(
@@ -98,7 +97,9 @@ class _Host:
     async def briefing(self, task: str | None) -> list[str]:
         if task is not None:
             self._spending.begin_task()
-        return list(map(mask, await self.compaction.briefing(task)))
+        return list(
+            map(mask, await self.compaction.briefing(task, from_user=self.host.turn_is_users))
+        )
 
     async def context(self) -> Json:
         """What pi's next request holds, and how long its reply may be."""
@@ -106,19 +107,13 @@ class _Host:
             view = await self.compaction.context()
         return view | {"longest": await self._spending.reserve(), "secrets": replacements()}
 
-    async def confirm(self, question: str) -> bool:
-        return bool(await self._peer.call("confirm", question=question))
-
-    async def browse(self, tabs: Tabs) -> bool:
-        return False
-
     async def execute(self, arguments: str) -> Json:
         try:
             code, timeout = Call("", "execute", arguments).parse()
         except BadCall as error:
             raise UsageError(str(error)) from None
-        session, tail = self._session, ""
-        earlier = {frame["id"] for frame in self._core.tree.member.children()}
+        session, tail = self._tree, ""
+        earlier = {frame["id"] for frame in self._tree.member.children()}
 
         async def report(output: str, progress: str) -> None:
             nonlocal tail
@@ -139,8 +134,8 @@ class _Host:
 
     async def _looks(self, code: str, facts: list[str], earlier: set[str]) -> Json:
         """How the cell is drawn. pi stores it with the result, so that it shows after a resume."""
-        store, rows = self._core.store, []
-        if any(frame["id"] not in earlier for frame in self._core.tree.member.children()):
+        store, rows = self._tree.store, []
+        if any(frame["id"] not in earlier for frame in self._tree.member.children()):
             found = await offload(frames.descendants, store.folder.parent, store.name)
             rows = list(views.tree([f for f in found if f.id not in earlier], store.name))
         children = [
@@ -156,32 +151,31 @@ class _Host:
         }
 
     async def interrupt(self) -> None:
-        self._session.interrupt()
+        self._tree.interrupt()
         self.compaction.interrupt()
         await self._spending.stop_task()
 
     async def command(self, line: str, width: int | None, idle: bool) -> Json:
-        command, arguments = commands.find(line)
+        command, arguments = commands.find(self.host.commands, line)
         if command.changes_session and not idle:
             raise UsageError(f"/{command.name} must wait for the turn to end; Esc ends it")
-        assert self._desk
-        self._desk.width, self.stage.idle = width, idle
-        said = await command(self._desk, arguments)
-        mark = {"session": self._session.name, "cell": self._core.store.field("cell")}
+        self.host.ui.width, self.host.pi_is_idle = width, idle
+        said = await command(self.host, arguments)
+        mark = {"session": self._tree.name, "cell": self._tree.store.field("cell")}
         return {"text": said, "mark": mark if command.changes_session else None}
 
     async def follow(self, mark: Json | None) -> None:
         """pi has moved to another point in its conversation."""
         cell = mark["cell"] if mark else 0
-        if cell != await self._core.look(lambda store: store.field("cell")):
-            await self._session.rewind(cell)
+        if cell != await self._tree.look(lambda store: store.field("cell")):
+            await self._tree.rewind(cell)
 
     async def close(self) -> None:
-        if self._desk and not self._core.closed:
-            store = self._core.store
+        if self._started and not self._tree.closed:
+            store = self._tree.store
             used = store.cells.highest or store.transcript.head or store.history.names()
             await self._spending.settle(None)
-            await self._session.close()
+            await self._tree.close()
             if not used:
                 upkeep.remove(store.root, store.name)
 
@@ -206,25 +200,25 @@ def _why(result: CellResult) -> str:
 
 async def serve() -> None:
     peer = Peer()
-    host = _Host(peer)
+    server = _Server(peer)
     handlers: dict[str, Handler] = {
-        "start": host.start,
-        "sync": host.sync,
-        "briefing": host.briefing,
-        "context": host.context,
-        "compact": lambda **params: host.compaction.compact(**params),
-        "execute": host.execute,
-        "interrupt": host.interrupt,
-        "command": host.command,
-        "follow": host.follow,
-        "plan_brief": lambda: host.stage.brief(),
-        "plan_is_due": lambda: host.stage.is_due(),
-        "plan_settled": lambda failure: host.stage.settled(failure),
+        "start": server.start,
+        "sync": server.sync,
+        "briefing": server.briefing,
+        "context": server.context,
+        "compact": lambda **params: server.compaction.compact(**params),
+        "execute": server.execute,
+        "interrupt": server.interrupt,
+        "command": server.command,
+        "follow": server.follow,
+        "status_line": lambda: server.host.status_line(),
+        "turn_ended": lambda failure: server.host.turn_ended(failure),
+        "idle": lambda: server.host.idle(),
     }
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(tool.close_on_signal, host.close)
+        tasks.start_soon(tool.close_on_signal, server.close)
         try:
             await peer.listen(handlers, tasks)
         finally:
-            await tool.close_or_say_why(host.close)
+            await tool.close_or_say_why(server.close)
         tasks.cancel_scope.cancel()

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 
-from rlm.api.assembly import Live
 from rlm.hosts.pi.models import Json, PiModels, reply_in
+from rlm.runtime.assembly import RunningSession
 from rlm_subagents.allowance import Allowance, Confirm, granted
 from rlm_subagents.usage import Usage
 
 
 class Spending:
-    def __init__(self, live: Live, models: PiModels, confirm: Confirm) -> None:
-        self._live, self._models, self._confirm = live, models, confirm
+    def __init__(self, session: RunningSession, models: PiModels, confirm: Confirm) -> None:
+        self._session, self._link = session, session.position.link
+        self._models, self._confirm = models, confirm
         self._ticket: int | None = None
         self.allowance = Allowance(confirm)
 
@@ -19,19 +20,19 @@ class Spending:
 
     async def stop_task(self) -> None:
         with granted(self.allowance):
-            await self._live.link("pause")
+            await self._link.pause()
 
     async def reserve(self) -> int | None:
         """For pi's next request. Under a cap, returns the longest reply that it may ask for."""
-        live = self._live
+        session = self._session
         await self.settle(Usage())  # pi gave the last one up before it was sent.
-        choice, request = live.options.choose(), live.memory.policy.request()
-        wanted = self._models.longest_reply(choice) if live.models.capped else 0
+        choice, request = session.selector.options.choose(), session.policy.request()
+        wanted = self._models.longest_reply(choice) if session.models.capped else 0
         client = self._models.client(choice)
-        need = await live.models.need(
+        need = await session.models.need(
             choice, client, request.messages, wanted, size=request.size, tool=True
         )
-        self._ticket, longest = await live.link("reserve", need._replace(stoppable=False))
+        self._ticket, longest = await self._link.reserve(need._replace(stoppable=False))
         return longest or None
 
     async def follow(self, entries: Sequence[Json]) -> None:
@@ -47,4 +48,4 @@ class Spending:
     async def settle(self, usage: Usage | None) -> None:
         ticket, self._ticket = self._ticket, None
         if ticket is not None:
-            await self._live.link("settle", ticket, usage and vars(usage))
+            await self._link.settle(ticket, usage)

@@ -1,4 +1,4 @@
-/** Does in pi's conversation what the workstream's driver asks. `workstream.py` is the other half. */
+/** Does in pi's conversation what the workstream's driver asks. `host.py` is the other half. */
 
 import type { ExtensionAPI, ExtensionCommandContext, ExtensionContext } from "@earendil-works/pi-coding-agent";
 import { isKeyRelease, matchesKey } from "@earendil-works/pi-tui";
@@ -42,7 +42,7 @@ export function workstream(pi: ExtensionAPI, host: Host) {
   /** Of the command that drives the run. Only a command may fork or branch. */
   let driving: ExtensionCommandContext | undefined;
   let onSettled: ((failure: Failure) => void) | undefined;
-  let settledTurn: { failure: Failure } | undefined;
+  let hasWork = false;
   let fork: Fork | undefined;
   let summary: object | undefined;
   let stopListening: (() => void) | undefined;
@@ -104,18 +104,19 @@ export function workstream(pi: ExtensionAPI, host: Host) {
 
   /** Python sees the conversation as it is now, and the footer shows the run. */
   async function catchUp(ctx: ExtensionContext) {
-    const brief = await host.call(ctx, "plan_brief");
+    const brief = await host.call(ctx, "status_line");
     ctx.ui.setStatus("rlm-plan", brief || undefined);
   }
 
   /** `/workstream`. `run` sends the command to Python. */
   async function command(words: string, ctx: ExtensionCommandContext, run: () => Promise<void>) {
     if (driving) return run();
-    const turn = settledTurn;
+    const due = hasWork;
     driving = ctx;
-    settledTurn = fork = undefined;
+    fork = undefined;
+    hasWork = false;
     try {
-      await (turn ? host.call(ctx, "plan_settled", turn) : run());
+      await (due ? host.call(ctx, "idle") : run());
       await catchUp(ctx);
     } finally {
       handlers.planWait({ begins: false }); // Python may have died.
@@ -154,8 +155,8 @@ export function workstream(pi: ExtensionAPI, host: Host) {
     const resolve = onSettled;
     onSettled = undefined;
     if (resolve) return resolve(failure);
-    if (driving || !(await host.call(ctx, "plan_is_due"))) return;
-    settledTurn = { failure };
+    if (driving || !(await host.call(ctx, "turn_ended", { failure }))) return;
+    hasWork = true;
     pi.sendUserMessage("/workstream run", { expandPromptTemplates: true });
   });
 

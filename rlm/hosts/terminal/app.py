@@ -1,18 +1,16 @@
 """Binds the keyboard and the screen to a session."""
 
 import logging
-import shutil
 import sys
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import redirect_stderr, redirect_stdout
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 from prompt_toolkit import PromptSession
-from prompt_toolkit.application import in_terminal
 from prompt_toolkit.filters import Condition
 from prompt_toolkit.formatted_text import ANSI
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
@@ -20,18 +18,14 @@ from prompt_toolkit.patch_stdout import StdoutProxy
 from prompt_toolkit.styles import Style
 from rich.text import Text
 
-from rlm import signals
+from rlm import commands, signals, text
 from rlm.agent.answer import Answer
-from rlm.api.asynchronous import AsyncSession
-from rlm.api.systems.plan.driver import Driver
-from rlm.api.systems.plan.stage import TurnFailure
-from rlm.api.tree import Tree
-from rlm.hosts import commands, text
-from rlm.hosts.commands import Desk
-from rlm.hosts.commands.table import Tabs
-from rlm.hosts.terminal import editing, layout, panel
+from rlm.hosts.commands import CommandHost
+from rlm.hosts.terminal import editing, layout
 from rlm.hosts.terminal.screen import Screen
-from rlm.hosts.terminal.stage import TerminalStage
+from rlm.hosts.terminal.ui import TerminalUI, width
+from rlm.plugin import TurnFailure
+from rlm.runtime.tree import Tree
 from rlm.wording import counted
 from rlm_namespace.errors import RLMError
 from rlm_subagents.allowance import Allowance, granted
@@ -45,12 +39,12 @@ Ctrl-C     stop the cell  Ctrl-D  leave"""
 _STYLE = Style.from_dict({"bottom-toolbar": "noreverse dim"})
 
 
-class Terminal:
-    def __init__(self, session: AsyncSession) -> None:
-        self._desk = Desk(session, self)
-        self._reply: Callable[[str], None] | None = None
-        self._screen = Screen(lambda words: sys.stdout.write(words), _width)
-        self.stage = TerminalStage(self._desk, self._screen, self._turn)
+class Terminal(CommandHost):
+    ui: TerminalUI
+
+    def __init__(self, tree: Tree) -> None:
+        self._screen = Screen(lambda words: sys.stdout.write(words), width)
+        super().__init__(tree, TerminalUI(self._screen))
         self._waiting: deque[str] = deque()
         self._working = self._asking = self._warned = self._stopped = False
         self._children: list[Frame] = []
@@ -60,8 +54,8 @@ class Terminal:
             multiline=True,
             prompt_continuation="  ",
             bottom_toolbar=self._status,
-            history=editing.MaskedHistory(self._desk.core.store.root.path / "history"),
-            completer=editing.Completions(self._names),
+            history=editing.MaskedHistory(self.tree.store.root.path / "history"),
+            completer=editing.Completions(self._names, self.commands),
             # The menu needs room below the input, which is kept only while it may open.
             complete_while_typing=Condition(lambda: self._prompt.default_buffer.text[:1] == "/"),
             key_bindings=self._bindings(),
@@ -71,34 +65,12 @@ class Terminal:
         )
 
     @property
-    def session(self) -> AsyncSession:
-        """A command may have replaced the first."""
-        return self._desk.session
+    def busy(self) -> bool:
+        return self._screen.busy
 
-    @property
-    def _tree(self) -> Tree:
-        return self._desk.core.tree
-
-    async def confirm(self, question: str) -> bool:
-        answered, answer = anyio.Event(), list[str]()
-
-        def reply(line: str) -> None:
-            self._reply = None
-            answer.append(line.lower())
-            answered.set()
-
-        self._screen.remark(f"{question} [y/N]", "yellow")
-        self._reply = reply
-        try:
-            await answered.wait()
-        finally:
-            self._reply = None
-        return answer[0] in ("y", "yes")
-
-    async def browse(self, tabs: Tabs) -> bool:
-        async with in_terminal():
-            await panel.browse(tabs)
-        return True
+    async def turn(self, task: str) -> TurnFailure | None:
+        """It runs as the user's own do, so that typing steers it."""
+        return TurnFailure.of(await self._turn(task, from_user=False))
 
     async def run(self, received: AsyncIterator[int]) -> bool:
         """Returns whether one of the signals `received`, or a closed terminal, ended it."""
@@ -129,14 +101,14 @@ class Terminal:
         self._tasks.cancel_scope.cancel()
 
     async def _greet(self) -> None:
-        session, screen = self.session, self._screen
+        session, screen = self.tree, self._screen
         facts = [session.name]
         if count := len(await session.variables()):
             facts.append(counted(count, "variable"))
-        if self._tree.live.options.settings.sandbox:
+        if self.tree.options.settings.sandbox:
             facts.append("sandbox")
         screen.show(Text.assemble(("rlm", "bold"), (f" · {' · '.join(facts)} · /help", "dim")))
-        messages = self._desk.core.store.transcript.read()
+        messages = self.tree.store.transcript.read()
         if task := next((m for m in reversed(messages) if m.role == "user" and m.text), None):
             screen.said(text.one_line(task.text, 400))
             if messages[-1].role == "assistant":
@@ -150,31 +122,29 @@ class Terminal:
             await anyio.sleep(0.1)
 
     def _watch_children(self) -> None:
-        session = self.session
-        found = self._tree.registry.descendants(session.name)
+        session = self.tree
+        found = self.tree.registry.descendants(session.name)
         self._children = self._screen.watch(found, session.name)
 
     # What is drawn
 
     def _above_input(self) -> ANSI:
-        live = self._screen.live(self._children, self.session.name)
+        live = self._screen.live(self._children, self.tree.name)
         return ANSI(live + self._screen.render("", Text("› ", "bold cyan")).removesuffix("\n"))
 
     def _status(self) -> str:
-        session = self.session
-        tree = self._tree
+        tree = self.tree
         try:
-            model = str(tree.live.options.choose())
+            model = str(tree.options.choose())
         except RLMError:
             model = "no model"
-        about = tree.live.agent.context_tokens, tree.budget.spent, tree.registry.active
-        work = [system.status() for system in tree.live.systems]
-        return layout.status(model, *about, work, session.name, _width())
+        about = tree.session.turns.agent.context_tokens, tree.budget.spent, tree.registry.active
+        work = tree.session.systems.statuses()
+        return layout.status(model, *about, work, tree.name, width())
 
     def _names(self) -> Iterator[str]:
-        live = self._tree.live
-        yield from live.evaluator.store.history.names()
-        yield from (path for mount in live.mounts for path, _, _ in mount.signatures())
+        yield from self.tree.store.history.names()
+        yield from (path for mount in self.tree.session.mounts for path, _, _ in mount.signatures())
 
     # What is typed
 
@@ -191,9 +161,9 @@ class Terminal:
 
     def _enter(self, event: KeyPressEvent) -> None:
         buffer = event.current_buffer
-        if self._reply:
+        if self.ui.reply:
             self._screen.said(buffer.text)
-            self._reply(buffer.text.strip())
+            self.ui.reply(buffer.text.strip())
             buffer.reset()
         elif more := editing.continuation(buffer.text):
             buffer.cursor_position = len(buffer.text)
@@ -203,14 +173,14 @@ class Terminal:
             self._submit(line)
 
     def _stop(self, event: KeyPressEvent) -> None:
-        if self._reply:
-            self._reply("")
+        if self.ui.reply:
+            self.ui.reply("")
         elif self._working:
-            for line in (*self._tree.member.inbox, *self._waiting):
+            for line in (*self.tree.member.inbox, *self._waiting):
                 self._screen.remark(f"Not sent: {line}", "yellow")
             self._waiting.clear()
-            self._tree.member.inbox.clear()
-            self.session.interrupt()
+            self.tree.member.inbox.clear()
+            self.tree.interrupt()
         elif event.current_buffer.text:
             event.current_buffer.reset()
         else:
@@ -227,11 +197,11 @@ class Terminal:
 
     def _submit(self, line: str) -> None:
         self._warned = False
-        if self._screen.busy and not self._waiting and _only_looks(line):
+        if self._screen.busy and not self._waiting and self._only_looks(line):
             self._tasks.start_soon(self._handle, line)
         elif self._asking and _is_task(line):
             self._screen.said(line)
-            self._tree.member.inbox.append(line)
+            self.tree.member.inbox.append(line)
         else:
             self._waiting.append(line)
             if self._screen.busy:
@@ -250,39 +220,35 @@ class Terminal:
 
     async def _handle(self, line: str) -> None:
         self._screen.said(line)
-        ending: Answer | RLMError | None = None
         try:
             if line.startswith(editing.CELL):
                 await self._run_cell(editing.code_in(line))
             elif editing.is_command(line):
                 await self._run_command(line)
-            else:
-                ending = await self._ask(line)
+            elif (answer := await self._turn(line)).status != "completed":
+                self._screen.remark(f"Stopped: {answer.reason}.", "yellow")
         except RLMError as error:
-            ending = error if _is_task(line) else None
             self._screen.remark(str(error), "red")
-        await Driver(self.stage).settled(TurnFailure.of(ending), turn=ending is not None)
+        await self.idle()
+
+    def _only_looks(self, line: str) -> bool:
+        found = editing.is_command(line) and self.commands.get(line[1:].split()[0])
+        return bool(found and not found.changes_session)
 
     async def _run_cell(self, code: str) -> None:
         screen = self._screen
         screen.begin_cell(code, typed=True)
-        with granted(Allowance(self.confirm)):
-            screen.end_cell(await self.session.execute(code, on_output=screen.on_output))
+        with granted(Allowance(self.ui.confirm)):
+            screen.end_cell(await self.tree.cells.execute(code, on_output=screen.on_output))
 
     async def _run_command(self, line: str) -> None:
-        command, arguments = commands.find(line)
-        self._desk.width = _width()
-        if said := await command(self._desk, arguments):
+        command, arguments = commands.find(self.commands, line)
+        self.ui.width = width()
+        if said := await command(self, arguments):
             self._screen.remark(f"{said}\n\n{_KEYS}" if command.name == "help" else said, "")
 
-    async def _ask(self, task: str) -> Answer:
-        answer = await self._turn(task)
-        if answer.status != "completed":
-            self._screen.remark(f"Stopped: {answer.reason}.", "yellow")
-        return answer
-
-    async def _turn(self, task: str) -> Answer:
-        session, screen = self.session, self._screen
+    async def _turn(self, task: str, *, from_user: bool = True) -> Answer:
+        turns, screen = self.tree.session.turns, self._screen
 
         def on_event(event: dict[str, object]) -> None:
             screen.on_event(event)
@@ -291,10 +257,10 @@ class Terminal:
 
         screen.busy_since, self._asking = time.monotonic(), True
         try:
-            with granted(Allowance(self.confirm)):
-                answer = await session.ask(task, on_event=on_event)
-                while answer.status == "completed" and self._tree.member.inbox:
-                    answer = await session.ask(on_event=on_event)
+            with granted(Allowance(self.ui.confirm)):
+                answer = await turns.ask(task, on_event, from_user=from_user)
+                while answer.status == "completed" and self.tree.member.inbox:
+                    answer = await turns.ask(None, on_event)
         finally:
             self._asking = False
             screen.end_turn()
@@ -305,12 +271,3 @@ class Terminal:
 
 def _is_task(line: str) -> bool:
     return not (line.startswith(editing.CELL) or editing.is_command(line))
-
-
-def _only_looks(line: str) -> bool:
-    found = editing.is_command(line) and commands.COMMANDS.get(line[1:].split()[0])
-    return bool(found and not found.changes_session)
-
-
-def _width() -> int:
-    return shutil.get_terminal_size().columns

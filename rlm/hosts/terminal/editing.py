@@ -4,13 +4,13 @@ import codeop
 import logging
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 from prompt_toolkit.history import FileHistory
 
-from rlm.hosts.commands import COMMANDS
+from rlm.commands import Command
 from rlm_namespace.masking import mask
 
 _log = logging.getLogger(__name__)
@@ -46,13 +46,13 @@ def continuation(line: str) -> str | None:
 
 
 class Completions(Completer):
-    def __init__(self, names: Callable[[], Iterable[str]]) -> None:
-        self._names = names
+    def __init__(self, names: Callable[[], Iterable[str]], commands: Mapping[str, Command]) -> None:
+        self._names, self._commands = names, commands
 
     def get_completions(self, document: Document, event: CompleteEvent) -> Iterator[Completion]:
         before = document.text_before_cursor
         if re.fullmatch(r"/[\w-]*", before):
-            for name, command in COMMANDS.items():
+            for name, command in self._commands.items():
                 if name.startswith(before[1:]):
                     yield Completion(f"/{name}", -len(before), display_meta=command.summary)
         elif event.completion_requested and (word := re.search(r"[\w.]+$", before)):

@@ -12,7 +12,8 @@ from rich.padding import Padding
 from rich.syntax import Syntax
 from rich.text import Text
 
-from rlm.hosts import text, views
+from rlm import text
+from rlm.hosts import views
 from rlm.wording import counted
 from rlm_kernel.results import CellResult
 from rlm_subagents.frames import Frame

@@ -9,8 +9,8 @@ from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.layout import FormattedTextControl, HSplit, Layout, Window
 from prompt_toolkit.output import create_output
 
-from rlm.hosts import text
-from rlm.hosts.commands.table import Tabs
+from rlm import text
+from rlm.plugin import Tabs
 
 _HELP = "←→ tab  ↑↓ scroll  Home End  q close"
 

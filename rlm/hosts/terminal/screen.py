@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from rlm import text
 from rlm.agent.events import Event, cell_result
-from rlm.hosts import text
 from rlm.hosts.terminal import layout
 from rlm_kernel.results import CellResult
 from rlm_subagents.frames import Frame
@@ -73,7 +73,7 @@ class Screen:
             case "correction":
                 self._code = None
                 self.remark(event["text"])
-            case "plan":
+            case "plan" | "notice":
                 self.remark(event["text"], "cyan")
             case "plan_summary":
                 self.show(Text("Approved and ticked:", "cyan"), layout.markdown(event["text"]), "")

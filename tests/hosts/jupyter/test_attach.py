@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 from jupyter_client.manager import start_new_kernel
 
-from rlm.api.core import core_of
 from rlm.hosts.jupyter import kernelspec
-from tests.support import cli, run, wait_until
+from tests.support import cli, run, tree_of, wait_until
 
 
 @pytest.fixture
@@ -70,7 +69,7 @@ def test_the_sessions_own_interrupt_spares_the_visitors_cell(session, attached):
         visiting = pool.submit(execute, slow)
         wait_until(Path("started").exists, 60)
         own = pool.submit(session.execute, "open('ran', 'w')")
-        wait_until(lambda: len(core_of(session).running.evaluator._clocks) == 2)
+        wait_until(lambda: len(tree_of(session).cells._clocks) == 2)
         session.interrupt()
         session.log()  # By its answer, the session has heard of the interrupt.
         Path("go").touch()

@@ -1,1 +1,0 @@
-"""Joins ESR, memory, plans and goals to a live session."""

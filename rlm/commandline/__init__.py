@@ -1,0 +1,1 @@
+"""The flags and the output that all subcommands share, whoever declares them."""

@@ -1,0 +1,67 @@
+"""Slash commands: how one is declared, and how a typed line becomes its arguments."""
+
+import difflib
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import NewType
+
+from rlm_namespace.errors import UsageError
+
+Rest = NewType("Rest", str)
+"""A command's one parameter, when it takes the rest of the line as it was typed."""
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    run: Callable[..., Awaitable[str]]
+    """Takes the host and then words, which become numbers where it is so annotated."""
+    changes_session: bool
+    """Then it must wait for the agent's turn to end."""
+
+    @property
+    def summary(self) -> str:
+        return inspect.getdoc(self.run) or ""
+
+    @property
+    def usage(self) -> str:
+        words = (
+            p.name.upper() if p.default is p.empty else f"[{p.name.upper()}]"
+            for p in self._parameters
+        )
+        return " ".join([f"/{self.name}", *words])
+
+    @property
+    def _parameters(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.run, eval_str=True).parameters.values())[1:]
+
+    async def __call__(self, host: object, arguments: str) -> str:
+        words, parameters = arguments.split(), self._parameters
+        if parameters and parameters[0].annotation is Rest:
+            words = [arguments.strip()] if words else []
+        try:
+            inspect.signature(self.run).bind(host, *words)
+            values = [
+                int(word) if p.annotation in (int, int | None) else word
+                for word, p in zip(words, parameters, strict=False)
+            ]
+        except (TypeError, ValueError):
+            raise UsageError(f"usage: {self.usage}") from None
+        return await self.run(host, *values)
+
+
+def command(
+    name: str, *, changes_session: bool = False
+) -> Callable[[Callable[..., Awaitable[str]]], Command]:
+    """Declare `/name`. It returns the text to show, and its docstring is its help."""
+    return lambda run: Command(name, run, changes_session)
+
+
+def find(commands: Mapping[str, Command], line: str) -> tuple[Command, str]:
+    """The command that `/name words` asks for, and its words."""
+    name, arguments, *_ = *line.strip().removeprefix("/").split(maxsplit=1), "", ""
+    if name not in commands:
+        close = difflib.get_close_matches(name, commands, 1) or ["help"]
+        raise UsageError(f"there is no command /{name}; try /{close[0]}")
+    return commands[name], arguments

@@ -1,0 +1,1 @@
+"""The project's graph of work, gates and evidence."""

@@ -1,0 +1,96 @@
+"""The slash commands that look at the session, or move it in time."""
+
+from collections.abc import Collection
+
+from rlm import text
+from rlm.commands import Command, command
+from rlm.hosts import views
+from rlm.runtime.hosting import SessionHost
+from rlm.session.catalog import fresh_name
+from rlm_namespace.errors import UsageError
+
+
+class CommandHost(SessionHost):
+    """A host at which someone types slash commands."""
+
+    left_out: Collection[str] = ()
+
+    @property
+    def commands(self) -> dict[str, Command]:
+        added = (one for system, _ in self.tree.session.systems.opened for one in system.commands)
+        return {one.name: one for one in (*_OURS, *added) if one.name not in self.left_out}
+
+
+@command("help")
+async def _help(host: CommandHost) -> str:
+    """List the commands."""
+    rows = [(one.usage, one.summary) for one in host.commands.values()]
+    if host.ui.width:  # A table would cut what each one does.
+        room = max(host.ui.width - max(len(usage) for usage, _ in rows) - 2, 20)
+        rows = [
+            ("" if index else usage, line)
+            for usage, summary in rows
+            for index, line in enumerate(text.wrapped(summary, room))
+        ]
+    return text.table(("COMMAND", "JOB"), rows, host.ui.width)
+
+
+@command("vars")
+async def _vars(host: CommandHost, cell: int | None = None) -> str:
+    """List the variables."""
+    found = await host.tree.variables(at=cell)
+    return views.variables(found, host.ui.width) if found else "There are no variables."
+
+
+@command("log")
+async def _log(host: CommandHost, cell: int | None = None) -> str:
+    """List the cells, or show one."""
+    look = host.tree.look
+    return await look(
+        lambda store: views.cell(store, cell) if cell else views.log(store, host.ui.width)
+    )
+
+
+@command("diff")
+async def _diff(host: CommandHost, old: int, new: int | None = None) -> str:
+    """Compare two cells' variables."""
+    return await host.tree.look(lambda store: views.diff(store, old, new)) or "No difference."
+
+
+@command("stack")
+async def _stack(host: CommandHost) -> str:
+    """Draw the tree of children."""
+    return await host.tree.look(lambda store: views.stack(store, host.ui.width))
+
+
+@command("rewind", changes_session=True)
+async def _rewind(host: CommandHost, cell: int) -> str:
+    """Go back to just after a cell."""
+    await host.tree.rewind(cell)
+    return f"Rewound to cell {cell}. {views.FILES_STAY}"
+
+
+@command("fork", changes_session=True)
+async def _fork(host: CommandHost, name: str = "", cell: int | None = None) -> str:
+    """Go on in a copy of this session."""
+    old = host.tree
+    if name.isdecimal() and cell is None:
+        name, cell = "", int(name)
+    if old.registry.active:
+        raise UsageError("children are still at work here; wait for them, or cancel them")
+    await old.copy(name := name or fresh_name(), cell)
+    await host.move_to(name)
+    return f"Now in {name}, a fork of {old.name}. {views.FILES_STAY}"
+
+
+@command("model", changes_session=True)
+async def _model(host: CommandHost, name: str = "") -> str:
+    """Show the model, or change it."""
+    session = host.tree.session
+    if name:
+        session.selector.use(name)
+        session.models.given_window = host.tree.options.settings.context_window
+    return f"The model is {host.tree.options.choose()}."
+
+
+_OURS = _help, _vars, _log, _diff, _stack, _rewind, _fork, _model

@@ -1,0 +1,88 @@
+"""What systems can ask of pi, which owns the conversation. `workstream.ts` is the other half."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from rlm.hosts.commands import CommandHost
+from rlm.hosts.pi.mirror import Mirror
+from rlm.hosts.pi.peer import Peer
+from rlm.plugin import TurnFailure
+from rlm.runtime.hosting import EventUI
+from rlm.runtime.tree import Tree
+
+
+class PiUI(EventUI):
+    def __init__(self, peer: Peer, has_ui: bool) -> None:
+        super().__init__()
+        self._peer, self.can_edit = peer, has_ui
+
+    def show(self, text: str, kind: str = "notice") -> None:
+        if kind != "plan_summary":  # pi draws a branch's summary itself.
+            self._peer.send(method="planSay" if kind == "plan" else "say", params={"text": text})
+
+    @contextlib.contextmanager
+    def waiting(self, text: str, kind: str = "notice") -> Iterator[None]:
+        self._peer.send(method="planWait", params={"begins": True})
+        self.show(text, kind)
+        try:
+            yield
+        finally:
+            self._peer.send(method="planWait", params={"begins": False})
+
+    async def confirm(self, question: str, *, default: bool = False) -> bool:
+        return (
+            bool(await self._peer.call("confirm", question=question)) if self.can_edit else default
+        )
+
+    async def edit(self, title: str, draft: str) -> str:
+        return str(await self._peer.call("planEdit", title=title, draft=draft))
+
+
+class PiHost(CommandHost):
+    left_out = "fork", "model", "compact"  # pi has these itself, and the session follows them.
+
+    def __init__(self, tree: Tree, mirror: Mirror, peer: Peer, has_ui: bool) -> None:
+        super().__init__(tree, PiUI(peer, has_ui))
+        self.pi_is_idle, self.turn_is_users = True, True
+        self._mirror, self._peer = mirror, peer
+
+    @property
+    def busy(self) -> bool:
+        return not self.pi_is_idle
+
+    async def enter_fork(self, system: str, name: str, message: int, data: Any) -> bool:
+        """pi ends this process as it forks, so it does that once the command has returned."""
+        handoff = {"system": system, "data": data}
+        await self._peer.call("planFork", entry=self._mirror.entry_of(message), handoff=handoff)
+        return False
+
+    async def turn(self, task: str) -> TurnFailure | None:
+        self.turn_is_users = False
+        try:
+            failure = await self._peer.call("planTurn", message=task)
+        finally:
+            self.turn_is_users = True
+        await self.turn_ended(failure)
+        return TurnFailure(*failure) if failure else None
+
+    async def branch(self, message: int, summary: str) -> None:
+        mark = {"session": self.tree.name, "cell": self.tree.cells.store.cell}
+        entry = self._mirror.entry_of(message)
+        await self._peer.call("planBranch", entry=entry, summary=summary, mark=mark)
+        self.tree.cells.outside_changes += 1
+
+    # What the extension calls
+
+    async def turn_ended(self, failure: list[str] | None) -> bool:
+        """Returns whether a system now has work to do."""
+        systems = self.tree.session.systems
+        await systems.after_turn(TurnFailure(*failure) if failure else None)
+        return systems.has_work()
+
+    async def idle(self) -> None:
+        self.pi_is_idle = True
+        await super().idle()
+
+    async def status_line(self) -> str:
+        return " · ".join(self.tree.session.systems.statuses())

@@ -1,0 +1,65 @@
+"""How systems reach the person at the terminal."""
+
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import anyio
+from prompt_toolkit.application import in_terminal
+
+from rlm.hosts.terminal import panel, review
+from rlm.hosts.terminal.screen import Screen
+from rlm.plugin import Tabs
+from rlm.runtime.hosting import EventUI
+
+
+def width() -> int:
+    return shutil.get_terminal_size().columns
+
+
+class TerminalUI(EventUI):
+    can_edit = True
+
+    def __init__(self, screen: Screen) -> None:
+        super().__init__(screen.on_event)
+        self.reply: Callable[[str], None] | None = None
+        """Takes the next line, while a question is open."""
+        self._screen = screen
+        self._asking = anyio.Lock()
+
+    async def confirm(self, question: str, *, default: bool = False) -> bool:
+        answered, agreed = anyio.Event(), False
+
+        def reply(line: str) -> None:
+            nonlocal agreed
+            self.reply, agreed = None, line.lower() in ("y", "yes")
+            answered.set()
+
+        async with self._asking:  # Several children may ask at once.
+            self._screen.remark(f"{question} [y/N]", "yellow")
+            self.reply = reply
+            try:
+                await answered.wait()
+            finally:
+                self.reply = None
+        return agreed
+
+    async def edit(self, title: str, draft: str) -> str:
+        await anyio.sleep(0.05)  # What was just said is still on its way to the screen.
+        async with in_terminal():
+            return await review.edit(title, draft)
+
+    async def browse(self, tabs: Tabs) -> bool:
+        async with in_terminal():
+            await panel.browse(tabs)
+        return True
+
+    @contextmanager
+    def waiting(self, text: str, kind: str = "notice") -> Iterator[None]:
+        self._screen.remark(text)
+        self._screen.busy_since = time.monotonic()
+        try:
+            yield
+        finally:
+            self._screen.end_turn()

@@ -1,0 +1,1 @@
+"""Opens sessions: their kernels, their systems and their trees of children."""

@@ -1,0 +1,268 @@
+"""The host's half of queries and children: what `rlm_subagents.guest` calls."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from functools import partial, wraps
+from pathlib import Path
+from typing import Any
+
+from rlm.agent.models import Models
+from rlm.agent.providers import Choice
+from rlm.runtime import confinement
+from rlm.runtime.position import TreePosition
+from rlm.runtime.selector import ModelSelector
+from rlm.runtime.values import Values
+from rlm.session import parcels
+from rlm.session.evaluator import Evaluator
+from rlm.session.kin import Kin
+from rlm.session.threads import offload
+from rlm.session.transcript import Message
+from rlm.session.writer import Writer
+from rlm.wording import counted, spend
+from rlm_kernel.mounts import AnyFunction, caller, waits
+from rlm_namespace import masking
+from rlm_namespace.errors import RLMError, StoreError
+from rlm_namespace.records import Group, pack
+from rlm_subagents import frames
+from rlm_subagents.errors import ModelError
+from rlm_subagents.fanout import Item, fan_out
+from rlm_subagents.ledger import Ledger
+from rlm_subagents.parcel import RETURNS
+from rlm_subagents.usage import Usage
+
+_NAMING_CHILDREN = ("frame", "wait", "text", "value", "returns")
+SCRIPTS_OUTBOX = "parcels-from-host"
+_FROM_A_SCRIPT = "script"
+_RELAYED = ("frame", "children", "send", "cancel", "resume", "delete", "budget", "reject")
+
+
+def ledger_of(store: Writer, ended: Sequence[str] = ("ok",)) -> Ledger:
+    """A cell that has `ended` in one of these ways keeps its entries."""
+
+    def failed(cell: int) -> bool:
+        row = store.cells.find("number", cell)
+        return row is not None and (row.status not in ended or row.saved is None)
+
+    return Ledger(store.database, failed)
+
+
+class Delegation:
+    def __init__(
+        self,
+        cells: Evaluator,
+        values: Values,
+        position: TreePosition,
+        models: Models,
+        selector: ModelSelector,
+    ) -> None:
+        self._cells, self._values, self._models, self._selector = cells, values, models, selector
+        self._store, self._position, self._link = cells.store, position, position.link
+        self._kin = Kin(cells.store)
+        self._ledger = ledger_of(cells.store)
+        self._children_ledger = ledger_of(cells.store, ended=("ok", "error"))
+        self._cell_spent: Usage | None = None
+        self._children_charged: dict[str, Usage] = {}
+
+    def functions(self, outbox: Path) -> dict[str, AnyFunction]:
+        """For a caller whose pickled values wait in `outbox`."""
+
+        async def relay(method: str, *args: Any) -> Any:
+            return await self._link.call(method, *args)
+
+        functions: dict[str, Any] = {method: partial(relay, method) for method in _RELAYED} | {
+            "wait": waits(partial(self._wait)),
+            "query": waits(partial(self._query)),
+            "delegate": self._delegate,
+            "give_back": self._give_back,
+            "heard": partial(self._give_back, ()),
+            "returns": self._returns,
+            "spawn": partial(self._spawn, outbox),
+            "answer": partial(self._answer, outbox),
+            "folder": self._folder,
+            "text": self._text,
+            "value": self._value,
+        }
+        if self._selector.options.settings.sandbox and outbox.name != SCRIPTS_OUTBOX:
+            functions |= {name: self._only_kin(functions[name]) for name in _NAMING_CHILDREN}
+        return functions
+
+    def _only_kin(self, function: AnyFunction) -> AnyFunction:
+        @wraps(function)
+        async def checked(ids: str | Sequence[str], *args: Any) -> Any:
+            for id in [ids] if isinstance(ids, str) else ids:
+                self._kin.check(id)
+            return await function(ids, *args)
+
+        return checked
+
+    def _charge_the_cell(self, usage: Usage) -> None:
+        """The running cell says at its end what its calls cost."""
+        evaluator = self._cells
+
+        def report() -> None:
+            spent, self._cell_spent = self._cell_spent or Usage(), None
+            evaluator.add_notice(
+                f"Spent on {counted(spent.requests, 'model call')}: {spend(spent)}."
+            )
+
+        if evaluator.while_cell_runs and usage.requests:
+            if self._cell_spent is None:
+                evaluator.while_cell_runs.callback(report)
+            self._cell_spent = (self._cell_spent or Usage()) + usage
+
+    # Queries
+
+    async def _query(
+        self, conversations: Sequence[Sequence[str]], model: str | None, fresh: bool
+    ) -> list[Item]:
+        choice, cell = self._selector.choose(model, for_child=True), caller.get().cell
+        keys = [_key("query", choice, turns) for turns in conversations]
+        claimed = self._claim(self._ledger, keys, cell, fresh)
+        items = {position: Item(*found) for position, found in claimed.items()}
+        missing = [position for position in range(len(keys)) if position not in items]
+
+        async def ask(position: int) -> Item:
+            turns = enumerate(conversations[position])
+            messages = [Message(0, "assistant" if n % 2 else "user", text, {}) for n, text in turns]
+            reply = await self._models.request(choice, messages)
+            self._charge_the_cell(reply.usage)
+            if reply.finish in ("length", "content_filter"):
+                why = "cut off at the length limit" if reply.finish == "length" else "declined"
+                raise ModelError(f"the answer was {why}")
+            return Item(self._ledger.add(keys[position], reply.text, cell), reply.text)
+
+        def progress(done: int) -> None:
+            self._cells.progress(f"{len(claimed) + done:,} of {len(keys):,} queries")
+
+        await self._models.afford(choice, ["".join(conversations[p]) for p in missing])
+        items |= await fan_out(
+            missing, ask, self._selector.options.settings.query_concurrency, progress
+        )
+        return [
+            items[n]._replace(text=masking.restored(items[n].text, turns[0]))
+            for n, turns in enumerate(conversations)
+        ]
+
+    async def _delegate(
+        self, tasks: Sequence[str], model: str | None, fresh: bool
+    ) -> list[tuple[int, str]] | None:
+        """The journal holds each child's id, so that asking again finds the same child."""
+        if self._position.depth >= self._selector.options.settings.max_depth:
+            return None
+        choice, cell = self._selector.choose(model, for_child=True), caller.get().cell
+        keys = [_key("child", choice, [task]) for task in tasks]
+        claimed = self._claim(self._children_ledger, keys, cell, fresh)
+        if len(tasks) - len(claimed) > 1:
+            await self._models.afford(choice, [t for p, t in enumerate(tasks) if p not in claimed])
+        for position, task in enumerate(tasks):
+            _, id = claimed.get(position, (0, ""))
+            if id.startswith(f"{self._store.name}.") and self._store.root.folder(id).exists():
+                await self._link.resume(id)
+            else:
+                id = await self._spawn(Path(), task, None, model, None, None, [])
+                claimed[position] = self._ledger.add(keys[position], id, cell), id
+        return [claimed[position] for position in range(len(tasks))]
+
+    def _claim(
+        self, ledger: Ledger, keys: Sequence[bytes], cell: int, fresh: bool
+    ) -> dict[int, tuple[int, str]]:
+        claimed = ledger.claim(keys, cell)
+        if fresh:  # The caller has turned these down.
+            self._ledger.discard(entry for entry, _ in claimed.values())
+        return {} if fresh else claimed
+
+    async def _give_back(self, usable: Sequence[int], unusable: Sequence[int]) -> None:
+        """The batch failed, so its answers may serve again even if the cell goes on."""
+        self._ledger.release(usable)
+        self._ledger.discard(unusable)
+
+    # Children
+
+    async def _spawn(
+        self,
+        outbox: Path,
+        task: str,
+        name: str | None,
+        model: str | None,
+        cwd: str | None,
+        max_cost: float | None,
+        records: Sequence[bytes],
+    ) -> str:
+        options, position, store = self._selector.options, self._position, self._store
+        if position.depth >= options.settings.max_depth:
+            raise RLMError(
+                f"children go no deeper than {options.settings.max_depth} (RLM_MAX_DEPTH). Do "
+                "the work here, or use llm_query."
+            )
+        choice = self._selector.choose(model, for_child=True)
+        folder = confinement.child_folder(options, store.root, cwd)
+        if max_cost or position.limits.cost < math.inf:
+            await self._models.priced(choice)
+        await self._cells.put_files_back()
+        id = frames.new_id(store.name)
+        cell, line = caller.get((0, 0))
+        returns, inputs = parcels.split(records, RETURNS)
+        # Only the host knows this outbox, so no cell can pass for a script.
+        maker = _FROM_A_SCRIPT if outbox.name == SCRIPTS_OUTBOX else ""
+        for file, parcel in (
+            (parcels.INPUTS, parcels.Parcel(inputs)),
+            (parcels.RETURNS, parcels.Parcel(returns, maker)),
+        ):
+            if parcel.records:
+                path = store.root.folder(id) / file
+                await offload(parcels.store, store.root, path, parcel, outbox, store.signer)
+        fields = {
+            "id": id,
+            "name": name or id.rpartition(".")[2],
+            "depth": position.depth + 1,
+            "model": str(choice),
+            "cwd": str(folder),
+            "cell": cell,
+            "line": line,
+            "max_cost": max_cost,
+            "typed": bool(returns),
+        }
+        await self._link.spawn(task, fields)
+        return id
+
+    async def _wait(self, ids: Sequence[str], timeout: float | None) -> Any:
+        found = await self._link.wait(ids, timeout)
+        for frame in found:
+            usage, before = Usage(**frame["usage"]), self._children_charged.get(frame["id"])
+            self._children_charged[frame["id"]] = usage
+            self._charge_the_cell(usage - (before or Usage()))
+        return found
+
+    async def _answer(self, outbox: Path, text: str, records: Sequence[bytes]) -> None:
+        store, parcel = self._store, parcels.Parcel(records, text)
+        path = store.folder / parcels.answer_of(caller.get().cell)
+        await self._cells.put_files_back()
+        await offload(parcels.store, store.root, path, parcel, outbox, store.signer)
+
+    async def _folder(self, id: str) -> str:
+        return str(self._store.root.folder(id))
+
+    async def _text(self, id: str) -> str:
+        path = self._store.root.folder(id) / frames.OUTPUT
+        try:
+            return (await offload(path.read_bytes)).decode(errors="replace")
+        except OSError as error:
+            raise StoreError(f"cannot read {path}: {error.strerror}") from None
+
+    async def _value(self, id: str) -> Sequence[bytes]:
+        name = (await self._link.frame(id))["value"]
+        return (await self._parcel(id, name)).records
+
+    async def _returns(self, id: str) -> tuple[Sequence[bytes], bool]:
+        parcel = await self._parcel(id, parcels.RETURNS)
+        return parcel.records, parcel.text == _FROM_A_SCRIPT
+
+    async def _parcel(self, id: str, name: str) -> parcels.Parcel:
+        parcel = await offload(self._values.read, self._store.root.folder(id) / name)
+        await offload(self._store.show_chunks, map(Group.unpack, parcel.records))
+        return parcel
+
+
+def _key(kind: str, choice: Choice, turns: Sequence[str]) -> bytes:
+    return hashlib.sha256(pack((kind, str(choice), turns))).digest()

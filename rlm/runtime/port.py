@@ -1,0 +1,52 @@
+"""Gives scripts the handles that cells have."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import anyio
+from anyio.lowlevel import current_token
+
+from rlm.runtime.assembly import RunningSession
+from rlm.runtime.delegation import SCRIPTS_OUTBOX
+from rlm.session.root import SessionClosedError
+from rlm_subagents import frames
+from rlm_subagents.member import Member
+
+
+class ScriptPort:
+    """Blocks the calling thread while the session's event loop does the work."""
+
+    def __init__(self, session: RunningSession, member: Member) -> None:
+        store = session.store
+        outbox = store.folder / SCRIPTS_OUTBOX
+        self.closed = False
+        self._root = store.root
+        self._member = member
+        self._functions: dict[str, Any] = session.delegation.functions(outbox)
+        self._packer = session.values.packer(outbox)
+        self._put_files_back = session.cells.put_files_back
+        self._loop, self._loop_thread = current_token(), threading.get_ident()
+        self.load = self._packer.load
+
+    def call(self, method: str, /, *args: Any) -> Any:
+        if method == "folder":
+            return self._root.folder(*args)
+        if self.closed:
+            # What a child left on disk can still be read.
+            if method == "frame" and (frame := frames.read(self._root.folder(*args))):
+                return frame.data()
+            raise SessionClosedError("the session of this child is closed")
+        if method == "frame" and threading.get_ident() == self._loop_thread:
+            return self._member.frame(*args)
+        result: Any = anyio.from_thread.run(self._functions[method], *args, token=self._loop)
+        return result
+
+    def hand_over(self, values: Mapping[str, Any], method: str, /, *args: Any) -> Any:
+        if not self.closed:
+            anyio.from_thread.run(self._put_files_back, token=self._loop)
+        return self._packer.send(values, lambda records: self.call(method, *args, records))
+
+    async def wait(self, ids: Sequence[str], timeout: float | None) -> None:
+        """On the event loop, where it can be cancelled."""
+        await self._member.wait(ids, timeout)

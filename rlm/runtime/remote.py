@@ -1,0 +1,129 @@
+"""What a worker of a cluster needs in order to run a child."""
+
+import contextlib
+import dataclasses
+import inspect
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlm import systems
+from rlm.agent.clients import Clients
+from rlm.options import Options
+from rlm.plugin import RootService, Runtime
+from rlm.runtime import declarations
+from rlm.runtime.children import run_child, store_opener
+from rlm.runtime.position import TreePosition
+from rlm.session.root import StateRoot
+from rlm.session.writer import Writer
+from rlm_kernel import wire
+from rlm_kernel.host.bridge import invoke
+from rlm_kernel.host.process import launch_plain
+from rlm_kernel.mounts import AnyFunction, Mount
+from rlm_namespace.errors import RLMError, UsageError
+from rlm_subagents.link import Ending, Job, Link, Runner, TreeLink
+
+
+@dataclass(frozen=True)
+class _Work:
+    root: Path
+    hash_seed: int
+    options: Options
+    runtime: Runtime
+    functions: list[tuple[str, list[tuple[str, Any, bool]], str]]
+    """The user's own stay with the parent, and are called there."""
+
+    async def __call__(self, job: Job, link: Link) -> Ending:
+        if not (self.root / "sessions" / job.id).is_dir():
+            raise UsageError(f"the worker does not see {self.root}; it must be on shared storage")
+        mounts = tuple(_proxy(link, *declaration) for declaration in self.functions)
+        options = dataclasses.replace(self.options, mounts=mounts)
+        open_store = store_opener(
+            StateRoot(self.root), options.trust, self.hash_seed, shared_disk=True
+        )
+        async with contextlib.aclosing(Clients()) as clients:
+            position = TreePosition(
+                TreeLink(link), job.limits, job.depth, clients, launch_plain, self.runtime
+            )
+            return await run_child(job, position, options, open_store)
+
+
+def _proxy(link: Link, path: str, parameters: list[tuple[str, Any, bool]], doc: str) -> Mount:
+    async def call(*args: Any, **kwargs: Any) -> Any:
+        return await link("function", path, args, kwargs)
+
+    declared = [
+        inspect.Parameter(name, kind, default=... if optional else inspect.Parameter.empty)
+        for name, kind, optional in parameters
+    ]
+    vars(call)["__signature__"], call.__doc__ = inspect.Signature(declared), doc
+    owner, _, name = path.rpartition(".")
+    return Mount(owner, {name: call})
+
+
+async def cluster_runner(
+    store: Writer, options: Options, runtime: Runtime, resources: contextlib.AsyncExitStack
+) -> Runner:
+    try:
+        from rlm_subagents.cluster import Cluster
+    except ModuleNotFoundError:
+        raise UsageError(
+            "a cluster needs Dask: install rlm-kernel with its extra `cluster`"
+        ) from None
+
+    own: dict[str, AnyFunction] = {m.path(n): f for m in options.mounts for n, f in m.host.items()}
+    signatures = [
+        (
+            path,
+            [(p.name, p.kind, p.default is not p.empty) for p in signature.parameters.values()],
+            doc,
+        )
+        for mount in options.mounts
+        for path, signature, doc in mount.signatures()
+    ]
+    enabled = {one.name: one for one in declarations.enabled(options.settings)}
+    needed = (one for one in options.settings.plugins if enabled.get(systems.name_of(one)))
+    settings = dataclasses.replace(
+        options.settings,
+        plugins=tuple(map(systems.portable, needed)),
+        disable=tuple(set(systems.BUILT_IN) - enabled.keys()),
+        disabled_by_user=(),
+    )
+    portable = dataclasses.replace(
+        options, settings=settings, mounts=(), given={**options.given, "plugins": None}
+    )
+    work = _Work(store.root.path, store.field("hash_seed"), portable, runtime, signatures)
+    cluster = Cluster(str(options.settings.cluster), work)
+    resources.push_async_callback(cluster.close)
+    await cluster.connect()
+
+    async def run(job: Job, link: Link) -> Ending:
+        services: dict[str, RootService] = {}
+
+        async def at_root(name: str, *request: Any) -> tuple[Any, Any]:
+            if name not in services and (make := enabled[name].at_root):
+                services[name] = make(store.root, options, job.id)
+            try:
+                return None, await services[name](*request)
+            except RLMError as error:  # The link would drop a refusal's code.
+                return wire.encode_error(error), None
+
+        async def close_services() -> None:
+            while services:
+                await services.popitem()[1].aclose()
+
+        async def parent(method: str, /, *args: Any) -> Any:
+            if method == "function":
+                return await invoke(args[0], own[args[0]], args[1], args[2])
+            if method == "at_root":
+                return await at_root(*args)
+            if method == "restarted":  # A worker died, perhaps within a transaction.
+                await close_services()
+            return await link(method, *args)
+
+        try:
+            return await cluster(job, parent)
+        finally:
+            await close_services()
+
+    return run

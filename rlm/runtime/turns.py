@@ -1,0 +1,142 @@
+"""Runs a session's turns, one at a time: binds the context, asks the agent, checks the answer."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import anyio
+
+from rlm.agent.answer import Answer
+from rlm.agent.context import gather
+from rlm.agent.events import OnEvent
+from rlm.agent.loop import Agent, Stop
+from rlm.agent.providers import Choice
+from rlm.plugin import TurnFailure
+from rlm.runtime.dispatch import Dispatcher
+from rlm.runtime.selector import ModelSelector
+from rlm.runtime.values import Values
+from rlm.session.evaluator import Evaluator
+from rlm.session.threads import offload
+from rlm_namespace.errors import UsageError
+from rlm_subagents import allowance
+from rlm_subagents.errors import ModelError
+from rlm_subagents.handle import text_of
+from rlm_subagents.link import TreeLink
+from rlm_subagents.usage import Usage
+
+
+@dataclasses.dataclass(frozen=True)
+class TurnRunner:
+    agent: Agent
+    _cells: Evaluator
+    _values: Values
+    _selector: ModelSelector
+    _link: TreeLink
+    _systems: Dispatcher
+    lock: anyio.Lock = dataclasses.field(default_factory=anyio.Lock)
+
+    async def ask(
+        self,
+        task: str | None,
+        emit: OnEvent,
+        context: Any = None,
+        returns: Any = None,
+        steps: int | None = None,
+        *,
+        from_user: bool = True,
+    ) -> Answer:
+        """The children that it starts share its allowance, and stop if it is stopped."""
+        if task is not None and not (isinstance(task, str) and task.strip()):
+            raise UsageError("the task is empty, or is not text")
+        if steps is not None and steps < 1:
+            raise UsageError("max_steps is at least 1")
+        task, stopped = task and text_of(task, "task"), False
+        with allowance.granted():
+            try:
+                answer = await self._ask(task, emit, context, returns, steps, from_user)
+                stopped = answer.status == "cancelled"
+            except ModelError as error:
+                await self._systems.after_turn(TurnFailure.of(error))
+                raise
+            except anyio.get_cancelled_exc_class():
+                stopped = True
+                raise
+            finally:
+                if stopped:
+                    with anyio.CancelScope(shield=True):
+                        await self._link.pause()
+        await self._systems.after_turn(TurnFailure.of(answer))
+        return answer
+
+    async def _ask(
+        self,
+        task: str | None,
+        emit: OnEvent,
+        context: Any,
+        returns: Any,
+        steps: int | None,
+        from_user: bool,
+    ) -> Answer:
+        model, options = self._selector.choose(), self._selector.options
+        if returns is not None:
+            from rlm_subagents.returns import Mismatch, Shape
+
+            shape = Shape(returns)
+
+        async def attempt(task: str | None, notes: Sequence[str]) -> Answer:
+            stop = await self.until_it_stops(task, notes, model, emit, steps)
+            answer = await offload(self._answer, stop, (await self._link.budget()).spent - before)
+            if returns is None or stop.status != "completed":
+                return answer
+            value = await offload(
+                shape.from_value if stop.parcel else shape.from_text, answer.value
+            )
+            return dataclasses.replace(answer, _load=lambda: value)
+
+        async with self.lock:
+            self.agent.interrupted = False
+            before, notes = (await self._link.budget()).spent, []
+            if task is None:
+                await self._link.carry_on()
+            if context is not None:
+                self.agent.context = gathered = await offload(gather, context, options.links)
+                await self._values.bind({"context": gathered.plain})
+                notes.append(gathered.note)
+            if task:
+                notes += await self._systems.before_turn(task, from_user)
+            if not options.python_is_found:  # That one runs only once a cell is due.
+                self._cells.warm()
+            if returns is None:
+                return await attempt(task, notes)
+            try:
+                return await attempt(task and shape.instruct(task, has_kernel=True), notes)
+            except Mismatch as mismatch:
+                correction = str(mismatch)
+            try:
+                return await attempt(correction, [])
+            except Mismatch as mismatch:
+                raise ModelError(f"{model} answered wrongly twice: {mismatch}") from None
+
+    async def until_it_stops(
+        self,
+        task: str | None,
+        notes: Sequence[str],
+        model: Choice,
+        emit: OnEvent,
+        steps: int | None = None,
+    ) -> Stop:
+        steps = steps or self._selector.options.settings.max_steps
+        stop = await self.agent.ask(task, notes, model, steps, emit)
+        if stop.status == "cancelled" and (reason := (await self._link.budget()).ran_out):
+            return Stop("out_of_budget", reason)
+        return stop
+
+    def _answer(self, stop: Stop, usage: Usage) -> Answer:
+        if stop.status != "completed":
+            return Answer(stop.status, "", usage, reason=stop.text)
+        if stop.parcel is None:
+            return Answer(stop.status, stop.text, usage)
+        parcel = self._values.read(stop.parcel)
+        load = partial(self._values.packer().load, parcel.records)
+        return Answer(stop.status, parcel.text, usage, _load=load)
