@@ -90,7 +90,8 @@ def _pickling_conditions() -> Iterator[bool]:
 
 def _a_thread_runs_cell_code() -> bool:
     cells, own = vars(sys.modules["__main__"]), threading.get_ident()
-    others = (frame for thread, frame in sys._current_frames().items() if thread != own)
+    with collector.Paused():  # In Python 3.11, a collection during this call can deadlock.
+        others = [frame for thread, frame in sys._current_frames().items() if thread != own]
     return any(f.f_globals is cells for top in others for f, _ in traceback.walk_stack(top))
 
 

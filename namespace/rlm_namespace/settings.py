@@ -266,6 +266,12 @@ DATA: dict[str, Setting] = {
     ),
     "torch": Setting("torch", _capture_torch, _restore_torch),
     "torch.threads": _accessors("torch", "get_num_threads", "set_num_threads"),
+    # It is made on demand, and takes a jagged dimension's number.
+    "torch.nested": Setting(
+        "torch",
+        lambda m: m.nested._internal.nested_tensor._dummy_instance is not None,
+        lambda m, is_made: is_made and m.nested._internal.nested_tensor._nt_view_dummy(),
+    ),
     "scipy.errors": Setting("scipy.special", lambda m: m.geterr(), lambda m, s: m.seterr(**s)),
     "pandas": _PANDAS[0],
     "matplotlib": _PLOTS[0]._replace(capture=_plot_style),
