@@ -87,7 +87,7 @@ def test_nested_tables_merge_field_by_field(load, project, monkeypatch):
     assert table.sources(Outer)["inner.size"] == str(ours)
     monkeypatch.setenv("RLM_GOAL_INNER_SIZE", "5")
     assert table.read(Outer).inner.size == 5
-    assert load(goal={"inner": {"size": 6}}).goal.read(Outer).inner == Inner(6, "make")
+    assert load(goal={"inner": {"size": 6}}).table("goal").read(Outer).inner == Inner(6, "make")
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_nested_tables_merge_field_by_field(load, project, monkeypatch):
 def test_a_bad_nested_value_is_named(load, project, text, message):
     (project / "config.toml").write_text(text)
     with pytest.raises(rlm.RLMError, match=message):
-        load().goal.read(Outer)
+        load().table("goal").read(Outer)
 
 
 def test_flags_reach_another_process_as_they_were(project, monkeypatch):

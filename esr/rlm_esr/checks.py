@@ -19,6 +19,7 @@ from rlm_esr.records import (
     MemoryRef,
     timestamp,
 )
+from rlm_namespace.errors import ignoring
 
 _T = TypeVar("_T")
 _MAX_NAME = 4096
@@ -77,7 +78,7 @@ def number(what: str, value: Any) -> float:
     if type(value) in (int, float) and abs(value) < _MAX_WHOLE:
         return cast(float, value)
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        with contextlib.suppress(OverflowError):
+        with ignoring(OverflowError):
             if math.isfinite(real := float(value)):
                 exact = isinstance(value, numbers.Integral) and abs(real) < _MAX_WHOLE
                 return int(real) if exact else real
@@ -85,7 +86,7 @@ def number(what: str, value: Any) -> float:
 
 
 def whole(what: str, value: Any) -> int:
-    with contextlib.suppress(ESRError):
+    with ignoring(ESRError):
         if 0 <= (found := number(what, value)) < _MAX_WHOLE and not found % 1:
             return int(found)
     raise invalid(what, "a whole number, 0 or more", value)

@@ -15,7 +15,7 @@ from rlm_esr.backend import public_methods
 from rlm_esr.engine import Engine
 from rlm_esr.local import Local
 from rlm_esr.notes import Notes
-from rlm_namespace.errors import RLMError
+from rlm_namespace.errors import RLMError, ignoring
 
 _Half = TypeVar("_Half", bound=type)
 _transaction: ContextVar[int | None] = ContextVar("esr_transaction", default=None)
@@ -84,7 +84,7 @@ class GraphCalls(_Caller, Local):
         try:
             yield
         except BaseException:
-            with contextlib.suppress(SystemExit, RLMError):  # The host has undone it.
+            with ignoring(SystemExit, RLMError):  # The host has undone it.
                 self._runtime.call("esr._end", number, False)
             raise
         else:

@@ -1,6 +1,5 @@
 """A digest that changes when a function does, or anything in Python that it can reach."""
 
-import contextlib
 import dis
 import functools
 import hashlib
@@ -14,6 +13,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from rlm_namespace.errors import ignoring
 from rlm_namespace.installed import is_installed, is_library, is_ours, is_users_own
 
 _READ_NAMES_FROM_TEXT = {"eval", "exec", "globals", "query"}
@@ -101,7 +101,7 @@ def _is_a_librarys(value: types.FunctionType | type) -> bool:
 def _reached(function: types.FunctionType) -> Iterator[Any]:
     """Its closure, the globals that it names, and the user's modules that it imports."""
     for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # It is not bound yet.
+        with ignoring(ValueError):  # It is not bound yet.
             yield cell.cell_contents
     scope = function.__globals__
     if is_library(str(scope.get("__name__"))):

@@ -1,8 +1,9 @@
 """Turns a user's file into text. Every reader of such files comes here."""
 
 import codecs
-import contextlib
 from typing import NamedTuple
+
+from rlm_namespace.errors import ignoring
 
 # What Windows and spreadsheets save. With rarer ones in the race, short files are misread.
 _CANDIDATES = (
@@ -29,7 +30,7 @@ class Decoded(NamedTuple):
 def decode(data: bytes, encoding: str | None = None) -> Decoded:
     # Valid UTF-8 is never put to a guess: chardet takes a log with colour codes for binary.
     if encoding is None and b"\0" not in data:
-        with contextlib.suppress(UnicodeDecodeError):
+        with ignoring(UnicodeDecodeError):
             return Decoded(data.decode("utf-8-sig"), "utf-8")
     if encoding is None and (text := _damaged_utf8(data)):
         return Decoded(text, "utf-8", guessed=True)

@@ -1,6 +1,7 @@
 """Installs packages with uv, into folders of our own cache."""
 
 import errno
+import logging
 import os
 import subprocess
 import tempfile
@@ -10,6 +11,8 @@ from pathlib import Path
 import platformdirs
 
 from rlm_namespace.errors import RLMError
+
+_log = logging.getLogger(__name__)
 
 
 def cache_root() -> Path:
@@ -44,5 +47,6 @@ def install(
             raise RLMError(f"cannot install {what}:\n{done.stderr.strip()}")
         try:
             return draft.rename(target)
-        except OSError:  # It exists, and other sessions may be using it.
+        except OSError as error:  # It exists, and other sessions may be using it.
+            _log.debug("another installation came first: %r", error)
             return draft.rename(target.with_name(f"{target.name}-{os.urandom(4).hex()}"))

@@ -1,7 +1,6 @@
 """The bridge's messages: msgpack, signed, and numbered against replay."""
 
 import builtins
-import contextlib
 import dataclasses
 import hmac
 import os
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from rlm_namespace.errors import RLMError
+from rlm_namespace.errors import RLMError, ignoring
 
 MAX_PAYLOAD = 1 << 30
 
@@ -114,7 +113,7 @@ def decode_error(data: Mapping[str, Any]) -> BaseException:
     for cls in _known_classes(data["lineage"]):
         if cls.__name__ == name:
             for args in (data["args"] or (), (message,)):
-                with contextlib.suppress(TypeError):
+                with ignoring(TypeError):
                     if str(error := cls(*args)) == message:
                         return error
         if not issubclass(cls, BaseExceptionGroup):

@@ -157,7 +157,8 @@ class ChunkStore:
                 target.unlink(missing_ok=True)
                 try:
                     target.hardlink_to(source)
-                except OSError:
+                except OSError as error:
+                    _log.debug("a chunk is copied, as it cannot be linked: %r", error)
                     shutil.copyfile(source, target)
 
     def sweep(self, keep: Collection[bytes]) -> tuple[int, int]:

@@ -97,8 +97,11 @@ class Database:
         with self.transaction():
             version = self._version(owner, len(steps))  # Another process may have got here first.
             self.query("CREATE TABLE IF NOT EXISTS formats (owner TEXT PRIMARY KEY, version INT)")
-            for statement in ";".join(steps[version:]).split(";"):
-                self.query(statement)
+            statement = ""
+            for piece in ";".join(steps[version:]).split(";"):  # One may be in a text or a trigger.
+                if sqlite3.complete_statement(statement := f"{statement}{piece};"):
+                    self.query(statement)
+                    statement = ""
             self.query("INSERT OR REPLACE INTO formats VALUES (?, ?)", owner, len(steps))
 
     def _version(self, owner: str, newest: int) -> int:
@@ -154,6 +157,27 @@ class Database:
             finally:
                 with self._errors():
                     self._connection.rollback()
+
+    def is_free(self) -> bool:
+        """Whether a write could begin at once."""
+        if not self._lock.acquire(blocking=False):
+            return False
+        try:
+            self.query("PRAGMA busy_timeout = 0")
+            try:
+                self.wait_until_free()
+            finally:
+                self.query(f"PRAGMA busy_timeout = {_PATIENCE_SECONDS * 1000}")
+        except StoreError as error:
+            _log.debug("cannot write at once: %s", error)
+            return False
+        finally:
+            self._lock.release()
+        return True
+
+    def wait_until_free(self) -> None:
+        with self.transaction(durable=False):
+            pass
 
     def copy_to(self, path: Path) -> None:
         with self._lock, self._errors():

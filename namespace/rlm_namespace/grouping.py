@@ -247,7 +247,8 @@ class Grouping:
                 draft.add(slot)
         except StoreError:
             raise
-        except (Exception, HookFailure):
+        except (Exception, HookFailure) as error:
+            _log.debug("a group is pickled again as a whole: %r", error)
             return self._draft(everything, draft.classes)
         return draft
 

@@ -5,6 +5,7 @@ class never keeps a deleted value alive.
 """
 
 import inspect
+import logging
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -39,6 +40,7 @@ from rlm_namespace.records import (
 from rlm_namespace.trials import Trials
 from rlm_namespace.workshop import Workshop
 
+_log = logging.getLogger(__name__)
 _NEVER_SAVED = {
     *("__builtins__", "__doc__", "__warningregistry__", "rlm"),
     *("_exit_code", "__nonzero__", "_dh"),  # Left by `!cmd`, `%run` and `%cd`.
@@ -241,7 +243,8 @@ class Namespace:
     def _load_eagerly(self, entry: Entry) -> None:
         try:
             values = load_eager(entry.group, self._globals)
-        except Exception:
+        except Exception as error:
+            _log.debug("a small value did not load at once: %r", error)
             self._load(entry, set())  # It salvages, and says what is wrong.
             return
         entry.loaded = True

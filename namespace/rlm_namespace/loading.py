@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import logging
 import pickle
 from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
@@ -14,6 +15,8 @@ from rlm_namespace.own_classes import Reach, with_own_classes
 from rlm_namespace.reach import EVERYTHING
 from rlm_namespace.records import PYTHON, Blob, Group, is_internal
 from rlm_namespace.salvage import Salvager, wrong_python
+
+_log = logging.getLogger(__name__)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -91,8 +94,8 @@ def _read_or_salvage(
     except (ImportError, StoreError):
         if group.slots == 1:  # There is nothing beside it to salvage.
             raise
-    except (Exception, SystemExit):
-        pass
+    except (Exception, SystemExit) as error:
+        _log.debug("a group did not load whole: %r", error)
     return _salvage(group, lambda: start(Salvager), namespace)
 
 

@@ -1,6 +1,5 @@
 """Keeps track of live values that cannot be saved."""
 
-import contextlib
 import gc
 import sys
 import types
@@ -8,6 +7,7 @@ import weakref
 from typing import Any
 
 from rlm_namespace import reach
+from rlm_namespace.errors import ignoring
 from rlm_namespace.reducers import resources
 
 _WALK_LIMIT = 5000
@@ -22,7 +22,7 @@ class Losses:
     def describe(self, value: object, what: str, cell: int) -> str:
         key = id(value)
         if key not in self._first_seen:
-            with contextlib.suppress(TypeError):  # Not all things can be weakly referred to.
+            with ignoring(TypeError):  # Not all things can be weakly referred to.
                 watcher = weakref.ref(value, lambda _: self._first_seen.pop(key, None))
                 self._first_seen[key] = cell, watcher
                 if what == "file":
@@ -44,7 +44,7 @@ class Losses:
     def close_files(self) -> None:
         """What a cell wrote to a file that it left open must not die in a buffer."""
         for file in list(self._files.values()):
-            with contextlib.suppress(Exception):
+            with ignoring(Exception):
                 if type(file).__module__ == "tempfile":
                     file.flush()  # Closing would delete it.
                 else:

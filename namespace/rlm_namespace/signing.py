@@ -1,6 +1,5 @@
 """Seals records, so that a pickle is loaded only if this user wrote it."""
 
-import contextlib
 import hmac
 import os
 import secrets
@@ -10,7 +9,7 @@ from pathlib import Path
 from xxhash import xxh3_64_digest
 
 from rlm_namespace.chunks import sync
-from rlm_namespace.errors import StoreError
+from rlm_namespace.errors import StoreError, ignoring
 
 _KEY_BYTES = 32
 
@@ -52,5 +51,5 @@ def _create(key_file: Path) -> None:
         draft.flush()
         sync(Path(draft.name))
         # A link never overwrites, so processes that race here end up with the same key.
-        with contextlib.suppress(FileExistsError):
+        with ignoring(FileExistsError):
             os.link(draft.name, key_file)

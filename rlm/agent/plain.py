@@ -4,7 +4,6 @@ A server nearby can answer a query in 50 ms. At that pace pydantic-ai and the SD
 times this client's CPU for a request, would be what a batch waits for.
 """
 
-import contextlib
 import json
 import re
 import time
@@ -22,6 +21,7 @@ from rlm.agent.prices import Price
 from rlm.agent.providers import Choice
 from rlm.agent.replies import Reply, without_half_characters
 from rlm.session.transcript import Message
+from rlm_namespace.errors import ignoring
 from rlm_subagents.usage import Usage
 
 _LINGER = 0.2
@@ -128,7 +128,7 @@ async def _chunks(response: httpx2.Response) -> list[dict[str, Any]]:
         if event.data:
             chunks.append(json.loads(event.data))
     # The answer is whole, but only a connection that is read to its end can be used again.
-    with anyio.move_on_after(_LINGER), contextlib.suppress(httpx2.HTTPError):
+    with anyio.move_on_after(_LINGER), ignoring(httpx2.HTTPError):
         async for _ in events:
             pass
     return chunks

@@ -22,6 +22,7 @@ from rlm_kernel.host.capture import OnOutput
 from rlm_kernel.mounts import AnyFunction
 from rlm_kernel.results import CellResult
 from rlm_kernel.toolbox.records import Variable
+from rlm_namespace.errors import ignoring
 from rlm_subagents import handle
 from rlm_subagents.handle import Child
 
@@ -120,7 +121,7 @@ class Session:
 
     def interrupt(self) -> None:
         """Stop the running cell, and the `ask` that ran it. Returns at once."""
-        with contextlib.suppress(RuntimeError):  # It is closed, so nothing runs.
+        with ignoring(RuntimeError):  # It is closed, so nothing runs.
             self._loop.call_soon_threadsafe(self._session.interrupt)
 
     def flush(self) -> None:

@@ -1,6 +1,5 @@
 """Serves one session's calls to the graph, in the process at the root of its tree."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -17,6 +16,7 @@ from rlm_esr.backend import Backend
 from rlm_esr.graph import backend_of
 from rlm_esr.records import Change
 from rlm_esr.store import PATIENCE, Busy, Level
+from rlm_namespace.errors import ignoring
 
 _ONE_WAIT = 0.01
 # These take less time than a hop to another thread would.
@@ -51,7 +51,7 @@ class _Connection:
     async def use_briefly(self, work: Callable[[Backend], Any]) -> Reply:
         """On the event loop's own thread, unless that could mean a wait."""
         if self._backend and not self._lock.locked() and self._project.provider == "sqlite":
-            with contextlib.suppress(Busy):
+            with ignoring(Busy):
                 return self._use(work, inherit=True)
         return await self.use(work)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +16,9 @@ from rlm_esr import ESRError, Graph, Policy, interchange, store
 from rlm_esr.graph import backend_of
 from rlm_esr.records import Change
 from rlm_namespace.database import Database
-from rlm_namespace.errors import RLMError
+from rlm_namespace.errors import RLMError, ignoring
 
+_log = logging.getLogger(__name__)
 _PI_STATE = Path(".pi-esr-memory", "esr-state.json")
 _RECENT_SESSIONS = 200
 _MIGRATIONS = ["CREATE TABLE esr_changes (at TEXT, revision INT, op TEXT, args TEXT)"]
@@ -77,7 +79,7 @@ class Project:
                 backend.load(state, replace=False)
                 return
             for _, _, op, args in sorted(self._recorded()):
-                with contextlib.suppress(ESRError):  # It built on what no session recorded.
+                with ignoring(ESRError):  # It built on what no session recorded.
                     backend.repeat(op, json.loads(args))
 
     def _pi_state(self) -> interchange.State | None:
@@ -99,7 +101,7 @@ class Project:
         for name in sorted(self.root.names(), key=self._last_written)[-_RECENT_SESSIONS:]:
             # Most have no such table, and one that cannot be read has nothing to give.
             with (
-                contextlib.suppress(RLMError),
+                ignoring(RLMError),
                 contextlib.closing(Reader.read(self.root, name)) as session,
             ):
                 found.update(session.database.query(_ALL_CHANGES))
@@ -108,7 +110,8 @@ class Project:
     def _last_written(self, name: str) -> float:
         try:
             return (self.root.folder(name) / DATABASE).stat().st_mtime
-        except OSError:
+        except OSError as error:
+            _log.debug("a session's age is unknown: %r", error)
             return 0
 
 
@@ -133,7 +136,7 @@ class SessionRecord:
         database = self._database
         changes, self.pending = self.pending, []
         # The graph has them, whatever becomes of the copy.
-        with contextlib.suppress(RLMError), database.transaction(durable=False):
+        with ignoring(RLMError), database.transaction(durable=False):
             database.migrate("esr_changes", _MIGRATIONS)
             for one in changes:
                 row = one["at"], one["revision"], one["op"], json.dumps(one["args"])

@@ -164,7 +164,8 @@ class GraphService(Hooks):
             self._looked = time.monotonic()
             try:
                 count = self._watching().open_tasks()
-            except RLMError:
+            except RLMError as error:
+                _log.debug("the graph cannot be read: %r", error)
                 self._status = "esr.db is unreadable"
             else:
                 self._status = counted(count, "open task") if count else ""

@@ -1,6 +1,5 @@
 """Starts and kills the process of an engine that outlives its caller."""
 
-import contextlib
 import os
 import signal
 import subprocess
@@ -14,6 +13,7 @@ from rlm.goal.store import Lease, Store
 from rlm.plugin import Runtime
 from rlm.session.root import StateRoot
 from rlm.trust import config_dir
+from rlm_namespace.errors import ignoring
 
 
 def start(runtime: Runtime, root: StateRoot, store: Store, run: Checkpoint, *, trust: bool) -> None:
@@ -40,10 +40,10 @@ def start(runtime: Runtime, root: StateRoot, store: Store, run: Checkpoint, *, t
 
 def kill(lease: Lease) -> None:
     """Supervisors see that the engine has gone, and end all that they started."""
-    with contextlib.suppress(psutil.Error, ProcessLookupError):
+    with ignoring(psutil.Error, ProcessLookupError):
         engine = psutil.Process(lease.pid)
         family = [engine, *engine.children(recursive=True)]
         os.killpg(lease.pid, signal.SIGKILL)
         for survivor in psutil.wait_procs(family, 2)[1]:
-            with contextlib.suppress(psutil.Error):
+            with ignoring(psutil.Error):
                 survivor.kill()

@@ -30,7 +30,7 @@ from rlm.session.root import StateRoot
 from rlm.session.threads import offload
 from rlm.session.writer import Writer
 from rlm.settings import Settings
-from rlm_namespace.errors import RLMError, describe, ungrouped
+from rlm_namespace.errors import RLMError, describe, ignoring, ungrouped
 
 _BEAT_SECONDS = 0.25
 
@@ -42,14 +42,14 @@ async def serve(runtime: Runtime, root: StateRoot, id: str, caller: Options) -> 
             with ungrouped():
                 await _serve(runtime, root, store, *store.load(id, signed=True), caller)
         except Exception as error:
-            with contextlib.suppress(RLMError):  # It then reads as having died.
+            with ignoring(RLMError):  # It then reads as having died.
                 if not isinstance(error, RLMError):
                     store.write(id, "crash.log", traceback.format_exc())
                 run, meter = store.load(id, signed=True)
                 if run.state == "running":
                     conclude(store, run, meter, "halted", describe(error))
         finally:
-            with contextlib.suppress(RLMError):
+            with ignoring(RLMError):
                 store.release_lease(id)
 
 

@@ -11,7 +11,11 @@ from rlm_namespace.errors import UsageError
 
 RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}")
 FLAGS = {
-    **{"--" + re.sub("[._]", "-", key): key for key, _ in leaves(GoalConfig())},
+    **{
+        "--" + re.sub("[._]", "-", key): key
+        for key, _ in leaves(GoalConfig())
+        if not key.startswith("models.")
+    },
     **{f"--{role.replace('_', '-')}-model": f"models.{role}" for role in ROLES},
     "--check": "checks",
     "--model": "model",

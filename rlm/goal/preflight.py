@@ -1,5 +1,6 @@
 """Before a run spends, finds the checks that cannot judge a worktree."""
 
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +9,7 @@ from rlm.goal.misdirected import misdirected
 from rlm.goal.site import Ending, Site
 from rlm.goal.state import Check
 
+_log = logging.getLogger(__name__)
 _NOT_FOUND = re.compile(r".*(?:No such file or directory|not found).*", re.I)
 _PATH = re.compile(r"[\w.@+/-]+")
 
@@ -44,5 +46,6 @@ def _lies_only_in(checkout: Path, worktree: Path, path: str) -> bool:
     try:
         is_tool = "bin" in "/".join(there.parts[-2:]) or there.stat().st_mode & 0o100
         return bool(is_tool) and there.exists() and not (worktree / path).exists()
-    except OSError:  # It is no path, or is not in the checkout either.
+    except OSError as error:  # It is no path, or is not in the checkout either.
+        _log.debug("a word of a check is no path: %r", error)
         return False

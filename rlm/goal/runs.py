@@ -1,7 +1,5 @@
 """A project's runs, for whoever only looks at them."""
 
-import contextlib
-
 from rlm.goal import report
 from rlm.goal.engine import conclude
 from rlm.goal.records import RUNS, Status
@@ -9,7 +7,7 @@ from rlm.goal.state import Checkpoint, Meter
 from rlm.goal.store import Event, Store
 from rlm.session.root import StateRoot
 from rlm.trust import config_dir
-from rlm_namespace.errors import UntrustedError, UsageError
+from rlm_namespace.errors import UntrustedError, UsageError, ignoring
 from rlm_namespace.signing import Signer
 
 
@@ -81,7 +79,7 @@ class Runs:
             run, meter = store.load(id)
             if run.state == "running" and not self.is_active(id):
                 run.state, run.reason = "halted", "its engine died"
-                with contextlib.suppress(UntrustedError):  # To save it would be to sign it.
+                with ignoring(UntrustedError):  # To save it would be to sign it.
                     store.load(id, signed=True)
                     conclude(store, run, meter, run.state, run.reason)
         return run, meter

@@ -16,7 +16,7 @@ from rlm.options import Options
 from rlm.session.root import StateRoot
 from rlm.settings import Settings, load_settings
 from rlm_kernel.host.interpreter import locate
-from rlm_namespace.errors import RLMError, UsageError
+from rlm_namespace.errors import RLMError, UsageError, ignoring
 
 _NOT_CARRIED = (*CAPS, "cluster", "capped_by_user", "addresses", "disabled_by_user", "tables")
 
@@ -37,7 +37,7 @@ def described(options: Options, given: dict[str, Any]) -> dict[str, dict[str, An
     model = given.pop("model", None) or options.settings.model
     found = options.settings.table("goal").read(GoalConfig, given)
     sources = options.settings.table("goal").sources(GoalConfig, given)
-    with contextlib.suppress(RLMError):
+    with ignoring(RLMError):
         model = str(options.choose(model))
     models = {f"models.{role}": found.models.of(role) or model for role in ROLES}
 

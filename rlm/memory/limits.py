@@ -31,9 +31,7 @@ class Limits:
 
 
 def limits(settings: MemorySettings, window: float, prompt: int, observed: int) -> Limits:
-    reserve = settings.reserve_tokens or settings.compaction.reserve_tokens
-    keep = settings.keep_recent_tokens
-    keep = settings.compaction.keep_recent_tokens if keep is None else keep
+    reserve, keep = settings.compaction.reserve_tokens, settings.compaction.keep_recent_tokens
     budget = settings.message_tokens + settings.observation_tokens
     scale = min(1, max(window - prompt, 0) / (settings.block_after * budget + reserve))
     messages = settings.message_tokens * scale

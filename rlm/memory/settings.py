@@ -28,7 +28,4 @@ class MemorySettings:
     reflector_temperature: float = option(0.0, ge=0, le=2)
     timeout: float = option(300.0, gt=0)
     compaction: Compaction = field(default_factory=Compaction)
-    # These two are also read outside `compaction`.
-    reserve_tokens: int | None = option(None, gt=0, alias="reserveTokens")
-    keep_recent_tokens: int | None = option(None, ge=0, alias="keepRecentTokens")
     provider: str = option("sqlite", trust=True)

@@ -14,7 +14,7 @@ from rlm.memory.log import Generation, Group, Log
 from rlm.memory.records import Pass
 from rlm.session.reader import Reader
 from rlm_esr.store import folded
-from rlm_namespace.errors import StoreError
+from rlm_namespace.errors import StoreError, ignoring
 
 # A fork deletes the messages after its point, and with them all that was made of them.
 _MIGRATIONS = [
@@ -131,14 +131,14 @@ class Store:
 
     def end_pass(self, id: int, record: dict[str, Any]) -> None:
         """A full disk costs the record, and not the pass."""
-        with contextlib.suppress(StoreError), self._writing(durable=False):
+        with ignoring(StoreError), self._writing(durable=False):
             self._database.query(
                 "UPDATE memory_passes SET duration = ?, tokens_before = ?, tokens_after = ?, "
                 "error = ? WHERE id = ?",
                 *map(record.get, ("duration", "tokens_before", "tokens_after", "error")),
                 id,
             )
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             self.debug_folder.mkdir(parents=True, exist_ok=True)
             name = f"{self.session.name}@{id:06}-{record['role'].lower()}.json"
             (self.debug_folder / name).write_text(json.dumps(record, indent=2))

@@ -1,5 +1,6 @@
 """A workstream, in a session."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ from rlm.session.threads import offload
 from rlm_kernel.mounts import Mount
 from rlm_namespace.errors import StoreError, ignoring
 
+_log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 _LESSON = (
     "Use plan only if the user asks for one. A plan is Markdown: a `# Title`, shared notes, and "
@@ -100,7 +102,8 @@ class PlanState(Hooks):
     async def notes(self, told: Sequence[str]) -> list[str]:
         try:
             planning = not self._is_child and self.work.phase == "planning"
-        except StoreError:  # The plan's own calls report it.
+        except StoreError as error:  # The plan's own calls report it.
+            _log.debug("the plan cannot be read: %r", error)
             return []
         return [note for note in [lesson(MOUNT)] if planning and note not in told]
 
@@ -114,7 +117,8 @@ class PlanState(Hooks):
         try:
             if self._shown[0] != (now := (self.work.state, self.work.lease)):
                 self._shown = now, _in_brief(self.work.status())
-        except StoreError:
+        except StoreError as error:
+            _log.debug("the plan cannot be read: %r", error)
             return "plan unreadable"
         return self._shown[1]
 

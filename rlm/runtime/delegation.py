@@ -16,7 +16,7 @@ from rlm.runtime.values import Values
 from rlm.session import parcels
 from rlm.session.evaluator import Evaluator
 from rlm.session.kin import Kin
-from rlm.session.threads import offload
+from rlm.session.threads import offload, until_free
 from rlm.session.transcript import Message
 from rlm.session.writer import Writer
 from rlm.wording import counted, spend
@@ -116,6 +116,7 @@ class Delegation:
     async def _query(
         self, conversations: Sequence[Sequence[str]], model: str | None, fresh: bool
     ) -> list[Item]:
+        await until_free(self._store.database)
         choice, cell = self._selector.choose(model, for_child=True), caller.get().cell
         keys = [_key("query", choice, turns) for turns in conversations]
         claimed = self._claim(self._ledger, keys, cell, fresh)
@@ -150,6 +151,7 @@ class Delegation:
         """The journal holds each child's id, so that asking again finds the same child."""
         if self._position.depth >= self._selector.options.settings.max_depth:
             return None
+        await until_free(self._store.database)
         choice, cell = self._selector.choose(model, for_child=True), caller.get().cell
         keys = [_key("child", choice, [task]) for task in tasks]
         claimed = self._claim(self._children_ledger, keys, cell, fresh)

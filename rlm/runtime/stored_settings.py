@@ -66,7 +66,8 @@ def keep_models(options: Options, store: Writer, used: Choice) -> None:
     stored = store.stored_settings(trust=options.trust)
     try:
         new = _models_to_store(options.settings, stored, {})
-    except RLMError:  # It has no default model, but only the one that this call names.
+    except RLMError as error:  # It has no default model, but only the one that this call names.
+        _log.debug("there is no default model: %r", error)
         new = _models_to_store(replace(options.settings, model=str(used)), stored, {})
     new["addresses"].setdefault(used.provider, used.address)
     new |= _given_limits(options)

@@ -17,7 +17,7 @@ from rlm.runtime.dispatch import Dispatcher
 from rlm.runtime.selector import ModelSelector
 from rlm.runtime.values import Values
 from rlm.session.evaluator import Evaluator
-from rlm.session.threads import offload
+from rlm.session.threads import offload, until_free
 from rlm_namespace.errors import UsageError
 from rlm_subagents import allowance
 from rlm_subagents.errors import ModelError
@@ -78,6 +78,7 @@ class TurnRunner:
         steps: int | None,
         from_user: bool,
     ) -> Answer:
+        await until_free(self._cells.store.database)
         model, options = self._selector.choose(), self._selector.options
         if returns is not None:
             from rlm_subagents.returns import Mismatch, Shape

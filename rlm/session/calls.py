@@ -9,6 +9,7 @@ from typing import Any
 import msgpack
 from xxhash import xxh3_128_digest
 
+from rlm.session.threads import until_free
 from rlm_kernel import wire
 from rlm_kernel.mounts import caller
 from rlm_namespace.database import Database
@@ -43,19 +44,20 @@ class Recorder:
             try:
                 value = await function(*args)
             except Exception as error:
-                self._note(name, args, (wire.encode_error(error), None))
+                await self._note(name, args, (wire.encode_error(error), None))
                 raise
-            self._note(name, args, (None, value))
+            await self._note(name, args, (None, value))
             return value
 
         return call
 
-    def _note(self, name: str, args: tuple[Any, ...], reply: tuple[Any, Any]) -> None:
+    async def _note(self, name: str, args: tuple[Any, ...], reply: tuple[Any, Any]) -> None:
         key, entry = _key(name, args), (caller.get().cell, wire.encode(reply))
         if name in _POLLS:
             if self._polled.get(key) == entry:
                 return
             self._polled[key] = entry
+        await until_free(self._database)
         try:
             with self._database.transaction(durable=False):
                 self._database.query("INSERT INTO calls VALUES (?, ?, ?)", key, *entry)

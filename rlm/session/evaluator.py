@@ -1,6 +1,5 @@
 """Runs cells in order, commits each, and replaces the kernel whenever it has to go."""
 
-import contextlib
 import logging
 import time
 import warnings
@@ -16,7 +15,7 @@ from anyio.abc import TaskGroup
 from rlm.session import outcomes, removal, reports
 from rlm.session.cells import Row
 from rlm.session.root import SessionInUseError
-from rlm.session.threads import offload
+from rlm.session.threads import offload, until_free
 from rlm.session.turns import Turn, Turns
 from rlm.session.writer import Writer
 from rlm.wording import listing
@@ -27,7 +26,7 @@ from rlm_kernel.host.process import KernelDied
 from rlm_kernel.results import CellResult
 from rlm_namespace import masking
 from rlm_namespace.chunks import DamagedChunkError
-from rlm_namespace.errors import RLMError, StoreError
+from rlm_namespace.errors import RLMError, StoreError, ignoring
 from rlm_namespace.records import Binding, Delta, Group, pack
 from rlm_subagents import allowance
 
@@ -64,7 +63,6 @@ class Evaluator:
         self._kernel: Kernel | None = None
         self._clocks: dict[Clock, bool] = {}
         """Of running and waiting cells, with whether each is a visitor's."""
-        self._on_output: OnOutput | None = None
         self._last: Row | None = None
         """The cell that a further save amends."""
         self._owed: Row | None = None
@@ -118,8 +116,8 @@ class Evaluator:
 
     def progress(self, text: str) -> None:
         """Tell whoever watches the running cell. It is no part of the cell's output."""
-        if self._on_output:
-            self._on_output("progress", text)
+        if self._capture:
+            self._capture.tell("progress", text)
 
     def warm(self) -> None:
         """Start the kernel now. If that fails, the first cell will say why."""
@@ -149,12 +147,13 @@ class Evaluator:
     ) -> None:
         kernel = await self._living_kernel()
         self._announce_revival()
+        await until_free(self.store.database)
         row = self._last = self.store.begin(code, call)
         capture = Capture(row.number, self.store.output_file(row.number), on_output)
         capture.notices, self._notices = self._notices, []
         capture.on_display = on_display
         started = time.perf_counter()
-        self._on_output, self._capture = on_output, capture
+        self._capture = capture
         outcome = Outcome("cancelled", failures=self.failures)  # If so while it waited its turn.
         if not clock.interrupted:
             async with AsyncExitStack() as self.while_cell_runs:
@@ -163,7 +162,7 @@ class Evaluator:
         duration = time.perf_counter() - started
         if not outcome.death and self._was_removed():
             await self._save()  # Before the result, which may be the last that anyone reads.
-        self._on_output = self._capture = None
+        self._capture = None
         capture.notices += self._new_failures(outcome) + outcomes.explain(outcome, clock)
         result = outcomes.result_of(outcome, capture, duration)
         if not call:
@@ -176,6 +175,7 @@ class Evaluator:
                 turn.answer(result)
                 await anyio.lowlevel.checkpoint()
             row.finish(result, capture.full_text())
+            await until_free(self.store.database)
             self.store.note(row)
             capture.drop_file_if_short()
             if not outcome.death:
@@ -293,7 +293,7 @@ class Evaluator:
                 self._notices.append(f"The kernel died while saving{culprit} ({death}).")
                 await self._retire_kernel(unexpectedly=True)
                 return
-        with contextlib.suppress(StoreError):  # Half a save would keep the disk full.
+        with ignoring(StoreError):  # Half a save would keep the disk full.
             await offload(self.store.empty_outbox)
         notice = (
             f"Cell {self.store.cell} is not saved: {str(self._unsaved).rstrip('.')}. {_RETRYING}"
@@ -371,7 +371,7 @@ class Evaluator:
                 self._blueprint.quarantine.difference_update(group.names)
                 self.failures = {k: v for k, v in self.failures.items() if k not in group.names}
             if self._kernel:
-                with contextlib.suppress(KernelDied):  # The next kernel reads the commit.
+                with ignoring(KernelDied):  # The next kernel reads the commit.
                     await self._kernel.bind([pack(group) for group in groups])
 
         await self.exclusively(work)

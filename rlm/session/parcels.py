@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rlm.session.root import StateRoot
-from rlm_namespace.chunks import sync
 from rlm_namespace.errors import StoreError, UntrustedError
+from rlm_namespace.files import drafting
 from rlm_namespace.records import Group, pack, unpack
 from rlm_namespace.signing import Signer, intact
 
@@ -27,13 +27,12 @@ def answer_of(cell: int) -> str:
 
 
 def store(root: StateRoot, path: Path, parcel: Parcel, outbox: Path, signer: Signer) -> None:
-    body, draft = pack(parcel), path.with_suffix(".draft")
+    body = pack(parcel)
     with root.explaining(), root.chunks.lock():
         root.chunks.adopt(outbox, set(_chunks(parcel)))
         path.parent.mkdir(exist_ok=True)
-        draft.write_bytes(pack((_FORMAT, signer.seal(_LABEL, body), body)))
-        sync(draft)
-        draft.replace(path)
+        with drafting(path) as draft:
+            draft.write_bytes(pack((_FORMAT, signer.seal(_LABEL, body), body)))
 
 
 def read(path: Path, signer: Signer | None) -> Parcel:

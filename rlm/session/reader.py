@@ -1,6 +1,7 @@
 """One session's files, as any process may read them. Every call here blocks."""
 
 import contextlib
+import logging
 import shutil
 import time
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ from rlm_namespace.signing import Signer, intact
 from rlm_subagents.ledger import spent_in
 from rlm_subagents.usage import Usage
 
+_log = logging.getLogger(__name__)
 _MIGRATIONS = [
     """
     CREATE TABLE session (
@@ -185,7 +187,8 @@ class Reader:
                 folder.mkdir(exist_ok=True)
                 try:
                     (folder / file.name).hardlink_to(file)
-                except OSError:  # Not every file system has links.
+                except OSError as error:  # Not every file system has links.
+                    _log.debug("a file is copied, as it cannot be linked: %r", error)
                     shutil.copyfile(file, folder / file.name)
 
     def _refuse_existing(self, name: str) -> None:

@@ -9,13 +9,13 @@ import time
 import unicodedata
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Self
 
 from rlm_namespace.chunks import ChunkStore
 from rlm_namespace.database import is_at
-from rlm_namespace.errors import RLMError, StoreError, UsageError
+from rlm_namespace.errors import RLMError, StoreError, UsageError, ignoring
 
 _log = logging.getLogger(__name__)
 DATABASE = "session.db"
@@ -113,7 +113,7 @@ class StateRoot:
     def prepare(self) -> None:
         if self._sessions.is_dir() and self.chunks.folder.is_dir():
             if self.path.name == ".rlm" and self.path.stat().st_mode & 0o077:
-                with suppress(OSError):  # A clone or a copy does not keep the mode.
+                with ignoring(OSError):  # A clone or a copy does not keep the mode.
                     self.path.chmod(0o700)
             return
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -152,7 +152,7 @@ class StateRoot:
             time.sleep(0.01)
         _locks.add(file)
         holder = f"process {os.getpid()} ({Path(sys.argv[0] if sys.argv else '').name})"
-        with suppress(OSError):  # On a full disk, the session is still worth opening.
+        with ignoring(OSError):  # On a full disk, the session is still worth opening.
             os.pwrite(file.fileno(), os.fsencode(holder), file.truncate(0))
         return file
 

@@ -11,7 +11,7 @@ from rlm.session import parcels
 from rlm.session.reader import Reader, connect
 from rlm.session.root import SHOWN_CHUNKS, SessionInUseError, StateRoot
 from rlm_namespace.chunks import DamagedChunkError, waiting_in
-from rlm_namespace.errors import StoreError
+from rlm_namespace.errors import StoreError, ignoring
 from rlm_subagents import frames
 
 _REMOVED = ".removed-"
@@ -106,7 +106,7 @@ def _empty_outbox(root: StateRoot, name: str) -> list[int]:
     outbox, sizes = root.folder(name) / "outbox", []
     shown = root.folder(name) / SHOWN_CHUNKS
     if (waiting_in(outbox) or shown.exists()) and not root.in_use(name):
-        with contextlib.suppress(SessionInUseError), root.lock(name), root.explaining():
+        with ignoring(SessionInUseError), root.lock(name), root.explaining():
             shutil.rmtree(shown, ignore_errors=True)  # Its links would keep freed chunks on disk.
             for file in (outbox / address.hex() for address in waiting_in(outbox)):
                 sizes.append(file.lstat().st_size)
@@ -126,7 +126,7 @@ def _thin(root: StateRoot, name: str, keep: int) -> None:
         with store.database.transaction():
             store.history.thin(oldest)
             store.database.query("UPDATE session SET oldest = max(oldest, ?)", oldest)
-        with contextlib.suppress(StoreError):  # It needs room, which only the sweep will make.
+        with ignoring(StoreError):  # It needs room, which only the sweep will make.
             store.database.query("VACUUM")
 
 

@@ -19,7 +19,7 @@ from anyio.abc import TaskGroup
 from rlm.session.evaluator import Evaluator
 from rlm.session.reader import Reader
 from rlm_kernel import handoff
-from rlm_namespace.errors import RLMError, UsageError, describe
+from rlm_namespace.errors import RLMError, UsageError, describe, ignoring
 from rlm_namespace.records import unpack
 
 _KNOCK = "knock"
@@ -41,7 +41,7 @@ async def answer_knocks(evaluator: Evaluator, tasks: TaskGroup) -> None:
     knock = evaluator.store.folder / _KNOCK
     while True:
         await anyio.sleep(_LOOK_SECONDS)
-        with contextlib.suppress(OSError, ValueError):
+        with ignoring(OSError, ValueError):
             address = knock.read_text()
             knock.unlink()
             if os.stat(address).st_uid == os.getuid():  # The file can arrive in a clone.
@@ -85,7 +85,7 @@ async def _receive_visitor(
     with contextlib.closing(writer):
         async with anyio.create_task_group() as work:
             scope = anyio.CancelScope()
-            with contextlib.suppress(OSError, EOFError):
+            with ignoring(OSError, EOFError):
                 while message := await _receive(reader):
                     if message[0] == "interrupt":
                         scope.cancel()

@@ -17,7 +17,7 @@ from rlm.session.reader import SETTINGS_LABEL, Reader, connect, drafting
 from rlm.session.removal import Footing
 from rlm.session.root import SHOWN_CHUNKS, StateRoot
 from rlm_namespace.chunks import ChunkStore, waiting_in
-from rlm_namespace.errors import StoreError, UntrustedError
+from rlm_namespace.errors import StoreError, UntrustedError, ignoring
 from rlm_namespace.records import (
     GROUP_PREFIX,
     Delta,
@@ -262,10 +262,10 @@ class Writer(Reader):
     def untold(self, lost: dict[str, str]) -> list[str]:
         """The losses that were never reported. They now count as reported."""
         told = {}
-        with contextlib.suppress(StoreError):  # At worst, a loss is reported twice.
+        with ignoring(StoreError):  # At worst, a loss is reported twice.
             told = self.database.unpacked(self.field("told") or pack({}))
         if lost != told:
-            with contextlib.suppress(StoreError), self.database.transaction(durable=False):
+            with ignoring(StoreError), self.database.transaction(durable=False):
                 self.database.query("UPDATE session SET told = ?", pack(lost))
         return [name for name, reason in lost.items() if told.get(name) != reason]
 

@@ -5,7 +5,6 @@ scheduler, so a worker needs no route to the parent's machine.
 """
 
 import asyncio
-import contextlib
 import copy
 import itertools
 import os
@@ -19,7 +18,7 @@ import dask
 import distributed
 from distributed import Client, KilledWorker, Queue, Security
 
-from rlm_namespace.errors import RLMError, UsageError, describe
+from rlm_namespace.errors import RLMError, UsageError, describe, ignoring
 from rlm_namespace.records import pack, unpack
 from rlm_subagents import errors
 from rlm_subagents.link import Ending, Job, Link, WorkerLost
@@ -116,7 +115,7 @@ class _ParentEnd:
                 serving.cancel()
 
     async def _serve(self, scope: anyio.CancelScope) -> None:
-        with scope, contextlib.suppress(OSError):  # The future tells of a lost scheduler.
+        with scope, ignoring(OSError):  # The future tells of a lost scheduler.
             async with anyio.create_task_group() as calls:
                 while True:
                     number, method, args = unpack(await _get(self._requests))
@@ -146,11 +145,11 @@ class _ParentEnd:
             except Exception as error:
                 reply = pack((number, type(error).__name__, str(error)))
             self._calls.pop(number, None)
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 await replies.put(reply)
 
     async def close(self, future: Any) -> None:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             await future.cancel()
             await _close(self._requests, self._replies)
 
@@ -240,7 +239,7 @@ class _ChildEnd:
         return list(value) if isinstance(value, tuple) else value
 
     async def _listen(self, replies: Any, working: anyio.CancelScope) -> None:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             while True:
                 number, error, value = unpack(await _get(replies))
                 if number == 0:

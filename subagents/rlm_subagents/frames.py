@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from rlm_namespace.chunks import sync
 from rlm_namespace.errors import StoreError
+from rlm_namespace.files import drafting
 from rlm_subagents.usage import Usage
 
 FRAME = "frame.json"
@@ -73,12 +73,9 @@ def new_id(parent: str) -> str:
 
 
 def replace_file(path: Path, text: str, *, durable: bool = False) -> None:
-    draft = path.with_name(f".{path.name}")
     try:
-        draft.write_bytes(text.encode(errors="replace"))
-        if durable:
-            sync(draft)
-        draft.replace(path)
+        with drafting(path, durable=durable) as draft:
+            draft.write_bytes(text.encode(errors="replace"))
     except OSError as error:
         raise StoreError(f"cannot write {path}: {error.strerror}") from error
 

@@ -128,7 +128,8 @@ class Child:
     def __repr__(self) -> str:
         try:
             frame = self._frame
-        except Exception:
+        except Exception as error:
+            _log.debug("a child cannot be described: %r", error)
             return f"<child {self.id}>"
         return f"<child {frame['name']}: {frame['status']}>"
 
@@ -137,7 +138,8 @@ class Child:
             folder = self.session_dir
             own = filter(None, [frames.read(folder)])
             return tree_html([*own, *frames.descendants(folder.parent, self.id)])
-        except Exception:
+        except Exception as error:
+            _log.debug("a child cannot be drawn: %r", error)
             return None  # The plain form is shown instead.
 
     @property

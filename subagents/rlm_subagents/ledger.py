@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from rlm_namespace.database import Database
 from rlm_namespace.errors import StoreError
 from rlm_namespace.records import pack, unpack
 from rlm_subagents.usage import Usage
 
+_log = logging.getLogger(__name__)
 _MIGRATIONS = [
     """
     CREATE TABLE spend (id INTEGER PRIMARY KEY, usage BLOB NOT NULL);
@@ -60,7 +62,7 @@ class Ledger:
     def add(self, key: bytes, answer: str, cell: int) -> int:
         """Returns the entry, or 0 if the disk is full: the answer still reaches its cell."""
         insert = "INSERT INTO journal VALUES (NULL, ?, ?, ?) RETURNING id"
-        with contextlib.suppress(StoreError), self._database.transaction(durable=False):
+        with self._writing():
             return int(self._database.value(insert, key, cell, pack(answer)))
         return 0
 
@@ -70,9 +72,17 @@ class Ledger:
     def discard(self, entries: Iterable[int]) -> None:
         self._write("DELETE FROM journal WHERE id = ?", [(e,) for e in entries])
 
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            with self._database.transaction(durable=False):
+                yield
+        except StoreError as error:  # The call that is being paid for may make room on the disk.
+            _log.warning("what was spent is not stored, and may be spent again: %s", error)
+
     def _write(self, statement: str, rows: Sequence[tuple[object, ...]]) -> None:
         if rows:
-            with contextlib.suppress(StoreError), self._database.transaction(durable=False):
+            with self._writing():
                 for row in rows:
                     self._database.query(statement, *row)
 

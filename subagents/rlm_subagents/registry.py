@@ -11,7 +11,7 @@ from pathlib import Path
 import anyio
 from anyio.abc import TaskGroup
 
-from rlm_namespace.errors import StoreError, UsageError, describe
+from rlm_namespace.errors import StoreError, UsageError, describe, ignoring
 from rlm_namespace.masking import mask
 from rlm_subagents import allowance, frames
 from rlm_subagents.allowance import Allowance
@@ -105,7 +105,7 @@ class Registry:
                 f"at most {frames.MAX_ACTIVE:,} children may be queued or running; wait for some"
             )
         folder = self._home.folder(frame.id)
-        with contextlib.suppress(OSError):  # Writing the task says why.
+        with ignoring(OSError):  # Writing the task says why.
             folder.mkdir(exist_ok=True)
         frames.replace_file(folder / frames.TASK, mask(task))
         self._start(frame)
@@ -168,7 +168,7 @@ class Registry:
         await self._stop(lambda other: True, "failed")
 
     def save(self, frame: Frame) -> None:
-        with contextlib.suppress(StoreError):  # On a full disk, the child will read as lost.
+        with ignoring(StoreError):  # On a full disk, the child will read as lost.
             frames.write(self._home.folder(frame.id), frame)
 
     def _ours(self, id: str) -> Frame:

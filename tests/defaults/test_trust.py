@@ -32,7 +32,7 @@ def configure(values, folder=Path(".rlm")):
 def test_a_clone_chooses_no_model(project, name):
     configure({name: "anthropic/claude-sonnet-5-5"})
     with pytest.raises(rlm.UntrustedError, match=name), rlm.Session.open() as session:
-        load_settings(project / ".rlm", {}, trust=False).goal.read(GoalConfig)
+        load_settings(project / ".rlm", {}, trust=False).table("goal").read(GoalConfig)
         session.execute("1")
 
 

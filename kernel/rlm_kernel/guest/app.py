@@ -1,7 +1,6 @@
 """Starts ipykernel with no profile, no connection file and no TCP port."""
 
 import asyncio
-import contextlib
 import os
 import pkgutil
 import socket
@@ -17,6 +16,7 @@ from traitlets.config import Config
 from rlm_kernel import handoff
 from rlm_kernel.guest.kernel import Kernel
 from rlm_kernel.messages import Settings
+from rlm_namespace.errors import ignoring
 
 # ipykernel would spend a sixth of its start-up importing a debugger that nothing here can reach.
 sys.modules["debugpy"] = None  # type: ignore[assignment]
@@ -97,5 +97,5 @@ def serve(descriptor: int) -> NoReturn:
     app.kernel.start()
     while True:
         # asyncio lets these two out of any task, and one task's exit must not end the kernel.
-        with contextlib.suppress(KeyboardInterrupt, SystemExit):
+        with ignoring(KeyboardInterrupt, SystemExit):
             loop.run_forever()

@@ -32,6 +32,7 @@ from rlm_kernel.guest.streams import Streams
 from rlm_kernel.messages import CULPRIT, Report, Settings
 from rlm_namespace.blobs import Blobs
 from rlm_namespace.chunks import ChunkStore
+from rlm_namespace.errors import ignoring
 from rlm_namespace.guard import Guard
 from rlm_namespace.live import Namespace
 from rlm_namespace.process import ProcessState
@@ -107,7 +108,7 @@ class Cells:
         signal.signal(signal.SIGINT, self._on_sigint)
         self._context.run(origins.origin.set, origin)
         self._task = asyncio.Task(self._execute(origin, code), context=self._context)
-        with contextlib.suppress(asyncio.CancelledError, KeyboardInterrupt):
+        with ignoring(asyncio.CancelledError, KeyboardInterrupt):
             await self._task
         self._task = None
         self._streams.mend()
@@ -259,7 +260,7 @@ def _turn_our_warnings_into_notices(notice: Callable[[str], object]) -> None:
     """Our lines must not land in the logs that a cell has set up for its own program."""
     handler = logging.Handler(logging.WARNING)
     vars(handler)["emit"] = lambda record: notice(record.getMessage())
-    for package in ("rlm_kernel", "rlm_namespace"):
+    for package in ("rlm", "rlm_esr", "rlm_kernel", "rlm_namespace", "rlm_subagents"):
         logging.getLogger(package).addHandler(handler)
         logging.getLogger(package).propagate = False
 

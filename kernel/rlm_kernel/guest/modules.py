@@ -3,6 +3,7 @@
 import ast
 import enum
 import importlib.util
+import logging
 import os
 import sys
 import types
@@ -16,6 +17,7 @@ from rlm_namespace.errors import describe
 from rlm_namespace.installed import is_library, is_ours
 from rlm_namespace.reducers.definitions import BEHAVIOUR
 
+_log = logging.getLogger(__name__)
 _Stamp = tuple[int, int, int] | None
 
 
@@ -122,7 +124,8 @@ class ProjectModules:
                 return False
             with warnings.catch_warnings(action="ignore"):
                 tree = ast.parse(source)
-        except (OSError, SyntaxError, ValueError):
+        except (OSError, SyntaxError, ValueError) as error:
+            _log.debug("a module's source cannot be read: %r", error)
             return False  # It is compiled or gone, so there is nothing to run again.
         return any(
             module in others and f"{module}.{alias.name}" not in sys.modules
@@ -170,7 +173,8 @@ class ProjectModules:
 def _stamp(file: str) -> _Stamp:
     try:
         found = os.stat(file)
-    except OSError:
+    except OSError as error:
+        _log.debug("a module's file cannot be looked at: %r", error)
         return None  # As for a deleted file, whose module stays as it is.
     return found.st_mtime_ns, found.st_size, found.st_ino
 

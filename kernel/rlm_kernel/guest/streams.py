@@ -5,12 +5,15 @@ started with, and `sys.stdout` picks them by the origin of the thread or task th
 """
 
 import io
+import logging
 import os
 import socket
 import sys
 from typing import Any
 
 from rlm_kernel.guest.origins import Origin, whose
+
+_log = logging.getLogger(__name__)
 
 
 class Streams:
@@ -26,7 +29,8 @@ class Streams:
         for number, name in enumerate(("stdout", "stderr"), 1):
             try:
                 getattr(sys, name).flush()
-            except Exception:
+            except Exception as error:
+                _log.debug("a cell has left a stream unusable: %r", error)
                 setattr(sys, name, self._writer(number))
 
     def _writer(self, number: int) -> io.TextIOWrapper:

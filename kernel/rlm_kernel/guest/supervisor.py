@@ -60,6 +60,8 @@ def _wait_for(kernel: int) -> int:
 def _end_survivors(kernel: int) -> None:
     with contextlib.suppress(OSError):
         os.killpg(kernel, signal.SIGKILL)
+    if not _LINUX:
+        _kill_our_session()
     with contextlib.suppress(ChildProcessError):
         while True:
             os.waitpid(-1, os.WNOHANG)  # Raises once there is no child left.
@@ -122,6 +124,16 @@ def _kill_descendants() -> None:
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             process.kill()
+
+
+def _kill_our_session() -> None:
+    """With no subreaper, a command that has its own group and has lost its parent is found so."""
+    import psutil
+
+    for pid in set(psutil.pids()) - {os.getpid()}:
+        with contextlib.suppress(OSError):
+            if os.getsid(pid) == os.getpid():
+                os.kill(pid, signal.SIGKILL)
 
 
 def _remove(folder: str) -> None:

@@ -33,7 +33,11 @@ class Bridge:
         self._contexts: dict[int, Context] = {}
         self._socket = context.socket(zmq.ROUTER)
         self._socket.maxmsgsize = wire.MAX_PAYLOAD
-        self._socket.bind(self.address)
+        try:
+            self._socket.bind(self.address)
+        except zmq.ZMQError:
+            self._socket.close(linger=0)
+            raise
         self._counts: dict[bytes, int] = {}
         self._calls: dict[anyio.CancelScope, int] = {}
         self._stopped: set[int] = set()

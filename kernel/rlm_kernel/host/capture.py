@@ -1,6 +1,5 @@
 """One cell's output, in bounded memory however much there is."""
 
-import contextlib
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 from rlm_kernel.host.screen import Screen, as_seen
 from rlm_kernel.results import MODEL_LIMIT, Image
+from rlm_namespace.errors import ignoring
 from rlm_namespace.masking import mask
 
 STREAM_LIMIT = 1_000_000
@@ -102,7 +102,12 @@ class Capture:
         self.streams[stream].add(text)
         self._spill(text)  # At once, since the host may be killed before the cell ends.
         self._add(stream, text)
-        if self._on_output and not shown:
+        if not shown:
+            self.tell(stream, text)
+
+    def tell(self, stream: str, text: str) -> None:
+        """Whoever watches the cell."""
+        if self._on_output:
             try:
                 self._on_output(stream, text)
             except Exception as error:
@@ -148,7 +153,7 @@ class Capture:
         """Once `full_text` is stored."""
         if self._written and self.full_text() and not self._has_late_output:
             self._written = 0
-            with contextlib.suppress(OSError):  # A full disk kept it from being made.
+            with ignoring(OSError):  # A full disk kept it from being made.
                 self._path.unlink()
 
     def take_late(self) -> str | None:

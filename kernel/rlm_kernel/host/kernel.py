@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +16,7 @@ from rlm_kernel import handoff
 from rlm_kernel.host.capture import Capture
 from rlm_kernel.host.channel import Channel, connection_info
 from rlm_kernel.host.clock import Clock
+from rlm_kernel.host.descriptors import make_room_for_a_kernel
 from rlm_kernel.host.output import Output
 from rlm_kernel.host.process import (
     KernelDied,
@@ -29,13 +31,17 @@ from rlm_kernel.messages import CULPRIT, Report, Settings
 from rlm_kernel.mounts import Mount, caller, parameters_of, record_in
 from rlm_kernel.results import CellError, Image, Status
 from rlm_namespace import masking
-from rlm_namespace.errors import StoreError
+from rlm_namespace.errors import StoreError, ignoring
 from rlm_namespace.records import Delta, Records
 
 GRACE_SECONDS = 2.0
 _HEAD_START_SECONDS = 0.02
 _START_SECONDS = 120.0
 _SILENCE_SECONDS = 60.0
+_NO_NAMESPACES = (
+    "the sandbox needs user namespaces, which this system forbids; on Ubuntu, allow them to bwrap "
+    "with an AppArmor profile"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,6 +105,7 @@ class Kernel:
     ) -> Self:
         """`meanwhile` is called while the new process does its imports."""
         await blueprint.prepare()
+        make_room_for_a_kernel()
         kernel = cls(blueprint)
         try:
             meanwhile()
@@ -110,6 +117,8 @@ class Kernel:
                 raise
             said = (kernel._output.stray.take_late() or "").partition("\n")[2]
             how = str(error) or f"no answer in {_START_SECONDS:g} s"
+            if re.search(r"^bwrap: .*(uid map|namespace|RTM_NEWADDR)", said, re.M):
+                how = _NO_NAMESPACES
             raise KernelError(f"the kernel could not start ({how}):\n{said}".strip()) from None
         return kernel
 
@@ -119,8 +128,8 @@ class Kernel:
         from rlm_kernel.host.bridge import Bridge
 
         blueprint, process = self._blueprint, self._process
-        context = zmq.asyncio.Context()
-        self._resources.callback(context.destroy, linger=0)
+        make_room_for_a_kernel()  # Others may have started meanwhile.
+        context = zmq.asyncio.Context.instance()
         functions = {m.path(name): f for m in blueprint.mounts for name, f in m.host.items()}
         functions |= {"_show": self._show, "_loading": self._note_loading}
         functions |= {"_job_started": self._job_started, "_job_ended": self._job_ended}
@@ -268,7 +277,7 @@ class Kernel:
             if gently:
                 with (
                     anyio.move_on_after(GRACE_SECONDS),
-                    contextlib.suppress(KernelDied, StoreError),
+                    ignoring(KernelDied, StoreError),
                 ):
                     await self._request("close")
             await self._process.close()

@@ -1,7 +1,6 @@
 """Launches a kernel's process, and watches over it and what it spawns."""
 
 import asyncio
-import contextlib
 import os
 import shutil
 import signal
@@ -16,7 +15,7 @@ from typing import Any, TypeVar
 
 import anyio
 
-from rlm_namespace.errors import RLMError
+from rlm_namespace.errors import RLMError, ignoring
 
 _T = TypeVar("_T")
 _MAX_SOCKET_FOLDER = 60
@@ -154,6 +153,8 @@ class Process:
         return int(told[2]) if len(told) > 2 else -signal.SIGKILL
 
     def how_it_ended(self) -> str:
+        if not self._report:
+            return "it ended before it had begun"
         if (code := self.exit_code) >= 0:
             return f"exit code {code}"
         name = next((s.name for s in signal.Signals if s == -code), "unknown")
@@ -169,7 +170,7 @@ class Process:
 
         while victims := list(self._spawned(spare=self._bystanders)):
             for process in victims:
-                with contextlib.suppress(psutil.Error):
+                with ignoring(psutil.Error):
                     process.kill()
             if not set(self._spawned(spare=self._bystanders)) - set(victims):
                 return
@@ -177,7 +178,7 @@ class Process:
     def _spawned(self, spare: set[Any]) -> Iterator[Any]:
         import psutil
 
-        with contextlib.suppress(psutil.Error):
+        with ignoring(psutil.Error):
             supervisor, kernel = map(int, self._report.split()[:2])
             if self._child and self._child.pid != supervisor:
                 # A sandbox has pids of its own. Its two oldest are the supervisor and the kernel.
@@ -191,7 +192,7 @@ class Process:
 
     async def close(self) -> None:
         """Kill the kernel and all that it spawned, and wait until they are gone."""
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             self._lifeline.shutdown(socket.SHUT_WR)
         await self.ended.wait()
         if self._child:

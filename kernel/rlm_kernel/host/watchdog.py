@@ -7,6 +7,8 @@ from pathlib import Path
 
 import anyio
 
+from rlm_namespace.errors import ignoring
+
 
 @contextlib.contextmanager
 def move_on_after_silence(folder: Path, seconds: float, every: float = 1) -> Iterator[None]:
@@ -16,7 +18,7 @@ def move_on_after_silence(folder: Path, seconds: float, every: float = 1) -> Ite
 
     def look(last_sign: float, silence: float) -> None:
         nonlocal timer
-        with contextlib.suppress(FileNotFoundError):  # It has died, which the caller will hear.
+        with ignoring(FileNotFoundError):  # It has died, which the caller will hear.
             sign = folder.stat().st_mtime
             silence = silence + every if sign == last_sign else 0
             if silence >= seconds:

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rlm_kernel.shells import in_a_shell
+from rlm_namespace.errors import ignoring
 
 Command = str | Sequence[Any]
 Folder = str | os.PathLike[str] | None
@@ -73,7 +74,7 @@ def output_of(
 
 def signal_group(process: Process, number: signal.Signals) -> None:
     """Signalling only the shell would leave its pipeline running."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):  # They have all ended.
+    with ignoring(ProcessLookupError, PermissionError):  # They have all ended.
         os.killpg(process.pid, number)
 
 

@@ -1,7 +1,7 @@
 """Walks a folder as git would see it."""
 
-import contextlib
 import functools
+import logging
 import os
 import re
 import shutil
@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rlm_kernel.toolbox.globs import compile_glob
+from rlm_namespace.errors import ignoring
 
+_log = logging.getLogger(__name__)
 _ALWAYS_HIDDEN = (".git", ".rlm")
 
 
@@ -80,20 +82,21 @@ def _walk(
             continue
         yield top / entry.name, is_dir or (entry.is_symlink() and os.path.isdir(entry.path))
         if is_dir and recursive:
-            with contextlib.suppress(OSError):  # It is closed to us, or has just gone.
+            with ignoring(OSError):  # It is closed to us, or has just gone.
                 yield from _walk(top / entry.name, Path(entry.path), rules, recursive, on_ignored)
 
 
 def _read_rules(folder: Path, name: str = ".gitignore") -> list[_Rule]:
     try:
         text = (folder / name).read_text(encoding="utf-8-sig", errors="surrogateescape")
-    except OSError:
+    except OSError as error:
+        _log.debug("an ignore file cannot be read: %r", error)
         return []
     rules, base = [], os.path.join(folder, "")
     for line in text.split("\n"):
         glob = re.sub(r"(?<!\\) +$", "", line).removeprefix("!")
         if glob and line[0] != "#":
-            with contextlib.suppress(re.error):  # To git, a malformed rule matches nothing.
+            with ignoring(re.error):  # To git, a malformed rule matches nothing.
                 pattern = compile_glob(glob.removesuffix("/"))
                 rules.append(_Rule(base, pattern, glob.endswith("/"), line[0] != "!"))
     return rules

@@ -1,7 +1,6 @@
 """The kernel that Jupyter starts. It is a host: cells run in the session's own kernel."""
 
 import asyncio
-import contextlib
 import math
 import os
 import platform
@@ -22,7 +21,7 @@ from rlm.hosts.jupyter.seats import Ended, Owner, Visitor
 from rlm.runtime.hosting import open_in_host
 from rlm.session.cells import CellRecord
 from rlm_kernel.results import CellError
-from rlm_namespace.errors import RLMError
+from rlm_namespace.errors import RLMError, ignoring
 
 Reply = dict[str, Any]
 _HISTORY_SESSION = 1
@@ -73,7 +72,7 @@ class SessionKernel(Kernel):
 
     async def execute_request(self, stream: Any, ident: Any, parent: Any) -> None:
         self._interrupted = False
-        with contextlib.suppress(RLMError):  # `do_execute` meets it again, and reports it.
+        with ignoring(RLMError):  # `do_execute` meets it again, and reports it.
             self.execution_count = (await self._seated()).store.cells.highest
         await super().execute_request(stream, ident, parent)
 
@@ -126,7 +125,7 @@ class SessionKernel(Kernel):
 
     async def _assist(self, action: str, **arguments: Any) -> Reply:
         """Jupyter has nowhere to show why this failed. The next cell will."""
-        with contextlib.suppress(RLMError):
+        with ignoring(RLMError):
             return await (await self._seated()).assist(action, **arguments) or {}
         return {}
 
@@ -140,7 +139,7 @@ class SessionKernel(Kernel):
         self, hist_access_type: str, output: bool = False, **request: Any
     ) -> Reply:
         cells = []
-        with contextlib.suppress(RLMError):
+        with ignoring(RLMError):
             cells = await (await self._seated()).log()
         cells = _chosen(cells, hist_access_type, request)
         lines = [(_HISTORY_SESSION, c.cell, (c.code, c.text) if output else c.code) for c in cells]

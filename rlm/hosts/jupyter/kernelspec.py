@@ -1,11 +1,10 @@
 """Tells Jupyter how to start the `rlm` kernel."""
 
-import contextlib
 import json
 import sys
 from pathlib import Path
 
-from rlm_namespace.errors import UsageError
+from rlm_namespace.errors import UsageError, ignoring
 
 NAME = "rlm"
 LABELS = {"display_name": "Python (rlm)", "language": "python"}
@@ -70,6 +69,6 @@ def _remove(path: Path, dry_run: bool) -> str:
     if dry_run:
         return f"Would remove {path}."
     path.unlink()
-    with contextlib.suppress(OSError):  # What else is in it is the user's.
+    with ignoring(OSError):  # What else is in it is the user's.
         path.parent.rmdir()
     return f"Removed {path}."

@@ -1,7 +1,6 @@
 """A session's cells as a Python script."""
 
 import ast
-import contextlib
 import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from rlm.runtime.mounts import described
 from rlm.session import reports
 from rlm.session.cells import CellRecord
 from rlm.session.reader import Reader
-from rlm_namespace.errors import UsageError
+from rlm_namespace.errors import UsageError, ignoring
 from rlm_namespace.exports import STAMP
 from rlm_namespace.records import PROCESS_PREFIX, as_text
 
@@ -70,7 +69,7 @@ def _cells(store: Reader) -> Iterator[_Cell]:
         )
         if not record.saved or (record.status != "ok" and not writes):
             continue
-        with contextlib.suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
+        with ignoring(SyntaxError), warnings.catch_warnings(action="ignore"):
             source = transformer.transform_cell(record.code.replace("\r\n", "\n"))
             step = slicing.Step(ast.parse(source), writes, record.status == "ok")
             yield _Cell(record, source, step)

@@ -1,6 +1,5 @@
 """Calls in both directions between us and the extension, as one JSON object a line."""
 
-import contextlib
 import itertools
 import json
 import os
@@ -11,7 +10,7 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
-from rlm_namespace.errors import RLMError
+from rlm_namespace.errors import RLMError, ignoring
 from rlm_subagents.errors import ModelError
 
 Handler = Callable[..., Awaitable[Any]]
@@ -27,7 +26,7 @@ class Peer:
 
     def send(self, **message: Any) -> None:
         unsent = memoryview(json.dumps(message).encode() + b"\n")
-        with contextlib.suppress(BrokenPipeError):  # `listen` finds that pi has gone.
+        with ignoring(BrokenPipeError):  # `listen` finds that pi has gone.
             while unsent:
                 unsent = unsent[os.write(self._output, unsent) :]
 

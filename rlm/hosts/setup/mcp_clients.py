@@ -1,6 +1,5 @@
 """Registers `rlm mcp` or `rlm esr mcp` with Claude Code, Codex and opencode."""
 
-import contextlib
 import json
 import re
 import sys
@@ -11,7 +10,7 @@ from typing import Any
 
 from rlm.hosts.setup import jsonc, toml
 from rlm.hosts.setup.edits import Edit, Request, folder, read
-from rlm_namespace.errors import UsageError
+from rlm_namespace.errors import UsageError, ignoring
 
 _BOM = "\ufeff"
 
@@ -91,7 +90,7 @@ def _rewritten(path: Path, text: str, section: str, entry: dict[str, Any], reque
         return text
 
     for new in attempts:
-        with contextlib.suppress(UsageError):
+        with ignoring(UsageError):
             if _parse(path, new, section) == wanted:
                 return new
     raise UsageError(

@@ -136,7 +136,8 @@ class Terminal(CommandHost):
         tree = self.tree
         try:
             model = str(tree.options.choose())
-        except RLMError:
+        except RLMError as error:
+            _log.debug("there is no model: %r", error)
             model = "no model"
         about = tree.session.turns.agent.context_tokens, tree.budget.spent, tree.registry.active
         work = tree.session.systems.statuses()
