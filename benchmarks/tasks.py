@@ -88,7 +88,7 @@ def json_records(folder, rng):
     return Task("How many users in users.json are active and older than 50?", count)
 
 
-def shop(folder, rng):
+def pickling(folder, rng):
     names = ["Okafor", "Lindqvist", "Tanaka", "Moreau", "Silva", "Novak"]
     states = ["shipped", "shipped", "open", "cancelled"]
     orders = [
@@ -107,13 +107,13 @@ def shop(folder, rng):
 
 @task
 def database_count(folder, rng):
-    count = sum(state == "cancelled" for *_, state in shop(folder, rng)[1])
+    count = sum(state == "cancelled" for *_, state in pickling(folder, rng)[1])
     return Task("How many orders in the SQLite database shop.db were cancelled?", count)
 
 
 @task
 def database_join(folder, rng):
-    names, orders = shop(folder, rng)
+    names, orders = pickling(folder, rng)
     spent = Counter()
     for _, customer, total, _ in orders:
         spent[names[customer]] += total

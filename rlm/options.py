@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from rlm.agent.clients import Lender
-from rlm.agent.providers import Choice, choose
+from rlm.agent.clients import HostModels
+from rlm.agent.providers import ModelRef, choose
 from rlm.session.calls import Playback
 from rlm.session.root import StateRoot
 from rlm.settings import Settings, load_settings
@@ -25,7 +25,7 @@ class Options:
     """The user's own functions."""
     trust: bool
     playback: Playback | None = None
-    lender: Lender | None = None
+    host_models: HostModels | None = None
     environments: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """Variables for children's kernels, by how the name of the child's session begins."""
     given: Mapping[str, Any] = field(default_factory=dict)
@@ -61,11 +61,11 @@ class Options:
         )
         return {name: value for variables in matching for name, value in variables.items()}
 
-    def choose(self, model: str | None = None, *, for_child: bool = False) -> Choice:
+    def choose(self, model: str | None = None, *, for_child: bool = False) -> ModelRef:
         settings = self.settings
         if not isinstance(model, str | None):
             raise UsageError(f"a model is named with text, as provider/model, not {model!r}")
         model = model or (settings.subagent_model if for_child else None) or settings.model
-        if self.lender:
-            return self.lender.choose(model)
+        if self.host_models:
+            return self.host_models.choose(model)
         return choose(model, settings.base_url, settings.model, settings.addresses)

@@ -14,13 +14,13 @@ from rlm.agent.clients import Clients
 from rlm.agent.context_policy import ContextPolicy
 from rlm.agent.conversation import Conversation
 from rlm.agent.models import Models
-from rlm.agent.providers import Choice
+from rlm.agent.providers import ModelRef
 from rlm.commands import Command, Rest, command
 from rlm.options import Options
 from rlm.session.evaluator import Evaluator
 from rlm.session.root import StateRoot
 from rlm.session.writer import Writer
-from rlm_kernel.host.process import Birth
+from rlm_kernel.host.process import ProcessLaunch
 from rlm_kernel.mounts import AnyFunction, Mount, waits
 from rlm_kernel.results import CellResult
 from rlm_namespace.errors import RLMError, UsageError
@@ -234,7 +234,7 @@ class SystemContext(Protocol):
     def window(self) -> int | None:
         """The model's, in tokens, as far as it is known."""
 
-    def choose(self, model: str | None = None) -> Choice:
+    def choose(self, model: str | None = None) -> ModelRef:
         """A model that is about to be called."""
 
     def service(self, kind: type[_T]) -> _T | None:
@@ -266,7 +266,9 @@ class Runtime(Protocol):
     def prepared(self, options: Options, *, find_python: bool = False) -> Options:
         """Refuses what could never start, and does the slow part of a launch. It blocks."""
 
-    def confined(self, birth: Birth, options: Options, root: StateRoot) -> Birth:
+    def confined(
+        self, launching: ProcessLaunch, options: Options, root: StateRoot
+    ) -> ProcessLaunch:
         """A command's process, under the limits that a kernel has."""
 
     def open_tree(

@@ -6,11 +6,11 @@ from typing import Any
 
 from rlm_esr import context, expansions, handover, interchange, snapshots
 from rlm_esr.engine import Engine
-from rlm_esr.ledger import Data, Ledger
+from rlm_esr.note_stores import Rows, Tables
 from rlm_esr.notes import Notes
 from rlm_esr.records import ESRError
-from rlm_esr.shelves import Rows, Tables
 from rlm_esr.store import IS_OPEN_TASK
+from rlm_esr.writer import Data, GraphWriter
 
 _REPEATABLE = (
     "create_entity",
@@ -33,11 +33,11 @@ def public_methods(cls: type) -> dict[str, Callable[..., Any]]:
 
 
 class Backend:
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
-        self.store = ledger.store
-        self._graph = Engine(ledger)
-        self._notes = Notes(ledger)
+    def __init__(self, writer: GraphWriter) -> None:
+        self.writer = writer
+        self.store = writer.store
+        self._graph = Engine(writer)
+        self._notes = Notes(writer)
 
     def call(self, op: str, /, **arguments: Any) -> Any:
         """Call a method of `Engine`, of `Notes` (as `memory.name`), or of this class."""
@@ -58,13 +58,13 @@ class Backend:
             return snapshots.take(self.store, entity_id, depth, limit)
 
     def briefing(self, include_memory: bool, length: int = context.BRIEFING_LENGTH) -> str:
-        shelf = self.ledger.shelf if include_memory else None
+        note_store = self.writer.note_store if include_memory else None
         with self.store.reading():
-            return context.briefing(self.store, shelf, length)
+            return context.briefing(self.store, note_store, length)
 
     def handover(self, length: int) -> str:
         with self.store.reading():
-            return handover.notes(self.store, self.ledger.shelf, length)
+            return handover.notes(self.store, self.writer.note_store, length)
 
     def open_tasks(self) -> int:
         return int(self.store.value(f"SELECT count(*) FROM entities WHERE {IS_OPEN_TASK}"))
@@ -87,13 +87,13 @@ class Backend:
             self.store.delete_graph()
             interchange.load(self.store, state)
             for entity in state["entities"]:
-                self.ledger.gate(entity)
+                self.writer.gate(entity)
             revision = max(self.store.revision + 1, state["version"])
-            self.ledger.record("import_state", state, summary=counts, revision=revision)
+            self.writer.record("import_state", state, summary=counts, revision=revision)
         return counts
 
     def load_notes(self, notes: Rows, journal: Rows) -> dict[str, int]:
-        return self.ledger.shelf_for_imports().add_imported(notes, journal)
+        return self.writer.shelf_for_imports().add_imported(notes, journal)
 
     def repeat(self, op: str, args: Data) -> None:
         """Make a recorded change again."""
@@ -101,7 +101,7 @@ class Backend:
             self.load(args, replace=True)
         elif op == "evaluate":
             with self.store.writing():
-                self.ledger.evaluate(**args, may_repeat=True)
+                self.writer.evaluate(**args, may_repeat=True)
         elif op in _REPEATABLE:
             self.call(op, **args)
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 
 from rlm_esr import snapshots
+from rlm_esr.note_stores import NoteStore, written_on
 from rlm_esr.records import Artifact, Entity
-from rlm_esr.shelves import Shelf, written_on
 from rlm_esr.snapshots import Snapshot
 from rlm_esr.store import Store
 
@@ -52,11 +52,11 @@ def unchanged(revision: int) -> str:
     return f"{MARK}\nunchanged since revision {revision}"
 
 
-def render(snapshot: Snapshot, notes: Shelf | None = None) -> str:
+def render(snapshot: Snapshot, notes: NoteStore | None = None) -> str:
     return "\n".join(_lines(snapshot, notes))
 
 
-def _lines(snapshot: Snapshot, notes: Shelf | None) -> Iterator[str]:
+def _lines(snapshot: Snapshot, notes: NoteStore | None) -> Iterator[str]:
     yield from (MARK, "entities:")
     for one in snapshot.entities:
         label = [quoted(one.label)] if one.label else []
@@ -82,7 +82,7 @@ def _lines(snapshot: Snapshot, notes: Shelf | None) -> Iterator[str]:
     yield f"revision {snapshot.revision}"
 
 
-def briefing(store: Store, notes: Shelf | None, length: int) -> str:
+def briefing(store: Store, notes: NoteStore | None, length: int) -> str:
     """The context, cut down if it would crowd out the conversation. Nothing for an empty graph."""
     snapshot = snapshots.take(store, limit=_BRIEFING_ENTITIES)
     if not snapshot.entities:

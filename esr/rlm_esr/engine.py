@@ -6,7 +6,6 @@ from collections.abc import Iterable
 
 from rlm_esr import checks, context, heights, interchange, snapshots
 from rlm_esr.closure import Policy
-from rlm_esr.ledger import Data, Ledger, Metrics
 from rlm_esr.records import (
     ACYCLIC,
     OPPOSITES,
@@ -24,14 +23,15 @@ from rlm_esr.records import (
     mirror_of,
 )
 from rlm_esr.store import folded
+from rlm_esr.writer import Data, GraphWriter, Metrics
 
 
 class Engine:
     """Its public methods are the graph's: users, cells and MCP clients are offered them all."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._store = ledger.store
+    def __init__(self, writer: GraphWriter) -> None:
+        self._writer = writer
+        self._store = writer.store
 
     # Entities
 
@@ -58,8 +58,8 @@ class Engine:
             if self._store.has(entity.entity_id):
                 raise ESRError("duplicate", f"there is already an entity {entity_id!r}")
             self._store.add_entity(entity)
-            self._ledger.gate(entity)
-            self._ledger.log("create_entity", **{key: entity[key] for key in given})
+            self._writer.gate(entity)
+            self._writer.log("create_entity", **{key: entity[key] for key in given})
         return entity
 
     def update_state(
@@ -77,7 +77,7 @@ class Engine:
         if state is None and confidence is None and metrics is None:
             raise ESRError("invalid_value", "give a state, a confidence or metrics")
         with self._store.writing():
-            entity = self._ledger.entity(entity_id)
+            entity = self._writer.entity(entity_id)
             expected = checks.optional(checks.whole, "expected_version", expected_version)
             if expected not in (None, entity.version):
                 problem = f"{entity_id!r} is at version {entity.version}, not {expected}"
@@ -86,8 +86,8 @@ class Engine:
             _check_transition(entity, state)
             confidence = entity.confidence if confidence is None else checks.confidence(confidence)
             metrics = checks.metrics(metrics)
-            changed = self._ledger.change(entity, state, confidence, metrics)
-            self._ledger.log(
+            changed = self._writer.change(entity, state, confidence, metrics)
+            self._writer.log(
                 "update_state",
                 entity_id=entity.entity_id,
                 state=state,
@@ -99,15 +99,15 @@ class Engine:
     def remove_entity(self, entity_id: str) -> None:
         """Remove an entity, with its relations, sections, refs and evaluations. Notes stay."""
         with self._store.writing():
-            entity_id = self._ledger.entity(entity_id).entity_id
+            entity_id = self._writer.entity(entity_id).entity_id
             self._store.query("DELETE FROM entities WHERE id = ?", entity_id)
-            self._ledger.log("remove_entity", entity_id=entity_id)
+            self._writer.log("remove_entity", entity_id=entity_id)
 
     def clear(self) -> None:
         """Empty the graph. Notes, the journal and the count of revisions stay."""
         with self._store.writing():
             self._store.delete_graph()
-            self._ledger.log("clear")
+            self._writer.log("clear")
 
     # Relations
 
@@ -130,7 +130,7 @@ class Engine:
             if type in ACYCLIC and not heights.put_above(store, source, target, ends):
                 raise ESRError("cycle", f"{source!r} {type} {target!r} would close a cycle")
             store.insert("relations", relation)
-            self._ledger.log("link_relation", **relation)
+            self._writer.log("link_relation", **relation)
         return relation
 
     def remove_relation(self, source: str, target: str, type: str) -> None:
@@ -143,7 +143,7 @@ class Engine:
             self._store.query(
                 "DELETE FROM relations WHERE source = ? AND type = ? AND target = ?", *triple
             )
-            self._ledger.log("remove_relation", source=source, target=target, type=type)
+            self._writer.log("remove_relation", source=source, target=target, type=type)
 
     # Evidence
 
@@ -152,7 +152,7 @@ class Engine:
     ) -> Entity:
         """Record a verdict of `evaluator`, which is an entity too. It sets the confidence."""
         with self._store.writing():
-            return self._ledger.evaluate(
+            return self._writer.evaluate(
                 entity_id, evaluator, confidence, metrics, may_repeat=False
             )
 
@@ -174,11 +174,11 @@ class Engine:
             artifact = Artifact(id=id, type=type, version=version, sections=parts)
             mirror = mirror_of(artifact)
             if entity:
-                self._ledger.change(entity, mirror.state, entity.confidence, mirror.metrics)
+                self._writer.change(entity, mirror.state, entity.confidence, mirror.metrics)
             else:
                 store.add_entity(mirror)
             store.insert("artifacts", artifact, or_="REPLACE")
-            self._ledger.log("update_artifact", **artifact)
+            self._writer.log("update_artifact", **artifact)
         return artifact
 
     def attach_memory_ref(
@@ -201,7 +201,7 @@ class Engine:
         }
         ref = checks.memory_ref(given)
         with self._store.writing():
-            if not self._ledger.attach(ref):
+            if not self._writer.attach(ref):
                 problem = f"{entity_id!r} already has the ref {provider}:{ref_id}"
                 raise ESRError("duplicate", problem)
         return ref
@@ -223,7 +223,7 @@ class Engine:
         by its id or its text. An unmet one, an invalid section or confidence 0 holds the task back.
         """
         with self._store.writing():
-            task = self._ledger.entity(task_id)
+            task = self._writer.entity(task_id)
             if task.role != "Task":
                 raise ESRError("wrong_role", f"{task_id!r} is a {task.role}, and not a Task")
             _check_transition(task, "stable")
@@ -233,15 +233,15 @@ class Engine:
                 if not self._store.is_linked(task.entity_id, "produces", id):
                     self.link_relation(task_id, id, "produces")
             fields = checks.arguments("evaluation", evaluation, "evaluator confidence", "metrics")
-            self._ledger.evaluate(task_id, **fields, may_repeat=True)
+            self._writer.evaluate(task_id, **fields, may_repeat=True)
             if memory_ref is not None:
                 fields = checks.arguments(
                     "memory_ref", memory_ref, "provider ref_id kind", "title created_at"
                 )
-                self._ledger.attach(checks.memory_ref({**fields, "entity_id": task_id}))
+                self._writer.attach(checks.memory_ref({**fields, "entity_id": task_id}))
             for name in checks.listed("constraints", constraints or ()):
                 self._settle(task, checks.filled("a constraint", name))
-            evidence = self._ledger.evidence(self._ledger.entity(task_id))
+            evidence = self._writer.evidence(self._writer.entity(task_id))
             status, left = evidence.status(), [sentence for _, sentence in evidence.gaps()]
             if status.ready_for_stable:
                 status.task_state = self.update_state(task_id, "stable").state
@@ -249,7 +249,7 @@ class Engine:
 
     def _settle(self, task: Entity, name: str) -> None:
         """Record that a constraint is met. A text that names none is a new one."""
-        gates = [one for one in self._ledger.evidence(task).gates if one.role == "Constraint"]
+        gates = [one for one in self._writer.evidence(task).gates if one.role == "Constraint"]
         named = [one for one in gates if one.entity_id == name] or [
             one for one in gates if _wording(one.label or one.entity_id) == _wording(name)
         ]
@@ -270,7 +270,7 @@ class Engine:
         """What evidence a task has, and what is missing before it may be called stable."""
         with self._store.reading():
             policy = self._policy_with(require_memory_ref_for_stable)
-            return self._ledger.evidence(self._ledger.entity(task_id), policy).status()
+            return self._writer.evidence(self._writer.entity(task_id), policy).status()
 
     def list_tasks(
         self,
@@ -283,7 +283,7 @@ class Engine:
         policy = self._policy_with(require_memory_ref_for_stable)
         with self._store.reading():
             found = [
-                self._ledger.evidence(task, policy).status()
+                self._writer.evidence(task, policy).status()
                 for task in self._store.entities("WHERE role = 'Task'")
                 if task.state in states
             ]
@@ -298,7 +298,7 @@ class Engine:
         return sorted(found, key=lambda one: (-len(one.missing), one.task_id))
 
     def _policy_with(self, require_memory_ref: bool | None) -> Policy:
-        policy = self._ledger.policy
+        policy = self._writer.policy
         if require_memory_ref is None:
             return policy
         return dataclasses.replace(policy, require_memory_ref_for_stable=require_memory_ref)
@@ -308,12 +308,12 @@ class Engine:
     def get_entity(self, entity_id: str) -> Entity:
         """One entity, with its version."""
         with self._store.reading():
-            return self._ledger.entity(entity_id)
+            return self._writer.entity(entity_id)
 
     def get_relations_for(self, entity_id: str) -> list[Relation]:
         """The relations that start or end at an entity."""
         with self._store.reading():
-            return self._store.relations_of(self._ledger.entity(entity_id).entity_id)
+            return self._store.relations_of(self._writer.entity(entity_id).entity_id)
 
     def get_relations_by_type(self, type: str) -> list[Relation]:
         """Every relation of one type."""
@@ -339,7 +339,7 @@ class Engine:
             if since == self._store.revision:
                 return context.unchanged(self._store.revision)
             snapshot = snapshots.take(self._store, entity_id, depth)
-            return context.render(snapshot, self._ledger.shelf if include_memory else None)
+            return context.render(snapshot, self._writer.note_store if include_memory else None)
 
     def fingerprint(self) -> str:
         """Eight hex digits that depend on the graph's content, and not on how it came about."""

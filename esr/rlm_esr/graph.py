@@ -8,10 +8,10 @@ from typing import Any, Self
 from rlm_esr.backend import Backend
 from rlm_esr.closure import Policy
 from rlm_esr.engine import Engine
-from rlm_esr.ledger import Ledger
 from rlm_esr.local import Local
 from rlm_esr.notes import Notes
 from rlm_esr.store import Store
+from rlm_esr.writer import GraphWriter
 
 
 class Graph(Engine, Local):
@@ -30,11 +30,11 @@ class Graph(Engine, Local):
         session: str | None = None,
     ) -> None:
         store = Store(None if path is None or path == ":memory:" else Path(path).expanduser())
-        ledger = Ledger(store, policy or Policy(), provider, actor, session)
-        Engine.__init__(self, ledger)
+        writer = GraphWriter(store, policy or Policy(), provider, actor, session)
+        Engine.__init__(self, writer)
         Local.__init__(self)
-        self.memory = Notes(ledger)
-        self._backend = Backend(ledger)
+        self.memory = Notes(writer)
+        self._backend = Backend(writer)
 
     def transaction(self) -> AbstractContextManager[None]:
         """`with esr.transaction():` keeps all of its calls or none. Other writers wait."""

@@ -1,8 +1,8 @@
 """What a new session is told of the notes on the open tasks."""
 
 from rlm_esr.context import clipped, quoted, word
+from rlm_esr.note_stores import NoteStore, is_vital, written_on
 from rlm_esr.records import Entity, Note
-from rlm_esr.shelves import Shelf, is_vital, written_on
 from rlm_esr.store import IS_OPEN_TASK, Store
 
 MARK = "[ESR_NOTES]"
@@ -16,7 +16,7 @@ _TASKS = 5000
 _LABEL, _NOTE = 200, 1000
 
 
-def notes(store: Store, shelf: Shelf, length: int) -> str:
+def notes(store: Store, note_store: NoteStore, length: int) -> str:
     """At most `length` characters, and nothing if there are no such notes.
 
     Decisions come first, and the tasks take turns, so that a busy one cannot crowd out the rest.
@@ -26,7 +26,7 @@ def notes(store: Store, shelf: Shelf, length: int) -> str:
     found = [
         (not is_vital(note), turn, place, note)
         for place, task in enumerate(tasks)
-        for turn, note in enumerate(written_on(shelf, task.entity_id))
+        for turn, note in enumerate(written_on(note_store, task.entity_id))
     ]
     room = length - len(f"{_HEADING}\n{_FOOTER}{_LEFT_OUT.format(len(found))}")
     chosen: dict[int, list[Note]] = {}

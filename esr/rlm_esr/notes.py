@@ -4,32 +4,32 @@ import os
 from collections.abc import Iterable
 
 from rlm_esr import checks
-from rlm_esr.ledger import Ledger
 from rlm_esr.providers import Outside
 from rlm_esr.records import ESRError, JournalEntry, Note
+from rlm_esr.writer import GraphWriter
 
 
 class Notes:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, writer: GraphWriter) -> None:
+        self._writer = writer
 
     def store(self, entity_id: str, content: str, tags: Iterable[str] = ()) -> Note:
         """Keep a note on an entity, for every session of the project."""
         entity_id = checks.name("entity_id", entity_id)
         content = checks.filled("content", content)
-        note = self._ledger.new_note(entity_id, content, checks.names("tags", "a tag", tags))
-        note.id = self._ledger.shelf.add_note(note)
-        if isinstance(self._ledger.shelf, Outside):
+        note = self._writer.new_note(entity_id, content, checks.names("tags", "a tag", tags))
+        note.id = self._writer.note_store.add_note(note)
+        if isinstance(self._writer.note_store, Outside):
             self._refer_to(note)
         return note
 
     def _refer_to(self, note: Note) -> None:
         """The graph points at a note that is kept elsewhere, if it has the entity."""
-        ledger = self._ledger
-        if ledger.store.has(note.entity_id):
-            ref = {"provider": ledger.choice.name, "ref_id": str(note.id), "kind": "note"}
-            with ledger.store.patiently(), ledger.store.writing():
-                ledger.attach(checks.memory_ref(ref | {"entity_id": note.entity_id}))
+        writer = self._writer
+        if writer.store.has(note.entity_id):
+            ref = {"provider": writer.choice.name, "ref_id": str(note.id), "kind": "note"}
+            with writer.store.patiently(), writer.store.writing():
+                writer.attach(checks.memory_ref(ref | {"entity_id": note.entity_id}))
 
     def recall(
         self, entity_id: str | None = None, query: str | None = None, limit: int = 20
@@ -43,12 +43,12 @@ class Notes:
         limit = checks.whole("limit", limit)
         if entity_id is None and query is None:
             raise ESRError("invalid_value", "give an entity_id, a query or both")
-        return self._ledger.shelf.recall(entity_id, query, limit)
+        return self._writer.note_store.recall(entity_id, query, limit)
 
     def timeline(self, entity_id: str, limit: int = 50) -> list[Note]:
         """An entity's notes from the start, oldest first."""
         entity_id = checks.name("entity_id", entity_id)
-        return self._ledger.shelf.timeline(entity_id, checks.whole("limit", limit))
+        return self._writer.note_store.timeline(entity_id, checks.whole("limit", limit))
 
     def journal(
         self, entity_id: str | None = None, transition: str | None = None, limit: int = 30
@@ -56,11 +56,11 @@ class Notes:
         """Changes of state, newest first. Given a `transition`, it adds that and returns it."""
         entity_id = checks.optional(checks.name, "entity_id", entity_id)
         if transition is None:
-            return self._ledger.shelf.entries(entity_id, checks.whole("limit", limit))
+            return self._writer.note_store.entries(entity_id, checks.whole("limit", limit))
         if entity_id is None:
             raise ESRError("invalid_value", "a transition needs an entity_id")
-        entry = self._ledger.new_entry(entity_id, checks.filled("transition", transition))
-        entry.id = self._ledger.shelf.add_entry(entry)
+        entry = self._writer.new_entry(entity_id, checks.filled("transition", transition))
+        entry.id = self._writer.note_store.add_entry(entry)
         return [entry]
 
     def import_notes(self, path: str | os.PathLike[str]) -> dict[str, int]:
@@ -68,4 +68,4 @@ class Notes:
         from rlm_esr import note_files
 
         notes, journal = note_files.read(path)
-        return self._ledger.shelf_for_imports().add_imported(notes, journal)
+        return self._writer.shelf_for_imports().add_imported(notes, journal)

@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from rlm_esr.note_stores import NoteStore, Nowhere, Tables
 from rlm_esr.records import JournalEntry, Note, timestamp
-from rlm_esr.shelves import Nowhere, Shelf, Tables
 from rlm_esr.store import Store
 from rlm_namespace.errors import RLMError, UsageError, describe
 
@@ -89,23 +89,23 @@ def _time(record: Any) -> str:
     return found if isinstance(found, str) else timestamp(found)
 
 
-class Choice(NamedTuple):
+class ChosenProvider(NamedTuple):
     name: str
     why: str
     provider: Any = None
     """What the entry point gave, unless it is one of our own two."""
 
-    def shelf(self, store: Store) -> Shelf:
+    def note_store(self, store: Store) -> NoteStore:
         if self.provider is not None:
             return Outside(self.name, self.provider, store)
         return Nowhere() if self.name == "null" else Tables(store)
 
 
-def choose(setting: str) -> Choice:
+def choose(setting: str) -> ChosenProvider:
     if setting == "sqlite":
-        return Choice("sqlite", "the default")
+        return ChosenProvider("sqlite", "the default")
     if setting == "null":
-        return Choice("null", "memory.provider is null, so nothing is stored")
+        return ChosenProvider("null", "memory.provider is null, so nothing is stored")
     from importlib.metadata import entry_points
 
     installed = sorted(entry_points(group=_GROUP), key=lambda point: point.name)
@@ -117,10 +117,12 @@ def choose(setting: str) -> Choice:
             passed_over.append(f"{point.name}: {describe(error)}")
         else:
             why = f"memory.provider is {setting}, and it is available"
-            return Choice(point.name, why, provider)
+            return ChosenProvider(point.name, why, provider)
     reasons = f" ({'; '.join(passed_over)})" if passed_over else ""
     if setting == "auto":
-        return Choice("sqlite", f"memory.provider is auto, and no other is available{reasons}")
+        return ChosenProvider(
+            "sqlite", f"memory.provider is auto, and no other is available{reasons}"
+        )
     names = ", ".join(["sqlite", "auto", "null", *(point.name for point in installed)])
     raise UsageError(f"memory.provider cannot be {setting!r}{reasons}. There are: {names}.")
 

@@ -20,12 +20,12 @@ from rlm_namespace.guard import HookFailure, NeedsFork, timed
 from rlm_namespace.immutable import SHORT, is_slight, significant
 from rlm_namespace.installed import is_library
 from rlm_namespace.losses import explore
+from rlm_namespace.pickle_context import PickleContext
 from rlm_namespace.records import PYTHON, Binding, Blob, Group, pack
 from rlm_namespace.reducers import choice, instances
 from rlm_namespace.reducers.protocol import Links, Reducer, Span
 from rlm_namespace.reducers.singletons import SENTINELS
 from rlm_namespace.summary import preview, type_name
-from rlm_namespace.workshop import Workshop
 
 _MOST_VISITS = 8
 _FINDERS = (
@@ -44,16 +44,16 @@ class Slot(NamedTuple):
 class Draft:
     def __init__(
         self,
-        shop: Workshop,
+        pickling: PickleContext,
         cell: int,
         links: Links,
         classes: ClassRecords | None,
         *,
         deep: bool = False,
     ) -> None:
-        self._shop = shop
+        self._pickling = pickling
         self._cell = cell
-        self.globals = shop.globals
+        self.globals = pickling.globals
         self.links = links
         self.classes = classes
         """Where the classes of cells are stored, unless this pickle is to hold them itself."""
@@ -72,12 +72,12 @@ class Draft:
         self._reducers: dict[int, Reducer] = {}
         self._quick: dict[int, Reducer] = {}
         """Those that run none of the user's code, and so cannot fail."""
-        self._places = shop.singletons.places
+        self._places = pickling.singletons.places
         self._buffers: list[Blob] = []
         self._arrays: list[Blob] = []
-        self._stream = StreamWriter(shop.blobs)
+        self._stream = StreamWriter(pickling.blobs)
 
-        anchors = rebuild.anchors(shop.globals)
+        anchors = rebuild.anchors(pickling.globals)
         self._borrowed = {id(picklers.Fast), *map(id, anchors)}
         """Objects that are not the user's, and so tie no names together."""
         kind: Any = picklers.Deep if deep else picklers.Fast
@@ -191,7 +191,7 @@ class Draft:
         # This runs for every instance, so the common case comes first and does little.
         if (quick := self._quick.get(id(type(value)))) and id(value) not in self._places:
             return quick(value, self)
-        place = id(value) in self._places and self._shop.singletons.place_of(value)
+        place = id(value) in self._places and self._pickling.singletons.place_of(value)
         if place and (is_library(place[0]) or type(value) in SENTINELS):
             self.plain = False
             reduction: Any = rebuild.imported, place
@@ -208,7 +208,7 @@ class Draft:
 
     @timed
     def _reduce_or_lose(self, value: Any) -> Any:
-        guard = self._shop.guard
+        guard = self._pickling.guard
         try:
             if guard.verdicts:
                 guard.check(value)
@@ -231,7 +231,7 @@ class Draft:
 
     def _choose(self, cls: type) -> None:
         self.plain = False
-        self._shop.singletons.refresh()
+        self._pickling.singletons.refresh()
         reducer = choice.reducer_for(cls)
         if reducer is instances.own_reduction or reducer is choice.registered:
             self._reducers[id(cls)] = self._for_a_hook(reducer, cls)
@@ -246,26 +246,26 @@ class Draft:
 
     def _for_a_hook(self, reducer: Reducer, cls: type) -> Reducer:
         if choice.runs_users_code(cls):
-            return self._shop.guard.confine(reducer, cls)
-        self._shop.guard.blame(self.slots[-1].names)
+            return self._pickling.guard.confine(reducer, cls)
+        self._pickling.guard.blame(self.slots[-1].names)
         return choice.for_a_librarys_hook(reducer, cls)
 
     def _store_buffer(self, buffer: pickle.PickleBuffer) -> None:
         self.plain = False
         with buffer.raw() as memory:
-            self._buffers.append(self._shop.blobs.put_buffer(memory))
+            self._buffers.append(self._pickling.blobs.put_buffer(memory))
 
     @property
     def is_kernel(self) -> bool:
         return self.globals is sys.modules["__main__"].__dict__
 
     def store_array(self, memory: memoryview) -> int:
-        self._arrays.append(self._shop.blobs.put_buffer(memory))
+        self._arrays.append(self._pickling.blobs.put_buffer(memory))
         return len(self._arrays) - 1
 
     def note_code(self, code: types.CodeType) -> None:
         self._has_code = True
-        self._shop.unsaved_code.pop(id(code), None)
+        self._pickling.unsaved_code.pop(id(code), None)
 
     def reference_to(self, cls: type) -> Any:
         if not self.classes or cls.__module__ != "__main__":
@@ -275,16 +275,16 @@ class Draft:
         return rebuild.stored_class, (name,)
 
     def lose_part(self, value: object, what: str) -> str:
-        self._lost[~id(value)] = what = self._shop.losses.describe(value, what, self._cell)
+        self._lost[~id(value)] = what = self._pickling.losses.describe(value, what, self._cell)
         return what
 
     def lose(self, value: object, what: str) -> Any:
         if type(value) is not rebuild.Lost:
-            what = self._shop.losses.describe(value, what, self._cell)
+            what = self._pickling.losses.describe(value, what, self._cell)
             names, objects = explore(value, self.globals)
             self.uses |= names
             self.holds |= objects
-            self._shop.forget_code(objects)
+            self._pickling.forget_code(objects)
         self._lost[id(value)] = what
         return rebuild.Lost, (what,)
 

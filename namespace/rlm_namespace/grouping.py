@@ -16,11 +16,11 @@ from rlm_namespace.draft import Draft, Slot
 from rlm_namespace.entries import Saved
 from rlm_namespace.errors import StoreError, describe
 from rlm_namespace.guard import HookFailure, NeedsFork
+from rlm_namespace.pickle_context import PickleContext
 from rlm_namespace.records import Binding, Group, is_class
 from rlm_namespace.reducers import memory
 from rlm_namespace.reducers.protocol import Links
 from rlm_namespace.summary import type_name
-from rlm_namespace.workshop import Workshop
 
 _log = logging.getLogger(__name__)
 _ATTEMPTS = 5
@@ -100,13 +100,13 @@ class Grouping:
 
     def __init__(
         self,
-        shop: Workshop,
+        pickling: PickleContext,
         cell: int,
         classes: ClassRecords | None = None,
         related: Callable[[list[Piece]], Iterable[Batch]] = lambda pieces: (),
     ) -> None:
         """`related` gives what else must be pickled, now that these pieces have been."""
-        self._shop = shop
+        self._pickling = pickling
         self._cell = cell
         self._classes = classes
         self._related = related
@@ -138,14 +138,16 @@ class Grouping:
             self._gather(batches)
             ours = [pieces for pieces in self._connected() if not earlier.issuperset(pieces)]
             beside = (piece for pieces in ours for piece in pieces if piece in earlier)
-            self._shop.guard.vouch(all(one.draft.contents() == before[one] for one in beside))
+            self._pickling.guard.vouch(all(one.draft.contents() == before[one] for one in beside))
             return [self._finish(pieces, holders) for pieces in ours]
 
         for batch in batches:
             for slot in batch.slots:
-                held = self._shop.losses.note_resources(slot.value, self._shop.globals, self._cell)
-                self._shop.forget_code(held)
-        saved = self._shop.guard.with_hooks(work, self._shop.blobs)
+                held = self._pickling.losses.note_resources(
+                    slot.value, self._pickling.globals, self._cell
+                )
+                self._pickling.forget_code(held)
+        saved = self._pickling.guard.with_hooks(work, self._pickling.blobs)
         done = {name for one in saved for name in one.group.names}
         self._pieces = [piece for piece in self._pieces if piece.bindings[0].name not in done]
         return saved
@@ -266,7 +268,9 @@ class Grouping:
         return self._draft(slots, None if is_a_class else self._classes)
 
     def _begin(self, classes: ClassRecords | None, *, deep: bool = False) -> Draft:
-        self._drafts.append(draft := Draft(self._shop, self._cell, self._links, classes, deep=deep))
+        self._drafts.append(
+            draft := Draft(self._pickling, self._cell, self._links, classes, deep=deep)
+        )
         return draft
 
     def _draft(self, slots: Sequence[Slot], classes: ClassRecords | None) -> Draft:
@@ -296,12 +300,14 @@ class Grouping:
 
     def _placeholder(self, slot: Slot, why: str) -> Slot:
         what = f"{type_name(type(slot.value))} ({why})"
-        what = self._shop.losses.describe(slot.value, what, self._cell)
+        what = self._pickling.losses.describe(slot.value, what, self._cell)
         return Slot(slot.names, rebuild.Lost(what))
 
 
-def export(shop: Workshop, values: Mapping[str, Any], cell: int = 0) -> list[Group]:
+def export(pickling: PickleContext, values: Mapping[str, Any], cell: int = 0) -> list[Group]:
     """Pickle values for another namespace. Functions take their globals along."""
-    elsewhere = Workshop({}, shop.blobs, shop.guard, shop.losses, shop.singletons)
+    elsewhere = PickleContext(
+        {}, pickling.blobs, pickling.guard, pickling.losses, pickling.singletons
+    )
     apart = (Batch([slot]) for slot in slots_of(values))
     return [saved.group for saved in Grouping(elsewhere, cell).save(apart, {})]

@@ -23,6 +23,7 @@ from rlm_namespace.entries import Entries, Entry
 from rlm_namespace.errors import describe
 from rlm_namespace.immutable import significant
 from rlm_namespace.loading import PartialLoadError, load, load_eager
+from rlm_namespace.pickle_context import PickleContext
 from rlm_namespace.process import ProcessState
 from rlm_namespace.reach import EVERYTHING
 from rlm_namespace.reading import Reading, reading_in
@@ -38,7 +39,6 @@ from rlm_namespace.records import (
     pack,
 )
 from rlm_namespace.trials import Trials
-from rlm_namespace.workshop import Workshop
 
 _log = logging.getLogger(__name__)
 _NEVER_SAVED = {
@@ -50,23 +50,23 @@ _NEVER_SAVED = {
 class Namespace:
     def __init__(
         self,
-        shop: Workshop,
+        pickling: PickleContext,
         loading: Callable[[Group], AbstractContextManager[object]] = lambda group: nullcontext(),
         process: ProcessState | None = None,
     ) -> None:
-        self.shop = shop
+        self.pickling = pickling
         self.process = process or ProcessState()
         self.failures: dict[str, str] = {}
         """Names that could not be loaded, and why. Their bytes are kept."""
-        self._globals = shop.globals
+        self._globals = pickling.globals
         self._internal: dict[str, Any] = {}
         self._loading = loading
         self._lock = threading.RLock()
         self._is_busy = self._is_saving = False
         self._in_progress: set[Entry] = set()
-        self._entries = Entries(shop.blobs)
+        self._entries = Entries(pickling.blobs)
         self._classes = ClassRecords(self._internal, self._entries)
-        self._trials = Trials(shop)
+        self._trials = Trials(pickling)
         self._callbacks = Callbacks()
         self._touched: set[Entry] = set()
         self._read: set[Entry] = set()
@@ -201,7 +201,7 @@ class Namespace:
         """Its functions may be handed to a library without ever getting a name."""
         for inner in (one for one in code.co_consts if type(one) is types.CodeType):
             if inner.co_flags & inspect.CO_OPTIMIZED:
-                self.shop.unsaved_code[id(inner)] = inner
+                self.pickling.unsaved_code[id(inner)] = inner
             else:
                 self.note_statement(inner)  # The body of a class.
 
@@ -265,7 +265,7 @@ class Namespace:
         try:
             with self._loading(group):
                 importer = self.process.imports.import_module
-                values = load(group, self.shop.blobs, self._globals, self._internal, importer)
+                values = load(group, self.pickling.blobs, self._globals, self._internal, importer)
             entry.loaded = True
             self._entries.share(entry, set(map(id, significant(list(values.values())))))
         except PartialLoadError as error:
@@ -309,7 +309,7 @@ class Namespace:
         entries = self._entries
         with self._busy():
             if retry:
-                self.shop.blobs.distrust()
+                self.pickling.blobs.distrust()
                 self.touch_all()
                 entries.unsent = self._unconfirmed | entries.unsent
             rebound = self.unsaved()
@@ -322,7 +322,7 @@ class Namespace:
                     self._release(name)
             rebound |= {name for name in self._internal if name not in entries}
             if self._touched or rebound:
-                with self.shop.guard.watching(self.shop.blobs):
+                with self.pickling.guard.watching(self.pickling.blobs):
                     self._save_values(cell, rebound)
             for name in entries.take_unused_classes():
                 self._internal.pop(name, None)
@@ -335,7 +335,7 @@ class Namespace:
 
     def _lent_code(self) -> Iterator[types.CodeType]:
         """Of the cells' functions that a library holds, where no pickle will put them back."""
-        yield from list(self.shop.unsaved_code.values())
+        yield from list(self.pickling.unsaved_code.values())
         for entry in self._entries.lent:
             if len(entry.group.variables) == len(entry.group.bindings):
                 functions = (self._globals.get(name) for name in entry.lent)
@@ -346,7 +346,7 @@ class Namespace:
         fresh = set(map(id, map(self._globals.get, rebound)))
         now = self.process.values(lambda key: key in fresh or key in self._entries.holders)
         before = {n for n in self._internal if not (is_class(n) or self.process.is_waiting(n))}
-        callbacks = map(reach.names_in_code, list(self.shop.unsaved_code.values()))
+        callbacks = map(reach.names_in_code, list(self.pickling.unsaved_code.values()))
         lent = (entry.group.names for entry in self._entries.lent)
         self._reach(before.union(*callbacks, *lent))
         for name in before:
@@ -363,7 +363,7 @@ class Namespace:
         save = Save(self._entries, self._touched, self._read, now, self._internal, rebound)
         self._is_saving = True
         try:
-            save.run(self.shop, cell, self._classes, self._trials, holders)
+            save.run(self.pickling, cell, self._classes, self._trials, holders)
         finally:
             self._is_saving = False
         self._touched = set()

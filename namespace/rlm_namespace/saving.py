@@ -11,8 +11,8 @@ from rlm_namespace.classes import ClassRecords
 from rlm_namespace.draft import Slot
 from rlm_namespace.entries import Entries, Entry
 from rlm_namespace.grouping import Batch, Grouping, Piece, slots_of
+from rlm_namespace.pickle_context import PickleContext
 from rlm_namespace.trials import Trials
-from rlm_namespace.workshop import Workshop
 
 _MANY_NAMES = 64
 
@@ -42,17 +42,17 @@ class Save:
 
     def run(
         self,
-        shop: Workshop,
+        pickling: PickleContext,
         cell: int,
         classes: ClassRecords,
         trials: Trials,
         holders: Mapping[int, int],
     ) -> None:
-        grouping = Grouping(shop, cell, classes, partial(self._related, holders))
+        grouping = Grouping(pickling, cell, classes, partial(self._related, holders))
         try:
             saved = grouping.save(self._batches(self._rebound), holders)
         except BaseException:
-            shop.blobs.settle(set(), ())
+            pickling.blobs.settle(set(), ())
             raise
         named = partial(trials.with_failures_named, values=self._values)
         saved = [one._replace(group=named(one.group)) for one in saved]

@@ -12,15 +12,15 @@ from typing import Any
 from rlm_namespace.errors import describe
 from rlm_namespace.installed import is_library
 from rlm_namespace.loading import PartialLoadError, load
+from rlm_namespace.pickle_context import PickleContext
 from rlm_namespace.records import Group
-from rlm_namespace.workshop import Workshop
 
 _LARGEST = 4 << 20
 
 
 class Trials:
-    def __init__(self, shop: Workshop) -> None:
-        self._shop = shop
+    def __init__(self, pickling: PickleContext) -> None:
+        self._pickling = pickling
         self._reasons: dict[tuple[tuple[str, bytes], ...], dict[str, str]] = {}
 
     def with_failures_named(self, group: Group, values: Mapping[str, Any]) -> Group:
@@ -30,7 +30,7 @@ class Trials:
         if not (key := tuple((one.name, one.digest) for one in doubtful)):
             return group
         if key not in self._reasons:
-            found = self._shop.guard.apart(partial(self._try, group), self._shop.blobs)
+            found = self._pickling.guard.apart(partial(self._try, group), self._pickling.blobs)
             self._reasons[key] = found or {}
         reasons = {name: f"it fails to load: {why}" for name, why in self._reasons[key].items()}
         bindings = (
@@ -41,7 +41,7 @@ class Trials:
 
     def _try(self, group: Group) -> dict[str, str]:
         try:
-            load(group, self._shop.blobs, self._shop.globals, {})
+            load(group, self._pickling.blobs, self._pickling.globals, {})
         except PartialLoadError as error:
             reasons = error.reasons
         except Exception as error:

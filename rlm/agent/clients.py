@@ -10,7 +10,7 @@ import anyio
 
 from rlm.agent import ollama
 from rlm.agent.events import OnEvent
-from rlm.agent.providers import Choice
+from rlm.agent.providers import ModelRef
 from rlm.agent.replies import Reply
 from rlm.session.threads import offload
 from rlm.session.transcript import Message
@@ -46,12 +46,12 @@ class Client(Protocol):
     ) -> float | None: ...
 
 
-class Lender(Protocol):
+class HostModels(Protocol):
     """A host whose own models and sign-in stand in for ours."""
 
-    def choose(self, model: str | None) -> Choice: ...
+    def choose(self, model: str | None) -> ModelRef: ...
 
-    def client(self, choice: Choice) -> Client: ...
+    def client(self, choice: ModelRef) -> Client: ...
 
 
 def is_plain(messages: Sequence[Message]) -> bool:
@@ -63,22 +63,22 @@ def is_plain(messages: Sequence[Message]) -> bool:
 
 
 class Clients:
-    def __init__(self, lender: Lender | None = None) -> None:
-        self.refused_at: dict[Choice, int] = {}
+    def __init__(self, host_models: HostModels | None = None) -> None:
+        self.refused_at: dict[ModelRef, int] = {}
         """The windows that providers' refusals have revealed."""
-        self.without_tools: set[Choice] = set()
+        self.without_tools: set[ModelRef] = set()
         """The models that have been found to need the fenced protocol."""
-        self._lender = lender
-        self._input_rates: dict[Choice, float | None] = {}
+        self._host_models = host_models
+        self._input_rates: dict[ModelRef, float | None] = {}
         self._ollama_windows = ollama.Windows()
-        self._clients: dict[tuple[Choice, bool], Client] = {}
+        self._clients: dict[tuple[ModelRef, bool], Client] = {}
         self._connecting = anyio.Lock()
         self._connections = contextlib.AsyncExitStack()
 
-    async def get(self, choice: Choice, *, plain: bool = False) -> Client:
+    async def get(self, choice: ModelRef, *, plain: bool = False) -> Client:
         """With `plain`, the client may be one that does no more than plain text and prices."""
-        if self._lender:
-            return self._lender.client(choice)
+        if self._host_models:
+            return self._host_models.client(choice)
         key = choice, plain and _needs_no_sdk(choice)
         if key not in self._clients:
             async with self._connecting:
@@ -88,25 +88,25 @@ class Clients:
                     self._clients[key] = client
         return self._clients[key]
 
-    def input_rate(self, choice: Choice, client: Client) -> float | None:
+    def input_rate(self, choice: ModelRef, client: Client) -> float | None:
         """Dollars for a token, if its price is known."""
         if choice not in self._input_rates:
             price = client.price(1000, 0)
             self._input_rates[choice] = price and price / 1000
         return self._input_rates[choice]
 
-    async def ollama_window(self, choice: Choice) -> int | None:
+    async def ollama_window(self, choice: ModelRef) -> int | None:
         return await self._ollama_windows.of(choice) if choice.is_ollama else None
 
     async def aclose(self) -> None:
         await self._connections.aclose()
 
 
-def _needs_no_sdk(choice: Choice) -> bool:
+def _needs_no_sdk(choice: ModelRef) -> bool:
     return choice.is_compatible and not any(map(os.environ.get, _SDK_VARIABLES))
 
 
-def _connect(choice: Choice, text_only: bool) -> "plain.Client | sdk.Client":
+def _connect(choice: ModelRef, text_only: bool) -> "plain.Client | sdk.Client":
     """Each is imported late: the SDK takes two seconds."""
     if text_only:
         from rlm.agent import plain

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from rlm.agent.conversation import Conversation
 from rlm.agent.events import OnEvent
 from rlm.agent.models import Models
-from rlm.agent.providers import Choice
+from rlm.agent.providers import ModelRef
 from rlm.session.transcript import Message
 
 _FULL = 0.8
@@ -28,12 +28,12 @@ class Request(NamedTuple):
 class ContextPolicy(Protocol):
     window: int | None
 
-    async def make_room(self, model: Choice, emit: OnEvent, *, refused: bool = False) -> None:
+    async def make_room(self, model: ModelRef, emit: OnEvent, *, refused: bool = False) -> None:
         """Before each request. `refused` means that the provider found the last one too long."""
 
     def request(self) -> Request: ...
 
-    async def shorten(self, model: Choice, guidance: str | None) -> None:
+    async def shorten(self, model: ModelRef, guidance: str | None) -> None:
         """The user asks for it."""
 
 
@@ -46,7 +46,7 @@ class Truncation:
         self._first = 0
         """The id of the oldest message that is sent."""
 
-    async def make_room(self, model: Choice, emit: OnEvent, *, refused: bool = False) -> None:
+    async def make_room(self, model: ModelRef, emit: OnEvent, *, refused: bool = False) -> None:
         self.window = await self._models.window(model)
         if refused:
             await self.shorten(model, None)
@@ -55,7 +55,7 @@ class Truncation:
             before = self._first
             await self.shorten(model, None)
 
-    async def shorten(self, model: Choice, guidance: str | None) -> None:
+    async def shorten(self, model: ModelRef, guidance: str | None) -> None:
         """A call is never parted from its result."""
         starts = [one.id for one in self._kept() if one.role != "tool"]
         self._first = starts[len(starts) // 2] if starts else 0

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from rlm.agent.providers import Choice
+from rlm.agent.providers import ModelRef
 from rlm_namespace.masking import mask
 from rlm_subagents.errors import ModelError
 
@@ -52,7 +52,7 @@ def refuses_tools(said: str) -> bool:
 
 
 def diagnose(
-    choice: Choice,
+    choice: ModelRef,
     body: Any,
     *,
     status: int = 0,

@@ -16,7 +16,6 @@ from rlm.agent.conversation import Conversation, call_key
 from rlm.agent.events import OnEvent, cell_event
 from rlm.agent.failures import Overflow, ToolsRefused
 from rlm.agent.models import Models
-from rlm.agent.news import News
 from rlm.agent.previews import previews
 from rlm.agent.prompt import Prompt
 from rlm.agent.protocol import (
@@ -30,9 +29,10 @@ from rlm.agent.protocol import (
     only_quotes,
     since_the_task,
 )
-from rlm.agent.providers import Choice
+from rlm.agent.providers import ModelRef
 from rlm.agent.replies import BadCall, Call, Reply
-from rlm.session import parcels, reports
+from rlm.agent.runtime_notes import RuntimeNotes
+from rlm.session import bundles, reports
 from rlm.session.evaluator import Evaluator
 from rlm.session.threads import offload
 from rlm.session.transcript import Message
@@ -52,7 +52,7 @@ class Stop(NamedTuple):
     status: Status
     text: str = ""
     """The answer, or else why there is none."""
-    parcel: Path | None = None
+    bundle: Path | None = None
     """Holds the answer instead, if it came through `rlm.answer`."""
 
 
@@ -64,7 +64,7 @@ class Agent:
         link: TreeLink,
         conversation: Conversation,
         policy: ContextPolicy,
-        news: News,
+        news: RuntimeNotes,
         prompt: Prompt,
         protocol: Protocol | None,
     ) -> None:
@@ -76,14 +76,14 @@ class Agent:
         self._chosen = protocol
         self._conversation = conversation
         self._policy = policy
-        self._news = news
+        self._notes = news
         self._scope = anyio.CancelScope()
         self.interrupted = False
         self.context: Context | None = None
         """The one that has just been bound."""
 
     async def ask(
-        self, task: str | None, notes: Sequence[str], model: Choice, max_steps: int, emit: OnEvent
+        self, task: str | None, notes: Sequence[str], model: ModelRef, max_steps: int, emit: OnEvent
     ) -> Stop:
         """With no task, carry on from wherever the conversation stopped."""
         await self._begin(task, notes, model)
@@ -114,7 +114,7 @@ class Agent:
         self.interrupted = True
         self._scope.cancel()
 
-    async def _begin(self, task: str | None, notes: Sequence[str], model: Choice) -> None:
+    async def _begin(self, task: str | None, notes: Sequence[str], model: ModelRef) -> None:
         conversation = self._conversation
         await self._evaluator.caught_up()
         conversation.refresh()
@@ -127,7 +127,7 @@ class Agent:
             return
         await conversation.close_open_calls()
         last = conversation.messages[-1]
-        notes = [*notes, *await self._news.before_a_task(self._policy.request().messages)]
+        notes = [*notes, *await self._notes.before_a_task(self._policy.request().messages)]
         # After a wrong key, say, the same command is run again. Its task is already there.
         if last.role == "user" and task in (last.text, None):
             task, notes = None, [note for note in notes if note not in last.data["notes"]]
@@ -138,7 +138,7 @@ class Agent:
         elif last.role == "assistant":
             await conversation.add("user", "", notes=[last.data.get("fault", CUT_OFF)])
 
-    def _protocol(self, model: Choice) -> Protocol:
+    def _protocol(self, model: ModelRef) -> Protocol:
         if self._chosen:
             return self._chosen
         if last_used(self._conversation.messages, str(model)) == "fenced":
@@ -150,18 +150,18 @@ class Agent:
         if sent := await self._link.messages():
             emit({"type": "steered"})
             await self._conversation.close_open_calls()
-            notes = await self._news.standing(self._policy.request().messages)
+            notes = await self._notes.standing(self._policy.request().messages)
             await self._conversation.add("user", "\n\n".join(sent), notes=notes)
         return self._last_answer()
 
     def _last_answer(self) -> Stop | None:
         last = self._conversation.messages[-1]
         if name := last.data.get("answer"):
-            parcel = self._evaluator.store.folder / name
-            return Stop("completed", parcel=parcel) if parcel.exists() else None
+            bundle = self._evaluator.store.folder / name
+            return Stop("completed", bundle=bundle) if bundle.exists() else None
         return Stop("completed", last.text) if _is_answer(last) else None
 
-    async def _query(self, model: Choice, emit: OnEvent) -> tuple[Reply, dict[str, Any]] | None:
+    async def _query(self, model: ModelRef, emit: OnEvent) -> tuple[Reply, dict[str, Any]] | None:
         with anyio.CancelScope() as self._scope:
             if not self.interrupted:
                 try:
@@ -171,7 +171,7 @@ class Agent:
         return None
 
     async def _request(
-        self, model: Choice, emit: OnEvent, *, refused: bool
+        self, model: ModelRef, emit: OnEvent, *, refused: bool
     ) -> tuple[Reply, dict[str, Any]]:
         try:
             reply, stamp = await self._send(model, emit, refused)
@@ -186,7 +186,7 @@ class Agent:
         return reply, stamp
 
     async def _send(
-        self, model: Choice, emit: OnEvent, refused: bool
+        self, model: ModelRef, emit: OnEvent, refused: bool
     ) -> tuple[Reply, dict[str, Any]]:
         if (protocol := self._protocol(model)) == "fenced":
             await self._preview_named_files()
@@ -219,12 +219,14 @@ class Agent:
         """Say again what the model was told in messages that have just been pruned."""
         replies = (m.data for m in reversed(self._conversation.messages) if m.role == "assistant")
         pruned = next(replies, {}).get("prefix") != request.stamp.get("prefix")
-        if pruned and (notes := await self._news.after_pruning(request.messages)):
+        if pruned and (notes := await self._notes.after_pruning(request.messages)):
             await self._conversation.add("user", "", notes=notes)
             return self._policy.request()
         return request
 
-    async def _take(self, reply: Reply, stamp: dict[str, Any], model: Choice, emit: OnEvent) -> str:
+    async def _take(
+        self, reply: Reply, stamp: dict[str, Any], model: ModelRef, emit: OnEvent
+    ) -> str:
         """Store a reply and act on it. Returns the correction, if none of it could be used."""
         protocol, messages = self._protocol(model), self._conversation.messages
         may_switch = protocol == "tools" and not self._chosen
@@ -277,16 +279,16 @@ class Agent:
         coach = await offload(Coach, self._task, self._evaluator.cwd) if coached else None
         emit({"type": "execute", "code": mask(code)})
         result = await self._evaluator.execute(code, timeout, _as_events(emit), key)
-        parcel = parcels.answer_of(result.cell)
-        answered = result.status == "ok" and (self._evaluator.store.folder / parcel).exists()
+        bundle = bundles.answer_of(result.cell)
+        answered = result.status == "ok" and (self._evaluator.store.folder / bundle).exists()
         advice = await self._advice(coach, code, result) if coach and not answered else []
         await self._conversation.answer(
             call,
             result.text,
             result.cell,
             images=[(image.mime_type, image.data) for image in result.images],
-            notes=advice + await self._news.after_a_cell(),
-            answer=parcel if answered else None,
+            notes=advice + await self._notes.after_a_cell(),
+            answer=bundle if answered else None,
             status=result.status,
         )
         emit(cell_event(result))

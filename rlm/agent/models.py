@@ -12,7 +12,7 @@ from rlm.agent.clients import Client, Clients, is_plain
 from rlm.agent.events import OnEvent, ignore
 from rlm.agent.failures import Failure, Overflow, ToolsRefused
 from rlm.agent.ollama import least_tokens
-from rlm.agent.providers import Choice
+from rlm.agent.providers import ModelRef
 from rlm.agent.replies import Reply
 from rlm.session.transcript import Message
 from rlm.settings import REPLY_UNDER_A_CAP
@@ -50,7 +50,7 @@ class Models:
 
     async def request(
         self,
-        choice: Choice,
+        choice: ModelRef,
         messages: Sequence[Message],
         *,
         tool: bool = False,
@@ -98,7 +98,7 @@ class Models:
 
     async def need(
         self,
-        choice: Choice,
+        choice: ModelRef,
         client: Client,
         messages: Sequence[Message],
         wanted: int,
@@ -117,7 +117,7 @@ class Models:
         return Need(bound, wanted, *await self._prices(choice, bound), stoppable=rate is not None)
 
     async def _check_fit(
-        self, choice: Choice, messages: Sequence[Message], size: int, counted: int = 0
+        self, choice: ModelRef, messages: Sequence[Message], size: int, counted: int = 0
     ) -> None:
         """Ollama cuts a request that passes its window, and answers as if it had read it all."""
         if not (window := await self._clients.ollama_window(choice)):
@@ -130,18 +130,18 @@ class Models:
                 "Ollama with a higher OLLAMA_CONTEXT_LENGTH."
             )
 
-    async def window(self, choice: Choice) -> int | None:
+    async def window(self, choice: ModelRef) -> int | None:
         """In tokens, if anything tells."""
         listed = (await self._clients.get(choice)).window
         loaded = await self._clients.ollama_window(choice)
         known = self.given_window or loaded or listed, loaded, self._clients.refused_at.get(choice)
         return min(filter(None, known), default=None)
 
-    async def is_known_to_call(self, choice: Choice) -> bool:
+    async def is_known_to_call(self, choice: ModelRef) -> bool:
         """Every model that a provider sells calls tools when it means to."""
         return (await self._clients.get(choice)).price(1, 1) is not None
 
-    async def afford(self, choice: Choice, prompts: Sequence[str]) -> None:
+    async def afford(self, choice: ModelRef, prompts: Sequence[str]) -> None:
         """The estimate errs low, so that a batch is refused only when it cannot fit."""
         if not self.capped or not prompts:
             return
@@ -157,7 +157,7 @@ class Models:
             cost = (await self.priced(choice)).price(each, 0) if self._limits.cost < math.inf else 0
             await self._link.afford(tokens, (cost or 0) * len(prompts))
 
-    async def priced(self, choice: Choice) -> Client:
+    async def priced(self, choice: ModelRef) -> Client:
         client = await self._clients.get(choice, plain=True)
         if client.price(1, 1) is None:
             raise UsageError(
@@ -165,7 +165,7 @@ class Models:
             )
         return client
 
-    async def _prices(self, choice: Choice, bound: int) -> tuple[float, float]:
+    async def _prices(self, choice: ModelRef, bound: int) -> tuple[float, float]:
         price = (await self.priced(choice)).price
         # Writing to a provider's cache costs more than plain input.
         before = max(price(bound, 0) or 0, price(bound, 0, cache_writes=bound) or 0)

@@ -8,7 +8,7 @@ from typing import Any
 
 import anyio
 
-from rlm.agent.providers import Choice
+from rlm.agent.providers import ModelRef
 
 _log = logging.getLogger(__name__)
 _FRESH_SECONDS = 10
@@ -24,10 +24,10 @@ def least_tokens(text: str) -> int:
 
 class Windows:
     def __init__(self) -> None:
-        self._known: dict[Choice, tuple[float, int | None]] = {}
+        self._known: dict[ModelRef, tuple[float, int | None]] = {}
         self._asking = anyio.Lock()
 
-    async def of(self, choice: Choice) -> int | None:
+    async def of(self, choice: ModelRef) -> int | None:
         """It is asked again now and then, since the server may load the model anew."""
         async with self._asking:
             asked, window = self._known.get(choice, (-math.inf, None))
@@ -37,7 +37,7 @@ class Windows:
             return window
 
 
-async def _ask(choice: Choice, *, load: bool) -> int | None:
+async def _ask(choice: ModelRef, *, load: bool) -> int | None:
     import httpx2
 
     from rlm.agent.compatible import Connection

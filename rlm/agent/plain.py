@@ -18,7 +18,7 @@ from rlm.agent.compatible import Connection
 from rlm.agent.events import OnEvent
 from rlm.agent.failures import GAVE_UP, Failure, diagnose
 from rlm.agent.prices import Price
-from rlm.agent.providers import Choice
+from rlm.agent.providers import ModelRef
 from rlm.agent.replies import Reply, without_half_characters
 from rlm.session.transcript import Message
 from rlm_namespace.errors import ignoring
@@ -33,7 +33,7 @@ _THOUGHTS = re.compile(r"\A\s*<think>.*?(</think>|\Z)", re.S)
 class Client:
     window = None
 
-    def __init__(self, choice: Choice) -> None:
+    def __init__(self, choice: ModelRef) -> None:
         self.price = Price(choice)
         self._choice = choice
         self.connection = Connection(choice.base_url)

@@ -2,11 +2,11 @@
 
 import genai_prices
 
-from rlm.agent.providers import Choice
+from rlm.agent.providers import ModelRef
 
 
 class Price:
-    def __init__(self, choice: Choice) -> None:
+    def __init__(self, choice: ModelRef) -> None:
         self._choice = choice
         self._listed = True
         self(1, 1)  # The first look at the list is slow.

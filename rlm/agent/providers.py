@@ -54,7 +54,7 @@ class Address(NamedTuple):
     """Whether it is the base URL, for which RLM_API_KEY is meant."""
 
 
-class Choice(NamedTuple):
+class ModelRef(NamedTuple):
     provider: str
     name: str
     base_url: str | None
@@ -115,10 +115,10 @@ def choose(
     base_url: str | None,
     served: str | None = None,
     addresses: Mapping[str, Address] | None = None,
-) -> Choice:
+) -> ModelRef:
     """Settle which model is meant, and refuse now if it could never be called."""
     model = model or default_model(base_url)
-    choice = Choice(*_split(model), *address_of(model, base_url, served, addresses or {}))
+    choice = ModelRef(*_split(model), *address_of(model, base_url, served, addresses or {}))
     if not (choice.base_url or choice.key):
         raise ModelError(f"{choice} needs a key: set {choice.key_variable}")
     if not (choice.key.isascii() and choice.key.isprintable()):
@@ -197,7 +197,7 @@ def _check_url(url: str) -> None:
         raise UsageError(f"the base URL {url!r} should look like http://127.0.0.1:8080/v1")
 
 
-def connect(choice: Choice, over: "Connection | None" = None) -> "Model[Any]":
+def connect(choice: ModelRef, over: "Connection | None" = None) -> "Model[Any]":
     # Given no address, an SDK would take one from the environment.
     url = choice.base_url or _PROVIDERS[choice.provider].url
     options: dict[str, Any] = {"api_key": choice.key or "none", "base_url": url}

@@ -17,7 +17,7 @@ from rlm.agent.compatible import Connection
 from rlm.agent.events import OnEvent
 from rlm.agent.failures import GAVE_UP, Failure, diagnose
 from rlm.agent.prices import Price
-from rlm.agent.providers import Choice, connect
+from rlm.agent.providers import ModelRef, connect
 from rlm.agent.replies import DESCRIPTION, PARAMETERS, Call, Reply, without_half_characters
 from rlm.session.transcript import Message
 from rlm_subagents.usage import Usage
@@ -36,7 +36,7 @@ warnings.filterwarnings("ignore", "Failed to extract usage")
 
 
 class Client:
-    def __init__(self, choice: Choice) -> None:
+    def __init__(self, choice: ModelRef) -> None:
         self.choice = choice
         ours = Connection(choice.base_url) if choice.is_compatible else None
         self._model = connect(choice, ours)

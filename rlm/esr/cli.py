@@ -154,7 +154,7 @@ def mem(query: Annotated[list[str] | None, Argument()] = None, json: Json = Fals
             display.print_json(backend(graph).notes_overview())
         else:
             held = backend(graph).notes_overview()
-            choice = backend(graph).ledger.choice
+            choice = backend(graph).writer.choice
             print(inert(views.overview(held, (choice.name, choice.why), display.width())))
 
 

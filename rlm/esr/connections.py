@@ -71,7 +71,7 @@ class _Connection:
         if self._backend is None:
             self._backend = backend_of(self._project.open("", self._session, inherit=inherit))
             self._backend.store.wait_at_most(_ONE_WAIT)
-            self._backend.ledger.on_change = self._committed.append
+            self._backend.writer.on_change = self._committed.append
         return self._backend
 
     def close(self) -> None:
@@ -99,7 +99,7 @@ class Connections:
         self, op: str, arguments: Mapping[str, Any], transaction: int | None, actor: str
     ) -> Reply:
         def work(backend: Backend) -> Any:
-            backend.ledger.actor = actor
+            backend.writer.actor = actor
             return backend.call(op, **arguments)
 
         connection = self._shared if transaction is None else self._open(transaction)

@@ -8,9 +8,9 @@ from typing import Any
 
 import anyio
 
-from rlm.agent.clients import Client, Clients, Lender
+from rlm.agent.clients import Client, Clients, HostModels
 from rlm.agent.failures import Failure
-from rlm.agent.providers import Choice
+from rlm.agent.providers import ModelRef
 from rlm.agent.replies import Reply
 from rlm.goal.config import ROLES
 from rlm.goal.markdown import fenced
@@ -42,12 +42,12 @@ def environments(run: Checkpoint, root: StateRoot) -> dict[str, dict[str, str]]:
 class RunClients(Clients):
     """Notes outages, and lets one cost cap cover a mix of priced and unpriced models."""
 
-    def __init__(self, lender: Lender | None) -> None:
-        super().__init__(lender)
+    def __init__(self, host_models: HostModels | None) -> None:
+        super().__init__(host_models)
         self.unknown_price: float | None = None
         self.outages: set[str] = set()
 
-    async def get(self, choice: Choice, *, plain: bool = False) -> Client:
+    async def get(self, choice: ModelRef, *, plain: bool = False) -> Client:
         return _Watched(await super().get(choice, plain=plain), self)
 
 

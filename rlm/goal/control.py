@@ -138,7 +138,7 @@ class Goals(Runs):
     def _start(self, run: Checkpoint, meter: Meter, event: str, **data: Any) -> Status:
         store, options = self._store, self._options()
         run.state, run.reason = "running", ""
-        run.borrowed = bool(options.lender)
+        run.borrowed = bool(options.host_models)
         with store.transaction():
             store.take_lease(run.id)
             store.save(run, meter, event, None, data)

@@ -7,29 +7,29 @@ import anyio
 
 from rlm.goal import adoption, closing, decisions, folders, merging, planning, report, working
 from rlm.goal.ports import AgentFailed, Journal, Ports
-from rlm.goal.site import Ending, Site
 from rlm.goal.state import Checkpoint, Meter, Phase, State
+from rlm.goal.workspace import Ending, GoalWorkspace
 from rlm_namespace.errors import RLMError, describe
 from rlm_subagents.errors import BudgetError
 
 _log = logging.getLogger(__name__)
 
 
-async def _next_wave(site: Site) -> None:
-    run = site.run
+async def _next_wave(workspace: GoalWorkspace) -> None:
+    run = workspace.run
     while stuck := decisions.next_to_skip(run.tasks):
         task, dependency = stuck
         task.findings = [f"it depends on {dependency.id}, which is {dependency.state}"]
-        site.move(task, "skipped", findings=task.findings)
+        workspace.move(task, "skipped", findings=task.findings)
     if not (pending := decisions.in_id_order(run.in_state("pending"))):
-        return site.enter("sweep", "waves_ended")
-    site.check_budget()
+        return workspace.enter("sweep", "waves_ended")
+    workspace.check_budget()
     run.wave = min(task.wave for task in pending)
     due = [task.id for task in pending if task.wave == run.wave]
-    return site.enter("work", "wave_started", wave=run.wave, tasks=due)
+    return workspace.enter("work", "wave_started", wave=run.wave, tasks=due)
 
 
-_PHASES: dict[Phase, Callable[[Site], Awaitable[None]]] = {
+_PHASES: dict[Phase, Callable[[GoalWorkspace], Awaitable[None]]] = {
     "plan": planning.decompose,
     "next": _next_wave,
     "work": working.work,
@@ -44,7 +44,7 @@ _PHASES: dict[Phase, Callable[[Site], Awaitable[None]]] = {
 
 class Engine:
     def __init__(self, run: Checkpoint, meter: Meter, ports: Ports) -> None:
-        self.site = Site(run, meter, ports)
+        self.workspace = GoalWorkspace(run, meter, ports)
         self._scope = anyio.CancelScope()
         self._stopped: Ending | None = None
 
@@ -53,30 +53,32 @@ class Engine:
         self._scope.cancel()
 
     async def run(self) -> None:
-        site = self.site
+        workspace = self.workspace
         ending = await self._until_the_end()
         try:
             await self._tidy()
         except (RLMError, OSError) as error:
-            _log.warning("Run %s could not be tidied up: %s", site.run.id, error)
-        conclude(site.ports.journal, site.run, site.meter, ending.state, ending.reason)
-        await site.mirror()
+            _log.warning("Run %s could not be tidied up: %s", workspace.run.id, error)
+        conclude(
+            workspace.ports.journal, workspace.run, workspace.meter, ending.state, ending.reason
+        )
+        await workspace.mirror()
 
     async def _tidy(self) -> None:
-        site = self.site
-        await site.survey()
-        for path in (site.folder / folders.SCRATCH).glob("*"):
-            await site.scratch(path.name).remove()
-        if not site.run.conflict:
-            await site.merging.remove()
+        workspace = self.workspace
+        await workspace.survey()
+        for path in (workspace.folder / folders.SCRATCH).glob("*"):
+            await workspace.scratch(path.name).remove()
+        if not workspace.run.conflict:
+            await workspace.merging.remove()
 
     async def _until_the_end(self) -> Ending:
         try:
             with self._scope:
-                await adoption.reconcile(self.site)
+                await adoption.reconcile(self.workspace)
                 while True:
-                    await _PHASES[self.site.run.phase](self.site)
-                    await self.site.mirror()
+                    await _PHASES[self.workspace.run.phase](self.workspace)
+                    await self.workspace.mirror()
         except Ending as ending:
             return ending
         except BudgetError as error:

@@ -64,7 +64,7 @@ async def _serve(
         started_in=None,
     )
     await offload(runtime.prepared, options)
-    clients = RunClients(options.lender)
+    clients = RunClients(options.host_models)
     await _settle_prices(run, options, clients)
     settings = dataclasses.replace(
         options.settings,
@@ -77,7 +77,7 @@ async def _serve(
     )
     options = dataclasses.replace(options, settings=settings)
     session = await offload(partial(Writer, root, run.session, create=True, trust=options.trust))
-    session.footing.folders.add(store.folder(run.id))
+    session.own_files.folders.add(store.folder(run.id))
     async with (
         runtime.open_tree(session, options, clients) as tree,
         anyio.create_task_group() as tasks,
@@ -89,9 +89,9 @@ async def _serve(
         esr = tree.service(GraphService)
         graph = partial(esr.call, actor="goal") if esr else None
         engine = Engine(run, meter, Ports(launcher, git, shell, time.monotonic, store, graph))
-        engine.site.record("engine_started", pid=os.getpid())
+        engine.workspace.record("engine_started", pid=os.getpid())
         if run.unpriced:
-            engine.site.record("unpriced", max_tokens=run.config.max_tokens)
+            engine.workspace.record("unpriced", max_tokens=run.config.max_tokens)
         tasks.start_soon(_watch, engine, store, tree.cells)
         try:
             await engine.run()
@@ -110,10 +110,10 @@ async def _settle_prices(run: Checkpoint, options: Options, clients: RunClients)
 
 
 async def _watch(engine: Engine, store: Store, evaluator: Evaluator) -> None:
-    run = engine.site.run
+    run = engine.workspace.run
     while True:
         await evaluator.write_out_if_idle()  # Its session runs no cell that would notice.
-        meter, lease = engine.site.meter, store.lease()
+        meter, lease = engine.workspace.meter, store.lease()
         store.beat(run.id, meter)
         if not lease or lease.run != run.id:
             engine.stop("halted", "it lost its lease")

@@ -6,44 +6,44 @@ from rlm.goal import decisions, folders, prompts
 from rlm.goal.git import edits
 from rlm.goal.ports import AgentFailed
 from rlm.goal.replies import Resolution, Ruling
-from rlm.goal.site import Ending, Site
 from rlm.goal.state import Conflict, Task
+from rlm.goal.workspace import Ending, GoalWorkspace
 
 _BY_A_MODEL = ("merger", "arbiter")
 
 
-async def merge(site: Site) -> None:
-    run = site.run
+async def merge(workspace: GoalWorkspace) -> None:
+    run = workspace.run
     waiting = run.conflict.task if run.conflict else None
     approved = decisions.in_id_order(run.in_state("approved"))
     for task in sorted(approved, key=lambda task: task.id != waiting):
-        await _Ladder(site, task).climb()
-        await site.publish()
+        await _Ladder(workspace, task).climb()
+        await workspace.publish()
     for task in run.in_state("merged"):
-        await _clear_away(site, task)
-    site.enter("amend" if run.requests else "next", "wave_merged", wave=run.wave)
+        await _clear_away(workspace, task)
+    workspace.enter("amend" if run.requests else "next", "wave_merged", wave=run.wave)
 
 
-async def _clear_away(site: Site, task: Task) -> None:
-    worktree = site.worktree(task)
+async def _clear_away(workspace: GoalWorkspace, task: Task) -> None:
+    worktree = workspace.worktree(task)
     if not worktree.path.exists():
         return
     # Where a model merged it, only its branch is sure to hold all that its worker did.
     is_whole = task.merged_by not in _BY_A_MODEL and not task.overruled
-    if is_whole and await site.owns_branch_of(task):
-        await site.git.forget(site.run.branch_of(task))
+    if is_whole and await workspace.owns_branch_of(task):
+        await workspace.git.forget(workspace.run.branch_of(task))
     if await worktree.reopen():
-        await site.keep(worktree, f"{folders.TASKS}/{task.id}")
+        await workspace.keep(worktree, f"{folders.TASKS}/{task.id}")
     await worktree.remove()
 
 
 class _Ladder:
-    def __init__(self, site: Site, task: Task) -> None:
-        self._site = site
-        self._run = site.run
-        self._git = site.git
+    def __init__(self, workspace: GoalWorkspace, task: Task) -> None:
+        self._workspace = workspace
+        self._run = workspace.run
+        self._git = workspace.git
         self._task = task
-        self._worktree = site.merging
+        self._worktree = workspace.merging
         self._files: list[str] = []
         """Those in conflict."""
         self._problems: list[str] = []
@@ -57,7 +57,7 @@ class _Ladder:
             landed = await self._without_models()
         if landed:
             return
-        self._site.record("conflict", self._task, files=self._files, problems=self._problems)
+        self._workspace.record("conflict", self._task, files=self._files, problems=self._problems)
         if await self._merger("merger", ""):
             return
         if (ruling := await self._arbiter()) and await self._merger("arbiter", ruling):
@@ -78,7 +78,7 @@ class _Ladder:
         if landed:
             return True
         # Only now is `setup` worth its time.
-        await self._site.check_out(self._worktree, run.head)
+        await self._workspace.check_out(self._worktree, run.head)
         if not await git.contains(run.head, task.commit):
             self._files = await self._worktree.apply(task.commit)
         for file in self._generated:
@@ -103,7 +103,9 @@ class _Ladder:
         await self._worktree.reopen()  # The last merger may have removed its clone.
         brief = prompts.merge(self._task, self._others, self._problems, [*self._generated], ruling)
         try:
-            reply = await self._site.ask("merger", self._task.id, self._worktree, brief, Resolution)
+            reply = await self._workspace.ask(
+                "merger", self._task.id, self._worktree, brief, Resolution
+            )
             failure = "" if reply.resolved else f"The merger gave up. {reply.summary}".strip()
         except AgentFailed as error:
             failure = str(error)
@@ -111,21 +113,21 @@ class _Ladder:
             self._problems.append(failure)
         elif await self._finish(tier):
             return True
-        self._site.record("merge_failed", self._task, problems=self._problems)
+        self._workspace.record("merge_failed", self._task, problems=self._problems)
         return False
 
     async def _arbiter(self) -> str:
-        site, task = self._site, self._task
-        site.check_budget()
-        checkout = await site.check_out(site.scratch("arbiter"), self._run.head)
+        workspace, task = self._workspace, self._task
+        workspace.check_budget()
+        checkout = await workspace.check_out(workspace.scratch("arbiter"), self._run.head)
         patches = await self._git.patches(task.base, task.commit)
         brief = prompts.arbitration(task, self._others, self._problems, patches)
         try:
-            ruling = (await site.ask("arbiter", task.id, checkout, brief, Ruling)).ruling
+            ruling = (await workspace.ask("arbiter", task.id, checkout, brief, Ruling)).ruling
         except AgentFailed as failure:
             self._problems.append(str(failure))
             return ""
-        site.record("ruled", task, ruling=ruling)
+        workspace.record("ruled", task, ruling=ruling)
         return ruling
 
     def _hand_over(self) -> NoReturn:
@@ -160,7 +162,7 @@ class _Ladder:
 
     async def _finish(self, tier: str) -> bool:
         """The sources are merged, so generate from them what is generated."""
-        results = await self._site.execute(self._generated.values(), self._worktree)
+        results = await self._workspace.execute(self._generated.values(), self._worktree)
         self._problems = decisions.failures(results) or self._unmarked()
         if self._problems:
             return False
@@ -187,25 +189,27 @@ class _Ladder:
         return sorted(found)
 
     async def _faults(self, candidate: str) -> list[str]:
-        site, run, task = self._site, self._run, self._task
+        workspace, run, task = self._workspace, self._run, self._task
         commands = {*task.spec.commands, *decisions.standing_commands(run.tasks, task)}
         if candidate == task.commit and commands <= {check.command for check in task.checks}:
             return []  # They passed on this very commit, or it was not approved.
         if marked := await self._git.marked(candidate, [run.head, task.commit]):
             return [f"Conflict markers remain in {', '.join(marked)}"]
-        return decisions.failures(await site.test_task(task, run.head, candidate, site.gate))
+        return decisions.failures(
+            await workspace.test_task(task, run.head, candidate, workspace.gate)
+        )
 
     async def _land(self, tier: str, candidate: str, *, edited: bool = False) -> bool:
         """A candidate is `edited` if more than git had a hand in it."""
-        site, run, task = self._site, self._run, self._task
+        workspace, run, task = self._workspace, self._run, self._task
         self._problems = await self._faults(candidate)
         if self._problems:
             return False
         if edited:
             task.overruled = await self._overruled(candidate)
-            await site.keep(self._worktree, f"{folders.MERGE}/{task.id}")
+            await workspace.keep(self._worktree, f"{folders.MERGE}/{task.id}")
         run.head = task.merged_as = candidate
         run.conflict = None
         task.merged_by = tier
-        site.move(task, "merged", by=tier, commit=candidate)
+        workspace.move(task, "merged", by=tier, commit=candidate)
         return True

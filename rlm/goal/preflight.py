@@ -6,24 +6,24 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlm.goal.misdirected import misdirected
-from rlm.goal.site import Ending, Site
 from rlm.goal.state import Check
+from rlm.goal.workspace import Ending, GoalWorkspace
 
 _log = logging.getLogger(__name__)
 _NOT_FOUND = re.compile(r".*(?:No such file or directory|not found).*", re.I)
 _PATH = re.compile(r"[\w.@+/-]+")
 
 
-async def refuse_checks_that_cannot_start(site: Site) -> None:
-    run = site.run
+async def refuse_checks_that_cannot_start(workspace: GoalWorkspace) -> None:
+    run = workspace.run
     if not run.checks:
         return
-    if reason := await misdirected(run.checks, site.git):
+    if reason := await misdirected(run.checks, workspace.git):
         raise Ending("halted", f"the check {reason} Then set the goal again.")
-    for check in await site.test(run.checks, run.head, site.gate):
+    for check in await workspace.test(run.checks, run.head, workspace.gate):
         # The check is not tried in the user's checkout, where it could change files.
         for path in _missed(check):
-            if _lies_only_in(run.origin.folder, site.gate.path / run.origin.prefix, path):
+            if _lies_only_in(run.origin.folder, workspace.gate.path / run.origin.prefix, path):
                 raise Ending(
                     "halted",
                     f"the check `{check.command}` {check.failure} in a fresh worktree, which has "

@@ -33,11 +33,11 @@ class GoalService(Hooks):
         context, store = self.context, self.context.store
         if store.database.shared_disk:
             raise UsageError("a child on a cluster cannot use goals; its root session can")
-        store.footing.folders.add(store.root.path / RUNS)
+        store.own_files.folders.add(store.root.path / RUNS)
         return Goals(context.runtime, store.root, lambda: context.options, store.name, self._host)
 
     def _host(self, id: str) -> None:
-        """A lender's models can be reached only from this process."""
+        """A host's own models can be reached only from this process."""
         from rlm.goal.host import serve
 
         async def host(ended: anyio.Event) -> None:

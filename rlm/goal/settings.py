@@ -9,7 +9,7 @@ from typing import Any
 
 from rlm import systems
 from rlm.agent.clients import Clients
-from rlm.agent.providers import Address, Choice, provider_of, same_host
+from rlm.agent.providers import Address, ModelRef, provider_of, same_host
 from rlm.goal.config import CAPS, ROLES, GoalConfig, leaves
 from rlm.goal.state import Checkpoint
 from rlm.options import Options
@@ -58,7 +58,7 @@ def on_resume(
     run: Checkpoint, options: Options, model: str | None, *, in_session: bool
 ) -> dict[str, Any]:
     mine = options.settings
-    if not model and run.borrowed == bool(options.lender):  # It keeps its own model.
+    if not model and run.borrowed == bool(options.host_models):  # It keeps its own model.
         model = run.settings["model"]
         addresses = dict(run.settings.get("addresses", {}))
         base_url = run.settings["base_url"]
@@ -120,7 +120,7 @@ async def refuse_a_cap_that_cannot_hold(run: Checkpoint, options: Options) -> No
     carried = {name: run.settings[name] for name in ("model", "base_url", "addresses")}
     settings = dataclasses.replace(options.settings, **carried)
     options = dataclasses.replace(options, settings=settings)
-    async with contextlib.aclosing(Clients(options.lender)) as clients:
+    async with contextlib.aclosing(Clients(options.host_models)) as clients:
         if unpriced := await unpriced_models(run.config, options, clients):
             raise UsageError(
                 f"{unpriced[0]} has no known price, so max_cost cannot cap it; cap tokens, with "
@@ -128,7 +128,7 @@ async def refuse_a_cap_that_cannot_hold(run: Checkpoint, options: Options) -> No
             )
 
 
-async def unpriced_models(goal: GoalConfig, options: Options, clients: Clients) -> list[Choice]:
+async def unpriced_models(goal: GoalConfig, options: Options, clients: Clients) -> list[ModelRef]:
     models = dict.fromkeys(options.choose(goal.models.of(role)) for role in ROLES)
     return [model for model in models if (await clients.get(model)).price(1, 1) is None]
 

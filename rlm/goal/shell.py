@@ -9,7 +9,7 @@ import anyio
 
 from rlm.goal.state import Check
 from rlm.settings import Settings
-from rlm_kernel.host.process import Birth, Process, kernel_environment, launch_plain
+from rlm_kernel.host.process import Process, ProcessLaunch, kernel_environment, launch_plain
 from rlm_kernel.host.venv import imported_from_checkout, tracing_imports
 from rlm_namespace.masking import mask
 
@@ -18,7 +18,11 @@ _KEPT_BYTES = 6000
 
 
 async def run_command(
-    settings: Settings, confine: Callable[[Birth], Birth], command: str, cwd: Path, timeout: float
+    settings: Settings,
+    confine: Callable[[ProcessLaunch], ProcessLaunch],
+    command: str,
+    cwd: Path,
+    timeout: float,
 ) -> Check:
     """It is confined and supervised as a kernel is, so nothing that it starts outlives it."""
     if "\0" in command or not command.strip():
@@ -26,10 +30,10 @@ async def run_command(
     with tracing_imports() as tracing:
         environment = kernel_environment(settings.pass_env) | {INSIDE_A_RUN: "1"} | tracing
 
-        def launch(birth: Birth) -> subprocess.Popen[bytes]:
-            birth = confine(birth)
-            environment.update(birth.environment)
-            return launch_plain(birth, command)
+        def launch(launching: ProcessLaunch) -> subprocess.Popen[bytes]:
+            launching = confine(launching)
+            environment.update(launching.environment)
+            return launch_plain(launching, command)
 
         failure, output = await _outcome(Process(launch, cwd, environment), timeout)
         if file := imported_from_checkout(environment):

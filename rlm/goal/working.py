@@ -8,14 +8,14 @@ from rlm.goal import changes, decisions, prompts
 from rlm.goal.git.runner import GitError
 from rlm.goal.ports import AgentFailed
 from rlm.goal.replies import Review, Work
-from rlm.goal.site import SetupFailed, Site
 from rlm.goal.state import Debt, Task, TaskState
+from rlm.goal.workspace import GoalWorkspace, SetupFailed
 
 _UNDER_WAY: tuple[TaskState, ...] = ("working", "reviewing", "reworking")
 
 
-async def work(site: Site) -> None:
-    run = site.run
+async def work(workspace: GoalWorkspace) -> None:
+    run = workspace.run
     due = (task for task in run.in_state("pending", *_UNDER_WAY) if task.wave <= run.wave)
     queue = decisions.in_id_order(due)
     errors: list[Exception] = []
@@ -23,7 +23,7 @@ async def work(site: Site) -> None:
     async def take_tasks() -> None:
         try:
             while queue:
-                await _Job(site, queue.pop(0)).carry_out()
+                await _Job(workspace, queue.pop(0)).carry_out()
         except Exception as error:  # Out of a task group, it would come wrapped.
             errors.append(error)
             lanes.cancel_scope.cancel()
@@ -33,36 +33,36 @@ async def work(site: Site) -> None:
             lanes.start_soon(take_tasks)
     if errors:
         raise errors[0]
-    site.enter("merge", "wave_ended", wave=run.wave)
+    workspace.enter("merge", "wave_ended", wave=run.wave)
 
 
-async def take_in(site: Site, task: Task) -> bool:
+async def take_in(workspace: GoalWorkspace, task: Task) -> bool:
     """Commit a task's worktree. Returns whether its files have changed since the last time."""
-    git, message = site.git, prompts.commit_message(site.run, task)
-    commit, left_out = await site.worktree(task).snapshot(task.base, message)
-    if await site.owns_branch_of(task):
-        await git.move(site.run.branch_of(task), commit)
+    git, message = workspace.git, prompts.commit_message(workspace.run, task)
+    commit, left_out = await workspace.worktree(task).snapshot(task.base, message)
+    if await workspace.owns_branch_of(task):
+        await git.move(workspace.run.branch_of(task), commit)
     paths = await git.changed(task.base, commit)
     changed = bool(await git.changed(task.commit, commit) if task.commit else paths)
     task.commit, task.paths, task.left_out = commit, paths, left_out
-    task.excursions = decisions.excursions(task.spec, paths, site.run.origin.prefix)
+    task.excursions = decisions.excursions(task.spec, paths, workspace.run.origin.prefix)
     return changed
 
 
 class _Job:
-    def __init__(self, site: Site, task: Task) -> None:
-        self._site = site
-        self._run = site.run
+    def __init__(self, workspace: GoalWorkspace, task: Task) -> None:
+        self._workspace = workspace
+        self._run = workspace.run
         self._task = task
 
     async def carry_out(self) -> None:
-        site, task = self._site, self._task
+        workspace, task = self._workspace, self._task
         if task.state == "pending":
-            site.check_budget()
+            workspace.check_budget()
             task.base = self._run.head
-            site.move(task, "working")
+            workspace.move(task, "working")
         while task.state in _UNDER_WAY:
-            site.check_budget()
+            workspace.check_budget()
             try:
                 if task.state == "reviewing":
                     await self._review()
@@ -72,40 +72,42 @@ class _Job:
                 self._set_back([*task.findings, str(failure)], crash=str(failure))
 
     async def _work(self) -> None:
-        site, run, task = self._site, self._run, self._task
-        worktree = site.worktree(task)
+        workspace, run, task = self._workspace, self._run, self._task
+        worktree = workspace.worktree(task)
         if not await worktree.reopen(run.branch_of(task)):
             try:
-                await site.check_out(worktree, task.commit or task.base, run.branch_of(task))
+                await workspace.check_out(worktree, task.commit or task.base, run.branch_of(task))
             except SetupFailed:
                 if not task.paths:  # Otherwise the worker may have broken it, and can mend it.
                     raise
                 await worktree.mark_prepared(by_setup=True)
         try:
-            reply = await site.ask("worker", task.id, worktree, prompts.work(task), Work)
+            reply = await workspace.ask("worker", task.id, worktree, prompts.work(task), Work)
         except AgentFailed:
             await self._commit()
             raise
         await self._commit()
         if request := (reply.amendment or "").strip():
             run.requests.append((task.id, request))
-        site.move(task, "reviewing", summary=reply.summary, paths=task.paths, amendment=request)
+        workspace.move(
+            task, "reviewing", summary=reply.summary, paths=task.paths, amendment=request
+        )
         if task.excursions:
-            site.record("excursion", task, paths=task.excursions)
+            workspace.record("excursion", task, paths=task.excursions)
 
     async def _commit(self) -> None:
         try:
-            await take_in(self._site, self._task)
+            await take_in(self._workspace, self._task)
         except (GitError, FileNotFoundError, PermissionError) as error:
             raise AgentFailed(f"the worker left its worktree unusable: {error}") from None
 
     async def _review(self) -> None:
-        site, task = self._site, self._task
-        checkout = site.scratch(f"review-{task.id}")
-        task.checks = await site.test_task(task, task.base, task.commit, checkout)
-        patches = await site.git.patches(task.base, task.commit)
+        workspace, task = self._workspace, self._task
+        checkout = workspace.scratch(f"review-{task.id}")
+        task.checks = await workspace.test_task(task, task.base, task.commit, checkout)
+        patches = await workspace.git.patches(task.base, task.commit)
         brief = prompts.review(self._run, task, patches)
-        review = await site.ask("reviewer", task.id, checkout, brief, Review)
+        review = await workspace.ask("reviewer", task.id, checkout, brief, Review)
         await checkout.remove()
         self._defer(review)
         marked = [f"Conflict markers remain in {one}" for one in changes.left_in_conflict(patches)]
@@ -113,7 +115,7 @@ class _Job:
             self._set_back(objections)
         else:
             task.findings = []
-            site.move(task, "approved")
+            workspace.move(task, "approved")
 
     def _defer(self, review: Review) -> None:
         debt, id = self._run.debt, self._task.id
@@ -124,12 +126,12 @@ class _Job:
                 debt.append(Debt(f"d{len(debt) + 1}", id, path, finding.severity, text))
 
     def _set_back(self, findings: Sequence[str], crash: str = "") -> None:
-        site, task = self._site, self._task
+        workspace, task = self._workspace, self._task
         task.setbacks += 1
         task.findings = list(dict.fromkeys(findings))
         if task.setbacks > self._run.config.max_rework:
-            site.move(task, "blocked", findings=task.findings)
+            workspace.move(task, "blocked", findings=task.findings)
         elif crash:
-            site.record("attempt_failed", task, reason=crash)
+            workspace.record("attempt_failed", task, reason=crash)
         else:
-            site.move(task, "reworking", findings=task.findings)
+            workspace.move(task, "reworking", findings=task.findings)

@@ -11,7 +11,7 @@ import anyio
 
 from rlm.agent.failures import Overflow
 from rlm.agent.models import Models
-from rlm.agent.providers import Choice
+from rlm.agent.providers import ModelRef
 from rlm.memory import limits, messages, replies, tokens
 from rlm.memory.log import Generation, Group, Log
 from rlm.memory.records import MemoryPassError
@@ -49,7 +49,7 @@ class Passes:
     store: Store
     models: Models
     settings: MemorySettings
-    choose: Callable[[], Choice]
+    choose: Callable[[], ModelRef]
 
     async def observe(
         self, view: View, units: Sequence[messages.Unit], *, plain: bool, skip: int = 0
@@ -120,7 +120,7 @@ class Passes:
             await offload(self.store.add_generation, draft, log.generation)
 
     async def _condense(
-        self, record: _Record, model: Choice, notes: str, guidance: str | None, halve: bool
+        self, record: _Record, model: ModelRef, notes: str, guidance: str | None, halve: bool
     ) -> str:
         """Press harder at each level, until the rewrite is short enough."""
         target = tokens.count(notes) // 2 if halve else tokens.count(notes)
@@ -143,7 +143,7 @@ class Passes:
             f"target is {target:,}"
         )
 
-    async def _model(self, view: View, role: str, span: tuple[int, int]) -> tuple[Choice, float]:
+    async def _model(self, view: View, role: str, span: tuple[int, int]) -> tuple[ModelRef, float]:
         """With its window. A wrong name or a missing key is a failed pass, like any other."""
         try:
             model = self.choose()
@@ -155,7 +155,7 @@ class Passes:
     async def _ask(
         self,
         record: _Record,
-        model: Choice,
+        model: ModelRef,
         prompt: str,
         temperature: float,
         *,

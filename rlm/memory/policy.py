@@ -13,7 +13,7 @@ from rlm.agent.context_policy import Request
 from rlm.agent.conversation import Conversation
 from rlm.agent.events import OnEvent
 from rlm.agent.models import Models
-from rlm.agent.providers import Choice
+from rlm.agent.providers import ModelRef
 from rlm.memory import limits, messages, replies, tokens
 from rlm.memory.log import Generation, Group, Log
 from rlm.memory.passes import Passes
@@ -73,12 +73,12 @@ class Memory:
         store: Store,
         settings: MemorySettings,
         models: Models,
-        choose: Callable[[str], Choice],
+        choose: Callable[[str], ModelRef],
         tasks: TaskGroup,
     ) -> None:
         self.store = store
         self.settings = settings
-        self.model: Choice | None = None
+        self.model: ModelRef | None = None
         """The agent's, as of its latest request."""
         self.window = models.given_window  # Until a request settles it.
         self._conversation = conversation
@@ -90,11 +90,11 @@ class Memory:
         self._unreported: list[RLMError] = []
         self._known: _Known | None = None
 
-    def _pass_model(self, choose: Callable[[str], Choice]) -> Choice:
+    def _pass_model(self, choose: Callable[[str], ModelRef]) -> ModelRef:
         assert self.model, "`use` comes first"
         return choose(self.settings.model) if self.settings.model else self.model
 
-    async def use(self, model: Choice) -> None:
+    async def use(self, model: ModelRef) -> None:
         self.window = await self._models.window(model)
         self.model = model
 
@@ -122,7 +122,7 @@ class Memory:
             view.context, round(view.size * view.shortfall), stamp, view.remembered, view.pinned
         )
 
-    async def make_room(self, model: Choice, emit: OnEvent, *, refused: bool = False) -> None:
+    async def make_room(self, model: ModelRef, emit: OnEvent, *, refused: bool = False) -> None:
         await self.use(model)
         before = self.view()
         enabled = self.enabled
@@ -222,7 +222,7 @@ class Memory:
         await self._observe(min(view.limits.keep, view.pending // 2))
         await self._reflect_if_due(patient=False)
 
-    async def shorten(self, model: Choice, guidance: str | None) -> None:
+    async def shorten(self, model: ModelRef, guidance: str | None) -> None:
         await self.use(model)
         await self.compact()
         if guidance and self.enabled and self.view().remembered:

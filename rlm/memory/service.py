@@ -12,8 +12,8 @@ from rlm.memory.records import Hit, MemoryStatus, Observations, Page
 from rlm.memory.search import Search
 from rlm.memory.store import Store
 from rlm.plugin import Hooks, SystemContext, waits
-from rlm.session.kin import Kin
 from rlm.session.reader import Reader
+from rlm.session.related import RelatedSessions
 from rlm_namespace.errors import StoreError, UsageError, ignoring
 
 _MAX_GUIDANCE = 20_000
@@ -22,7 +22,7 @@ _MAX_GUIDANCE = 20_000
 class MemoryService(Hooks):
     def __init__(self, context: SystemContext) -> None:
         super().__init__(context)
-        self.store, self._kin = Store(context.store), Kin(context.store)
+        self.store, self._related = Store(context.store), RelatedSessions(context.store)
         parts = context.settings, context.models, context.choose, context.tasks
         self.context_policy = self.policy = Memory(context.conversation, self.store, *parts)
 
@@ -111,7 +111,7 @@ class MemoryService(Hooks):
 
     def _visible(self) -> list[str]:
         names, sandboxed = self.context.store.root.names(), self.context.options.settings.sandbox
-        return [name for name in names if not sandboxed or name in self._kin]
+        return [name for name in names if not sandboxed or name in self._related]
 
     def _each(self, names: Sequence[str | None]) -> Iterator[Store]:
         for name in names:
@@ -127,6 +127,6 @@ class MemoryService(Hooks):
             raise UsageError("a child on a cluster can read only its own session")
         else:
             if self.context.options.settings.sandbox:
-                self._kin.check(str(name))
+                self._related.check(str(name))
             with contextlib.closing(Reader.read(own.root, name)) as other:
                 yield Store(other)

@@ -10,7 +10,7 @@ from rlm.plan.records import PlanError
 from rlm.session.reader import Reader
 from rlm_namespace.chunks import sync
 from rlm_namespace.database import Database
-from rlm_subagents.ledger import Ledger
+from rlm_subagents.journal import SpendJournal
 from rlm_subagents.usage import Usage
 
 _FILE = "checkpoint.db"
@@ -51,5 +51,5 @@ def reopen(session: Reader) -> contextlib.closing[Reader]:
         then.database.query("DELETE FROM settings")
         for row in session.settings_rows():
             then.database.query("INSERT INTO settings VALUES (?, ?)", *row)
-        Ledger(then.database, failed=lambda cell: False).record_spend(session.spent, Usage())
+        SpendJournal(then.database, failed=lambda cell: False).record_spend(session.spent, Usage())
     return contextlib.closing(then)

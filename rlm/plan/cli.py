@@ -13,7 +13,7 @@ from rlm import signals
 from rlm.commandline import display, flags
 from rlm.commandline.flags import Exit
 from rlm.commandline.settings import ALL, Given, taking
-from rlm.plan import grammar, shelf
+from rlm.plan import grammar, plan_files
 from rlm.plan.driver import Driver
 from rlm.plan.records import Status
 from rlm.plan.service import PlanState
@@ -127,7 +127,7 @@ def check(
     json: flags.Json = False,
 ) -> None:
     """List a plan's batches, or else its problems."""
-    plan, problems = grammar.examine(shelf.load(file.expanduser()))
+    plan, problems = grammar.examine(plan_files.load(file.expanduser()))
     sections = () if problems else plan.sections
     if json:
         batches = [{"heading": one.name, "tasks": plan.batch(one).tasks} for one in sections]

@@ -9,9 +9,9 @@ import anyio
 
 from rlm.memory import replies
 from rlm.plan import planning, running
+from rlm.plan.plan_files import Snapshot
 from rlm.plan.records import PlanError
 from rlm.plan.service import PlanState
-from rlm.plan.shelf import Snapshot
 from rlm.plan.summary import summarise
 from rlm.plan.workstream import Workstream
 from rlm.plugin import Host, TurnFailure

@@ -27,8 +27,8 @@ class PlanWriter:
         target = file.resolve()
         if target.suffix.lower() not in (".md", ".markdown"):
             return None
-        planning, shelf = self._runtime.call("plan._watching")
-        if not planning and bytes(target.parent) != shelf:
+        planning, plan_files = self._runtime.call("plan._watching")
+        if not planning and bytes(target.parent) != plan_files:
             return None
         stored = self._runtime.call(
             "plan._divert", bytes(target), _encoded(content), editing, target.exists()

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from rlm.plan import checkpoint, grammar
 from rlm.plan.grammar import Plan, digest
+from rlm.plan.plan_files import Snapshot, id_of, load
 from rlm.plan.records import PlanError, PlanInfo
-from rlm.plan.shelf import Snapshot, id_of, load
 from rlm.plan.store import State, Store, take_lease
 from rlm.plan.workstream import Workstream
 from rlm.session.reader import Reader
@@ -44,7 +44,7 @@ def write(work: Workstream, data: bytes, *, over: str = "") -> PlanInfo:
     if bound:
         _check_identity(work, plan)
     with take_lease(work.session.root, plan_id):
-        path = work.shelf.put(plan, bound=bound, over=over)
+        path = work.plan_files.put(plan, bound=bound, over=over)
     work.become(title_hash=digest(plan.title), snapshot=Snapshot(plan_id))
     counts = len(plan.sections), len(plan.boxes)
     return PlanInfo(plan_id, plan.title, str(path), digest(data), *counts)
@@ -52,7 +52,7 @@ def write(work: Workstream, data: bytes, *, over: str = "") -> PlanInfo:
 
 def edit(work: Workstream, old: str, new: str) -> PlanInfo:
     work.require("edit the plan", "planning")
-    path = work.shelf.find(work.plan_id)
+    path = work.plan_files.find(work.plan_id)
     before = load(path)
     try:
         after = text.replace_once(before.decode(errors="surrogateescape"), old, new, path)
@@ -74,7 +74,7 @@ def claims(work: Workstream, path: PurePath, data: bytes | None, exists: bool) -
 
     A cell chose the path, perhaps from a sandbox, so it is only compared.
     """
-    shelved = path.parent == work.shelf.resolved
+    shelved = path.parent == work.plan_files.resolved
     ours = shelved and id_of(path.name) == work.state.snapshot.plan_id
     if work.state.executing and ours:
         raise PlanError("wrong_phase", "the plan cannot be written while it runs")
@@ -92,7 +92,7 @@ def approve(work: Workstream) -> Approval | None:
     """`None` if no batch is left."""
     work.require("start a run", "planning")
     with checkpoint.reopen(work.session), take_lease(work.session.root, work.plan_id):
-        plan = work.shelf.read(work.plan_id)
+        plan = work.plan_files.read(work.plan_id)
     _check_identity(work, plan)
     snapshot = Snapshot.of(work.plan_id, plan)
     return Approval(work.state.session, snapshot) if plan.pending else None

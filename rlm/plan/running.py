@@ -4,8 +4,8 @@ from functools import cache
 from importlib.resources import files
 
 from rlm.plan.grammar import Plan, Section, digest
+from rlm.plan.plan_files import Snapshot
 from rlm.plan.records import Batch, PlanError
-from rlm.plan.shelf import Snapshot
 from rlm.plan.store import take_lease
 from rlm.plan.workstream import Workstream
 from rlm.session.transcript import Message
@@ -56,7 +56,7 @@ def heading(work: Workstream) -> str:
 
 
 def _approved(work: Workstream) -> tuple[Plan, Section]:
-    plan = work.shelf.expect(work.plan_id, work.state.snapshot.revision)
+    plan = work.plan_files.expect(work.plan_id, work.state.snapshot.revision)
     assert plan.pending
     return plan, plan.pending
 
@@ -127,7 +127,7 @@ def intend(work: Workstream, approved: str) -> None:
 def needs_branch(work: Workstream) -> bool:
     """Whether the summary has yet to replace the raw work."""
     state, transcript = work.state, work.session.transcript
-    work.shelf.expect(work.plan_id, state.snapshot.revision, state.intent)
+    work.plan_files.expect(work.plan_id, state.snapshot.revision, state.intent)
     if state.first not in (line := transcript.line()):
         raise _left_behind(work)
     cited = cited_summary(work)
@@ -136,7 +136,7 @@ def needs_branch(work: Workstream) -> bool:
 
 
 def advance(work: Workstream) -> None:
-    plan = work.shelf.tick(work.plan_id, work.state.snapshot.revision, work.state.intent)
+    plan = work.plan_files.tick(work.plan_id, work.state.snapshot.revision, work.state.intent)
     work.become(
         phase="running" if plan.pending else "complete",
         snapshot=Snapshot.of(work.plan_id, plan),

@@ -13,8 +13,8 @@ import anyio
 from rlm.agent.prompt import lesson
 from rlm.plan import grammar, planning, running
 from rlm.plan.guest import PlanWriter
+from rlm.plan.plan_files import PlanFiles, id_of
 from rlm.plan.records import Batch, PlanError, PlanInfo, Problem, Status
-from rlm.plan.shelf import Shelf, id_of
 from rlm.plan.store import is_leased
 from rlm.plan.workstream import Workstream
 from rlm.plugin import Hooks, SystemContext, TurnFailure
@@ -179,18 +179,20 @@ class PlanState(Hooks):
         return await self.status()
 
     @property
-    def _shelf(self) -> PurePath:
-        return Shelf(self.context.store).resolved
+    def _plans_folder(self) -> PurePath:
+        return PlanFiles(self.context.store).resolved
 
     async def _watching(self) -> tuple[bool, bytes]:
         """Whether any write may be a plan, and the folder in which one always may."""
-        return not self._is_child and self.work.phase == "planning", bytes(self._shelf)
+        return not self._is_child and self.work.phase == "planning", bytes(self._plans_folder)
 
     async def _divert(self, path: bytes, data: bytes, editing: bool, exists: bool) -> str | None:
         file, written = PurePath(os.fsdecode(path)), None if editing else data
         if not self._is_child and await self.do(planning.claims, file, written, exists):
             return (await self.do(planning.write, data)).path
-        if file.parent == self._shelf and is_leased(self.context.store.root, id_of(file.name)):
+        if file.parent == self._plans_folder and is_leased(
+            self.context.store.root, id_of(file.name)
+        ):
             raise PlanError("busy", "the plan cannot be written while it runs")
         return None
 

@@ -4,8 +4,8 @@ import contextlib
 from dataclasses import dataclass, replace
 from typing import IO, Self
 
+from rlm.plan.plan_files import Snapshot
 from rlm.plan.records import PlanError
-from rlm.plan.shelf import Snapshot
 from rlm.session.reader import Reader
 from rlm.session.root import StateRoot, is_held
 from rlm_namespace.database import Database

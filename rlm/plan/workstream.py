@@ -6,8 +6,8 @@ from typing import IO, Any
 
 from rlm.plan import checkpoint
 from rlm.plan.grammar import Plan, digest
+from rlm.plan.plan_files import PlanFiles, load
 from rlm.plan.records import PlanError, Status
-from rlm.plan.shelf import Shelf, load
 from rlm.plan.store import State, Store, is_leased
 from rlm.session.reader import Reader
 from rlm_namespace.errors import RLMError
@@ -19,7 +19,7 @@ class Workstream:
     def __init__(self, session: Reader) -> None:
         self.session = session
         self.store = Store(session)
-        self.shelf = Shelf(session)
+        self.plan_files = PlanFiles(session)
         self.lease: IO[str] | None = None
         self.state = self.store.load()
         """Only the session's one writer changes it."""
@@ -57,14 +57,14 @@ class Workstream:
         elif state.phase == "running" and not is_leased(self.session.root, ids.plan_id):
             status = replace(status, phase="stopped", code="cancelled", reason="its process ended")
         try:
-            return _counted(status, self.shelf.read(ids.plan_id)) if ids.plan_id else status
+            return _counted(status, self.plan_files.read(ids.plan_id)) if ids.plan_id else status
         except RLMError as error:
             code = error.code if isinstance(error, PlanError) else "plan_missing"
             return status if status.code else replace(status, code=code, reason=str(error))
 
     def whole_text(self) -> str:
         """With a lone carriage return, a screen would show it all as one line."""
-        found = load(self.shelf.find(self.plan_id)).decode("utf-8-sig", errors="replace")
+        found = load(self.plan_files.find(self.plan_id)).decode("utf-8-sig", errors="replace")
         return re.sub(r"\r(?!\n)", "\n", found)
 
     def reset(self) -> None:

@@ -15,8 +15,8 @@ from rlm.agent.context_policy import ContextPolicy, Truncation
 from rlm.agent.conversation import Conversation
 from rlm.agent.loop import Agent
 from rlm.agent.models import Models
-from rlm.agent.news import News
 from rlm.agent.prompt import Prompt
+from rlm.agent.runtime_notes import RuntimeNotes
 from rlm.options import Options
 from rlm.runtime import confinement, declarations, environment, mounts, prompting
 from rlm.runtime.context import Context
@@ -30,7 +30,7 @@ from rlm.session.calls import Recorder
 from rlm.session.evaluator import Evaluator
 from rlm.session.threads import offload
 from rlm.session.writer import Writer
-from rlm_kernel.host.kernel import Blueprint
+from rlm_kernel.host.kernel import KernelLaunch
 from rlm_kernel.mounts import Mount
 from rlm_namespace.errors import StoreError, UsageError, ungrouped
 from rlm_subagents.guest.port import OUTBOX
@@ -51,13 +51,13 @@ class RunningSession:
         self.conversation = Conversation(store)
         self.systems = Dispatcher(lambda notice: self.cells.add_notice(notice))
         self.mounts: list[Mount] = [*mounts.CORE]
-        self.cells: Evaluator = Evaluator(store, self._blueprint(options), self.systems, tasks)
+        self.cells: Evaluator = Evaluator(store, self._launch(options), self.systems, tasks)
         self.values = Values(self.cells, options.trust)
         self.delegation = Delegation(self.cells, self.values, position, self.models, self.selector)
 
-    def _blueprint(self, options: Options) -> Blueprint:
+    def _launch(self, options: Options) -> KernelLaunch:
         store, position = self.store, self.position
-        return Blueprint(
+        return KernelLaunch(
             cwd=options.cwd,
             chunks=store.root.chunks.folder.resolve(),
             outbox=store.outbox.resolve(),
@@ -67,8 +67,8 @@ class RunningSession:
             exports=EXPORTS,
             pass_env=options.settings.pass_env,
             environment={"RLM_DEPTH": str(position.depth)} if position.depth else {},
-            launch=lambda birth: position.launch(
-                confinement.confined(birth, self.selector.options, store.root, store)
+            launch=lambda launching: position.launch(
+                confinement.confined(launching, self.selector.options, store.root, store)
             ),
             prepare=self._prepare_launch,
             python_version=lambda: confinement.python_version(self.selector.options),
@@ -103,7 +103,7 @@ class RunningSession:
                 await self.systems.open(system, context)
         self.prompt = self._mount_functions(options)
         self.policy = self._context_policy()
-        self.news = News(self.cells, position.link, self.prompt, self.systems.notes)
+        self.notes = RuntimeNotes(self.cells, position.link, self.prompt, self.systems.notes)
         protocol = None if options.settings.protocol == "auto" else options.settings.protocol
         agent = Agent(
             self.cells,
@@ -111,7 +111,7 @@ class RunningSession:
             position.link,
             self.conversation,
             self.policy,
-            self.news,
+            self.notes,
             self.prompt,
             protocol,
         )

@@ -14,7 +14,7 @@ from rlm.plugin import TurnFailure
 from rlm.runtime import mounts, stored_settings
 from rlm.runtime.assembly import RunningSession, assemble
 from rlm.runtime.position import TreePosition
-from rlm.session import parcels
+from rlm.session import bundles
 from rlm.session.root import StateRoot
 from rlm.session.threads import offload
 from rlm.session.writer import Writer
@@ -55,8 +55,8 @@ async def run_child(
 
 
 def _with_variables(launch: Launcher, variables: Mapping[str, str]) -> Launcher:
-    return lambda birth: launch(
-        dataclasses.replace(birth, environment={**birth.environment, **variables})
+    return lambda launching: launch(
+        dataclasses.replace(launching, environment={**launching.environment, **variables})
     )
 
 
@@ -70,7 +70,7 @@ async def _relay_cancellation(scope: anyio.CancelScope) -> None:
 async def _work(session: RunningSession, job: Job) -> Ending:
     await session.position.link.started()
     store, options = session.store, session.selector.options
-    if (inputs := store.folder / parcels.INPUTS).exists():
+    if (inputs := store.folder / bundles.INPUTS).exists():
         await session.cells.bind(lambda: store.bind_records(session.values.read(inputs).records))
         with store.root.chunks.lock():  # `gc` may be reading it.
             inputs.unlink()
@@ -87,9 +87,9 @@ async def _work(session: RunningSession, job: Job) -> Ending:
     await session.systems.after_turn(None if stop.status == "completed" else TurnFailure(*stop[:2]))
     if stop.status != "completed":
         raise (BudgetError if stop.status == "out_of_budget" else ChildError)(stop.text)
-    if stop.parcel is None:
+    if stop.bundle is None:
         return Ending(stop.text)
-    return Ending((await offload(parcels.read, stop.parcel, None)).text, stop.parcel.name)
+    return Ending((await offload(bundles.read, stop.bundle, None)).text, stop.bundle.name)
 
 
 def store_opener(

@@ -20,7 +20,7 @@ from rlm_esr import packs
 from rlm_kernel.ceilings import Ceilings
 from rlm_kernel.host import sandbox
 from rlm_kernel.host.interpreter import Interpreter, interpreter, locate
-from rlm_kernel.host.process import Birth
+from rlm_kernel.host.process import ProcessLaunch
 from rlm_kernel.host.venv import Venv, activated, importing_from, uv_program
 from rlm_namespace.errors import RLMError, UntrustedError, UsageError
 from rlm_subagents.guest.port import OUTBOX
@@ -111,23 +111,25 @@ def workspace(options: Options, root: StateRoot, cwd: Path) -> Path:
     return options.workspace
 
 
-def confined(birth: Birth, options: Options, root: StateRoot, store: Writer | None = None) -> Birth:
+def confined(
+    launching: ProcessLaunch, options: Options, root: StateRoot, store: Writer | None = None
+) -> ProcessLaunch:
     """`store` is given for a kernel, and not for a plain command."""
-    settings, variables = options.settings, dict(birth.environment)
+    settings, variables = options.settings, dict(launching.environment)
     if megabytes := _memory_mb(settings):
         variables |= Ceilings.carried_by(variables).with_memory(megabytes).environment()
     executable = environment.executable_of(options)
     if executable and (settings.python or Venv.of(executable)):
-        variables |= activated(executable, variables, birth.folder)
-    if (own := workspace(options, root, birth.cwd)) != options.workspace:
+        variables |= activated(executable, variables, launching.folder)
+    if (own := workspace(options, root, launching.cwd)) != options.workspace:
         # An editable install would have a goal's checks test the user's checkout.
         top = repository.folders_up_to_top(options.workspace)[-1]
         venv = Venv.of(executable) if executable else None
-        variables |= importing_from(own, top, venv, variables, birth.folder)
+        variables |= importing_from(own, top, venv, variables, launching.folder)
         # An agent that removed its `.git` would otherwise find the user's.
         variables["GIT_CEILING_DIRECTORIES"] = str(own.parent)
     if not (settings.python or settings.sandbox):
-        return dataclasses.replace(birth, environment=variables)
+        return dataclasses.replace(launching, environment=variables)
 
     python = _interpreter(options)
     command = python.command
@@ -141,12 +143,12 @@ def confined(birth: Birth, options: Options, root: StateRoot, store: Writer | No
         shown = list(_packs(options.workspace))
         state |= {place: False for place in shown if place != options.workspace}
         views = {root.chunks.folder.resolve(): store.shown_chunks.folder.resolve()} if store else {}
-        box = _sandbox(options, root, birth.cwd, python, state, views)
-        command = (*box.command(birth.folder, birth.cwd), *command)
+        box = _sandbox(options, root, launching.cwd, python, state, views)
+        command = (*box.command(launching.folder, launching.cwd), *command)
         active = {k: v for k, v in variables.items() if executable and k == "VIRTUAL_ENV"}
         variables = box.environment(variables) | active | {"RLM_CACHE_DIR": str(packages)}
         variables["ESR_PACKS_PATH"] = ":".join(map(str, shown))
-    return dataclasses.replace(birth, python=command, environment=variables)
+    return dataclasses.replace(launching, python=command, environment=variables)
 
 
 def _packs(workspace: Path) -> Iterator[Path]:

@@ -8,7 +8,7 @@ from anyio.abc import TaskGroup
 
 from rlm.agent.conversation import Conversation
 from rlm.agent.models import Models
-from rlm.agent.providers import Choice
+from rlm.agent.providers import ModelRef
 from rlm.options import Options
 from rlm.plugin import UI, RootService, System
 from rlm.runtime.dispatch import Dispatcher
@@ -57,7 +57,7 @@ class Context:
         policies = (hooks.context_policy for _, hooks in self._dispatcher.opened)
         return next((one.window for one in policies if one), self.models.given_window)
 
-    def choose(self, model: str | None = None) -> Choice:
+    def choose(self, model: str | None = None) -> ModelRef:
         return self._selector.choose(model)
 
     def service(self, kind: type[_T]) -> _T | None:

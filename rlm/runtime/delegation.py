@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from rlm.agent.models import Models
-from rlm.agent.providers import Choice
+from rlm.agent.providers import ModelRef
 from rlm.runtime import confinement
 from rlm.runtime.position import TreePosition
 from rlm.runtime.selector import ModelSelector
 from rlm.runtime.values import Values
-from rlm.session import parcels
+from rlm.session import bundles
 from rlm.session.evaluator import Evaluator
-from rlm.session.kin import Kin
+from rlm.session.related import RelatedSessions
 from rlm.session.threads import offload, until_free
 from rlm.session.transcript import Message
 from rlm.session.writer import Writer
@@ -25,10 +25,10 @@ from rlm_namespace import masking
 from rlm_namespace.errors import RLMError, StoreError
 from rlm_namespace.records import Group, pack
 from rlm_subagents import frames
+from rlm_subagents.bundle import RETURNS
 from rlm_subagents.errors import ModelError
 from rlm_subagents.fanout import Item, fan_out
-from rlm_subagents.ledger import Ledger
-from rlm_subagents.parcel import RETURNS
+from rlm_subagents.journal import SpendJournal
 from rlm_subagents.usage import Usage
 
 _NAMING_CHILDREN = ("frame", "wait", "text", "value", "returns")
@@ -37,14 +37,14 @@ _FROM_A_SCRIPT = "script"
 _RELAYED = ("frame", "children", "send", "cancel", "resume", "delete", "budget", "reject")
 
 
-def ledger_of(store: Writer, ended: Sequence[str] = ("ok",)) -> Ledger:
+def journal_of(store: Writer, ended: Sequence[str] = ("ok",)) -> SpendJournal:
     """A cell that has `ended` in one of these ways keeps its entries."""
 
     def failed(cell: int) -> bool:
         row = store.cells.find("number", cell)
         return row is not None and (row.status not in ended or row.saved is None)
 
-    return Ledger(store.database, failed)
+    return SpendJournal(store.database, failed)
 
 
 class Delegation:
@@ -58,9 +58,9 @@ class Delegation:
     ) -> None:
         self._cells, self._values, self._models, self._selector = cells, values, models, selector
         self._store, self._position, self._link = cells.store, position, position.link
-        self._kin = Kin(cells.store)
-        self._ledger = ledger_of(cells.store)
-        self._children_ledger = ledger_of(cells.store, ended=("ok", "error"))
+        self._related = RelatedSessions(cells.store)
+        self._journal = journal_of(cells.store)
+        self._children_journal = journal_of(cells.store, ended=("ok", "error"))
         self._cell_spent: Usage | None = None
         self._children_charged: dict[str, Usage] = {}
 
@@ -84,14 +84,14 @@ class Delegation:
             "value": self._value,
         }
         if self._selector.options.settings.sandbox and outbox.name != SCRIPTS_OUTBOX:
-            functions |= {name: self._only_kin(functions[name]) for name in _NAMING_CHILDREN}
+            functions |= {name: self._only_related(functions[name]) for name in _NAMING_CHILDREN}
         return functions
 
-    def _only_kin(self, function: AnyFunction) -> AnyFunction:
+    def _only_related(self, function: AnyFunction) -> AnyFunction:
         @wraps(function)
         async def checked(ids: str | Sequence[str], *args: Any) -> Any:
             for id in [ids] if isinstance(ids, str) else ids:
-                self._kin.check(id)
+                self._related.check(id)
             return await function(ids, *args)
 
         return checked
@@ -119,7 +119,7 @@ class Delegation:
         await until_free(self._store.database)
         choice, cell = self._selector.choose(model, for_child=True), caller.get().cell
         keys = [_key("query", choice, turns) for turns in conversations]
-        claimed = self._claim(self._ledger, keys, cell, fresh)
+        claimed = self._claim(self._journal, keys, cell, fresh)
         items = {position: Item(*found) for position, found in claimed.items()}
         missing = [position for position in range(len(keys)) if position not in items]
 
@@ -131,7 +131,7 @@ class Delegation:
             if reply.finish in ("length", "content_filter"):
                 why = "cut off at the length limit" if reply.finish == "length" else "declined"
                 raise ModelError(f"the answer was {why}")
-            return Item(self._ledger.add(keys[position], reply.text, cell), reply.text)
+            return Item(self._journal.add(keys[position], reply.text, cell), reply.text)
 
         def progress(done: int) -> None:
             self._cells.progress(f"{len(claimed) + done:,} of {len(keys):,} queries")
@@ -154,7 +154,7 @@ class Delegation:
         await until_free(self._store.database)
         choice, cell = self._selector.choose(model, for_child=True), caller.get().cell
         keys = [_key("child", choice, [task]) for task in tasks]
-        claimed = self._claim(self._children_ledger, keys, cell, fresh)
+        claimed = self._claim(self._children_journal, keys, cell, fresh)
         if len(tasks) - len(claimed) > 1:
             await self._models.afford(choice, [t for p, t in enumerate(tasks) if p not in claimed])
         for position, task in enumerate(tasks):
@@ -163,21 +163,21 @@ class Delegation:
                 await self._link.resume(id)
             else:
                 id = await self._spawn(Path(), task, None, model, None, None, [])
-                claimed[position] = self._ledger.add(keys[position], id, cell), id
+                claimed[position] = self._journal.add(keys[position], id, cell), id
         return [claimed[position] for position in range(len(tasks))]
 
     def _claim(
-        self, ledger: Ledger, keys: Sequence[bytes], cell: int, fresh: bool
+        self, journal: SpendJournal, keys: Sequence[bytes], cell: int, fresh: bool
     ) -> dict[int, tuple[int, str]]:
-        claimed = ledger.claim(keys, cell)
+        claimed = journal.claim(keys, cell)
         if fresh:  # The caller has turned these down.
-            self._ledger.discard(entry for entry, _ in claimed.values())
+            self._journal.discard(entry for entry, _ in claimed.values())
         return {} if fresh else claimed
 
     async def _give_back(self, usable: Sequence[int], unusable: Sequence[int]) -> None:
         """The batch failed, so its answers may serve again even if the cell goes on."""
-        self._ledger.release(usable)
-        self._ledger.discard(unusable)
+        self._journal.release(usable)
+        self._journal.discard(unusable)
 
     # Children
 
@@ -204,16 +204,16 @@ class Delegation:
         await self._cells.put_files_back()
         id = frames.new_id(store.name)
         cell, line = caller.get((0, 0))
-        returns, inputs = parcels.split(records, RETURNS)
+        returns, inputs = bundles.split(records, RETURNS)
         # Only the host knows this outbox, so no cell can pass for a script.
         maker = _FROM_A_SCRIPT if outbox.name == SCRIPTS_OUTBOX else ""
-        for file, parcel in (
-            (parcels.INPUTS, parcels.Parcel(inputs)),
-            (parcels.RETURNS, parcels.Parcel(returns, maker)),
+        for file, bundle in (
+            (bundles.INPUTS, bundles.ValueBundle(inputs)),
+            (bundles.RETURNS, bundles.ValueBundle(returns, maker)),
         ):
-            if parcel.records:
+            if bundle.records:
                 path = store.root.folder(id) / file
-                await offload(parcels.store, store.root, path, parcel, outbox, store.signer)
+                await offload(bundles.store, store.root, path, bundle, outbox, store.signer)
         fields = {
             "id": id,
             "name": name or id.rpartition(".")[2],
@@ -237,10 +237,10 @@ class Delegation:
         return found
 
     async def _answer(self, outbox: Path, text: str, records: Sequence[bytes]) -> None:
-        store, parcel = self._store, parcels.Parcel(records, text)
-        path = store.folder / parcels.answer_of(caller.get().cell)
+        store, bundle = self._store, bundles.ValueBundle(records, text)
+        path = store.folder / bundles.answer_of(caller.get().cell)
         await self._cells.put_files_back()
-        await offload(parcels.store, store.root, path, parcel, outbox, store.signer)
+        await offload(bundles.store, store.root, path, bundle, outbox, store.signer)
 
     async def _folder(self, id: str) -> str:
         return str(self._store.root.folder(id))
@@ -254,17 +254,17 @@ class Delegation:
 
     async def _value(self, id: str) -> Sequence[bytes]:
         name = (await self._link.frame(id))["value"]
-        return (await self._parcel(id, name)).records
+        return (await self._bundle(id, name)).records
 
     async def _returns(self, id: str) -> tuple[Sequence[bytes], bool]:
-        parcel = await self._parcel(id, parcels.RETURNS)
-        return parcel.records, parcel.text == _FROM_A_SCRIPT
+        bundle = await self._bundle(id, bundles.RETURNS)
+        return bundle.records, bundle.text == _FROM_A_SCRIPT
 
-    async def _parcel(self, id: str, name: str) -> parcels.Parcel:
-        parcel = await offload(self._values.read, self._store.root.folder(id) / name)
-        await offload(self._store.show_chunks, map(Group.unpack, parcel.records))
-        return parcel
+    async def _bundle(self, id: str, name: str) -> bundles.ValueBundle:
+        bundle = await offload(self._values.read, self._store.root.folder(id) / name)
+        await offload(self._store.show_chunks, map(Group.unpack, bundle.records))
+        return bundle
 
 
-def _key(kind: str, choice: Choice, turns: Sequence[str]) -> bytes:
+def _key(kind: str, choice: ModelRef, turns: Sequence[str]) -> bytes:
     return hashlib.sha256(pack((kind, str(choice), turns))).digest()

@@ -18,7 +18,7 @@ _DELEGATION = ("run", "wait", "list_subagents", "delete_subagent")
 def unusable(options: Options, depth: int) -> set[str]:
     settings, names = options.settings, set[str]()
     if (
-        options.lender and not depth
+        options.host_models and not depth
     ):  # It ends a turn of our own loop, which that host does not run.
         names.add("rlm.answer")
     if depth >= settings.max_depth:

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 
-from rlm.agent.providers import Choice
+from rlm.agent.providers import ModelRef
 from rlm.options import Options
 from rlm.runtime import stored_settings
 from rlm.session.writer import Writer
@@ -16,9 +16,9 @@ class ModelSelector:
     def __init__(self, options: Options, store: Writer) -> None:
         self.options = options
         self._store = store
-        self._kept: set[Choice] = set()
+        self._kept: set[ModelRef] = set()
 
-    def choose(self, model: str | None = None, *, for_child: bool = False) -> Choice:
+    def choose(self, model: str | None = None, *, for_child: bool = False) -> ModelRef:
         """A model that is about to be called. From now on the session is held to its address."""
         choice = self.options.choose(model, for_child=for_child)
         if choice not in self._kept:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rlm.agent import providers
-from rlm.agent.providers import Address, Choice, provider_of
+from rlm.agent.providers import Address, ModelRef, provider_of
 from rlm.config import option
 from rlm.options import Options
 from rlm.session.reader import Reader
@@ -40,7 +40,7 @@ def applied(options: Options, store: Reader) -> Options:
     capped = options.settings.capped_by_user or bool(limits.keys() & {"max_cost", "max_tokens"})
     settings = replace(options.settings, **limits, capped_by_user=capped)
     models = stored if "model" in stored else _from_the_conversation(store, settings)
-    if models and not options.lender:
+    if models and not options.host_models:
         settings = _on_stored_models(settings, models, given, store.name)
     # They were given once, and children store them as if they had just been.
     return replace(options, settings=settings, given={**options.given, **limits})
@@ -50,7 +50,7 @@ def keep_flags(options: Options, store: Writer) -> None:
     """`options` have been `applied`."""
     given, stored = _given(options), store.stored_settings(trust=options.trust)
     new = _given_limits(options)
-    if given.keys() & {*_MODELS, "base_url", "context_window"} and not options.lender:
+    if given.keys() & {*_MODELS, "base_url", "context_window"} and not options.host_models:
         try:
             new |= _models_to_store(options.settings, stored, given)
         except RLMError as error:  # The first request will say so. Cells need no model.
@@ -59,9 +59,9 @@ def keep_flags(options: Options, store: Writer) -> None:
         store.store_settings(stored | new)
 
 
-def keep_models(options: Options, store: Writer, used: Choice) -> None:
+def keep_models(options: Options, store: Writer, used: ModelRef) -> None:
     """Call it before anything is sent to `used`."""
-    if options.lender:
+    if options.host_models:
         return
     stored = store.stored_settings(trust=options.trust)
     try:
@@ -153,7 +153,7 @@ def _addresses(
         if provider == served and ("base_url" in given or (same_host and _variable("base_url"))):
             continue
         if provider == served and _variable("base_url"):
-            where = Choice(provider, "…", url).where
+            where = ModelRef(provider, "…", url).where
             _say_it_stays(name, where, "RLM_BASE_URL", "--base-url")
         # Where another base URL is set, RLM_API_KEY is meant for that one.
         yield provider, Address(url, is_base_url and (same_host or not settings.base_url))

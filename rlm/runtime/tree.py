@@ -17,23 +17,23 @@ from rlm.plugin import UI
 from rlm.runtime import confinement, declarations, environment, stored_settings
 from rlm.runtime.assembly import RunningSession, assemble
 from rlm.runtime.children import LocalRunner
-from rlm.runtime.delegation import ledger_of
+from rlm.runtime.delegation import journal_of
 from rlm.runtime.port import ScriptPort
 from rlm.runtime.position import TreePosition
 from rlm.session import reports, upkeep
+from rlm.session.attaching import accept_attachments
 from rlm.session.evaluator import Evaluator
 from rlm.session.reader import Reader
 from rlm.session.root import SessionClosedError, StateRoot
 from rlm.session.threads import offload
-from rlm.session.visits import answer_knocks
 from rlm.session.writer import Writer
-from rlm_kernel.host.process import OWN_PYTHON, Birth, launch_plain
+from rlm_kernel.host.process import OWN_PYTHON, ProcessLaunch, launch_plain
 from rlm_kernel.toolbox.records import Variable
 from rlm_namespace.errors import ungrouped
 from rlm_subagents.budget import Budget, Limits
 from rlm_subagents.link import Runner, TreeLink
 from rlm_subagents.member import Member
-from rlm_subagents.registry import Home, Registry
+from rlm_subagents.registry import Registry, RegistryConfig
 
 _T = TypeVar("_T")
 
@@ -126,7 +126,7 @@ class Tree(StoredSession):
         async with contextlib.AsyncExitStack() as resources:
             resources.callback(store.close)
             resources.enter_context(logs.copied_to(store.folder))
-            ledger, clients = ledger_of(store), clients or Clients(options.lender)
+            journal, clients = journal_of(store), clients or Clients(options.host_models)
             resources.push_async_callback(clients.aclose)
             runner: Runner = LocalRunner(store, lambda: (tree.options, position), resources)
             if settings.cluster:
@@ -134,8 +134,8 @@ class Tree(StoredSession):
 
                 runner = await cluster_runner(store, options, runtime, resources)
             stops = not settings.capped_by_user
-            tree.budget = Budget(limits, ledger.spent, ledger.record_spend, stops_tasks=stops)
-            home = Home(
+            tree.budget = Budget(limits, journal.spent, journal.record_spend, stops_tasks=stops)
+            config = RegistryConfig(
                 name=store.name,
                 budget=tree.budget,
                 folder=store.root.folder,
@@ -146,14 +146,14 @@ class Tree(StoredSession):
             )
             resources.enter_context(ungrouped())
             tasks = await resources.enter_async_context(anyio.create_task_group())
-            tree.registry = Registry(home, tasks)
+            tree.registry = Registry(config, tasks)
             tree.member = Member(store.name, tree.budget, tree.registry, root=True)
             place = TreeLink(tree.member), limits, _inherited_depth()
             position = TreePosition(*place, clients, launch_plain, runtime, lambda: tree.ui or UI())
             async with assemble(store, options, position) as tree._session:
                 tree.port = ScriptPort(tree._session, tree.member)
                 tasks.start_soon(tree._stop_on_time, limits.seconds)
-                tasks.start_soon(answer_knocks, tree.cells, tasks)
+                tasks.start_soon(accept_attachments, tree.cells, tasks)
                 yield tree
             tasks.cancel_scope.cancel()
 
@@ -250,8 +250,10 @@ class Runtime:
             environment.with_the_projects(options) if find_python else options
         )
 
-    def confined(self, birth: Birth, options: Options, root: StateRoot) -> Birth:
-        return confinement.confined(birth, options, root)
+    def confined(
+        self, launching: ProcessLaunch, options: Options, root: StateRoot
+    ) -> ProcessLaunch:
+        return confinement.confined(launching, options, root)
 
     def open_tree(
         self, store: Writer, options: Options, clients: Clients

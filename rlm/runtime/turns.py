@@ -11,7 +11,7 @@ from rlm.agent.answer import Answer
 from rlm.agent.context import gather
 from rlm.agent.events import OnEvent
 from rlm.agent.loop import Agent, Stop
-from rlm.agent.providers import Choice
+from rlm.agent.providers import ModelRef
 from rlm.plugin import TurnFailure
 from rlm.runtime.dispatch import Dispatcher
 from rlm.runtime.selector import ModelSelector
@@ -91,7 +91,7 @@ class TurnRunner:
             if returns is None or stop.status != "completed":
                 return answer
             value = await offload(
-                shape.from_value if stop.parcel else shape.from_text, answer.value
+                shape.from_value if stop.bundle else shape.from_text, answer.value
             )
             return dataclasses.replace(answer, _load=lambda: value)
 
@@ -123,7 +123,7 @@ class TurnRunner:
         self,
         task: str | None,
         notes: Sequence[str],
-        model: Choice,
+        model: ModelRef,
         emit: OnEvent,
         steps: int | None = None,
     ) -> Stop:
@@ -136,8 +136,8 @@ class TurnRunner:
     def _answer(self, stop: Stop, usage: Usage) -> Answer:
         if stop.status != "completed":
             return Answer(stop.status, "", usage, reason=stop.text)
-        if stop.parcel is None:
+        if stop.bundle is None:
             return Answer(stop.status, stop.text, usage)
-        parcel = self._values.read(stop.parcel)
-        load = partial(self._values.packer().load, parcel.records)
-        return Answer(stop.status, parcel.text, usage, _load=load)
+        bundle = self._values.read(stop.bundle)
+        load = partial(self._values.packer().load, bundle.records)
+        return Answer(stop.status, bundle.text, usage, _load=load)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlm.session import parcels
+from rlm.session import bundles
 from rlm.session.evaluator import Evaluator
-from rlm_subagents.parcel import Packer
+from rlm_subagents.bundle import Packer
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,6 @@ class Values:
         inert = store.only_data_loads(trust=self._trust)
         return Packer(store.root.chunks, outbox or store.outbox, inert=inert)
 
-    def read(self, path: Path) -> parcels.Parcel:
+    def read(self, path: Path) -> bundles.ValueBundle:
         """One whose values may be loaded. It blocks."""
-        return parcels.read(path, None if self._trust else self._cells.store.signer)
+        return bundles.read(path, None if self._trust else self._cells.store.signer)

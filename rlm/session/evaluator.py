@@ -16,12 +16,12 @@ from rlm.session import outcomes, removal, reports
 from rlm.session.cells import Row
 from rlm.session.root import SessionInUseError
 from rlm.session.threads import offload, until_free
-from rlm.session.turns import Turn, Turns
+from rlm.session.work_queue import Work, WorkQueue
 from rlm.session.writer import Writer
 from rlm.wording import listing
 from rlm_kernel.host.capture import Capture, OnDisplay, OnOutput
 from rlm_kernel.host.clock import DEFAULT_TIMEOUT, Clock
-from rlm_kernel.host.kernel import Blueprint, Kernel, Outcome
+from rlm_kernel.host.kernel import Kernel, KernelLaunch, Outcome
 from rlm_kernel.host.process import KernelDied
 from rlm_kernel.results import CellResult
 from rlm_namespace import masking
@@ -42,11 +42,11 @@ class CellHooks(Protocol):
 
 class Evaluator:
     def __init__(
-        self, store: Writer, blueprint: Blueprint, hooks: CellHooks, tasks: TaskGroup
+        self, store: Writer, launch: KernelLaunch, hooks: CellHooks, tasks: TaskGroup
     ) -> None:
         self._hooks = hooks
         self.store = store
-        self.cwd = blueprint.cwd
+        self.cwd = launch.cwd
         self.failures: dict[str, str] = {}
         """Names that this kernel could not load, and why."""
         self._report: reports.RestoreReport | None = None
@@ -54,15 +54,15 @@ class Evaluator:
         """Counts the changes to variables that no tool call made."""
         self.while_cell_runs: AsyncExitStack | None = None
         """Holds what must be let go when the running cell ends, however it ends."""
-        self._blueprint = blueprint
+        self._launch = launch
         self._committed = anyio.Event()
         self._committed.set()
         self._tasks = tasks
-        self._turns = Turns(store.name, tasks)
-        self.exclusively = self._turns.exclusively
+        self._queue = WorkQueue(store.name, tasks)
+        self.exclusively = self._queue.exclusively
         self._kernel: Kernel | None = None
         self._clocks: dict[Clock, bool] = {}
-        """Of running and waiting cells, with whether each is a visitor's."""
+        """Of running and waiting cells, with whether each is an attached process's."""
         self._last: Row | None = None
         """The cell that a further save amends."""
         self._owed: Row | None = None
@@ -76,7 +76,7 @@ class Evaluator:
     def report(self) -> reports.RestoreReport:
         """What the present kernel began with, or else what the next one will."""
         self._report = self._report or reports.restore_report(
-            self.store.current, self.store.missing_cells(), self._blueprint.python_version()
+            self.store.current, self.store.missing_cells(), self._launch.python_version()
         )
         return self._report
 
@@ -89,16 +89,16 @@ class Evaluator:
         on_output: OnOutput | None = None,
         call: str = "",
         on_display: OnDisplay | None = None,
-        visiting: bool = False,
+        attached: bool = False,
     ) -> CellResult:
         outcomes.check_cell(code, timeout)
         clock = Clock(DEFAULT_TIMEOUT if timeout is None else timeout)
-        self._clocks[clock] = visiting
+        self._clocks[clock] = attached
         try:
             run = partial(self._run, code, clock, on_output, call, on_display)
             with allowance.granted():
                 await self._hooks.before_cell(code)
-                result: CellResult = await self._turns.take(run)
+                result: CellResult = await self._queue.take(run)
         except anyio.get_cancelled_exc_class():
             clock.interrupt()
             raise
@@ -110,7 +110,7 @@ class Evaluator:
         return result
 
     def interrupt(self) -> None:
-        own = (clock for clock, visiting in self._clocks.items() if not visiting)
+        own = (clock for clock, attached in self._clocks.items() if not attached)
         if first := next(own, None):
             first.interrupt()
 
@@ -121,7 +121,7 @@ class Evaluator:
 
     def warm(self) -> None:
         """Start the kernel now. If that fails, the first cell will say why."""
-        self._turns.in_background(self._living_kernel)
+        self._queue.in_background(self._living_kernel)
 
     async def assist(self, action: str, **arguments: Any) -> Any:
         """Ask the kernel to `complete` or `inspect`, which is no cell. `None` if it died of it."""
@@ -143,7 +143,7 @@ class Evaluator:
         on_output: OnOutput | None,
         call: str,
         on_display: OnDisplay | None,
-        turn: Turn[CellResult],
+        place: Work[CellResult],
     ) -> None:
         kernel = await self._living_kernel()
         self._announce_revival()
@@ -172,7 +172,7 @@ class Evaluator:
         try:
             # When the caller hears that a cell was stopped, nothing of it may still be running.
             if not (outcome.death or outcome.restart):
-                turn.answer(result)
+                place.answer(result)
                 await anyio.lowlevel.checkpoint()
             row.finish(result, capture.full_text())
             await until_free(self.store.database)
@@ -182,7 +182,7 @@ class Evaluator:
                 await self._save(sweep=outcome.restart)
             if outcome.death or outcome.restart:
                 await self._retire_kernel(unexpectedly=True, gently=not outcome.death)
-                turn.answer(result)
+                place.answer(result)
         finally:
             self._committed.set()
 
@@ -213,7 +213,7 @@ class Evaluator:
             self.store.empty_outbox()
             self._report, records = None, self.store.current.records
             self._kernel = await Kernel.start(
-                self._blueprint, records, self._tasks, meanwhile=lambda: self.report
+                self._launch, records, self._tasks, meanwhile=lambda: self.report
             )
         return self._kernel
 
@@ -249,7 +249,7 @@ class Evaluator:
 
     def _tell_of_stopped_jobs(self, commands: Sequence[str]) -> None:
         for command in commands:
-            if self._turns.closed:
+            if self._queue.closed:
                 warnings.warn(f"The job `{command}` was stopped with its session", stacklevel=1)
             else:
                 self._notices.append(f"The job `{command}` was stopped with its kernel.")
@@ -259,7 +259,7 @@ class Evaluator:
     async def _save(self, *, sweep: bool = False) -> None:
         """Commit what changed. A failure becomes a notice, and the next save makes up for it."""
         kernel = self._kernel if self._kernel and self._kernel.alive else None
-        row, footing = self._last if kernel else None, self.store.footing
+        row, own_files = self._last if kernel else None, self.store.own_files
         if kernel is None and not self._was_removed():
             return
         before = reports.bindings_in(self.store.current.records) if self.failures else {}
@@ -269,7 +269,7 @@ class Evaluator:
                     await offload(self.store.put_files_back)
                 delta: Delta = {}
                 if kernel:
-                    retry = self._unsaved is not None or footing.wants_values
+                    retry = self._unsaved is not None or own_files.wants_values
                     sweep |= removed and self.store.shows_chunks  # That kernel is about to go.
                     delta = await kernel.save(self.store.cell, sweep=sweep, retry=retry)
                 if delta or removed or (row and row.saved is None):
@@ -303,15 +303,15 @@ class Evaluator:
 
     def _was_removed(self) -> bool:
         """Whether the session must be written out again. It is not if its project went too."""
-        footing = self.store.footing
-        return (footing.unfinished or footing.is_removed()) and self._has_a_project()
+        own_files = self.store.own_files
+        return (own_files.unfinished or own_files.is_removed()) and self._has_a_project()
 
     def _has_a_project(self) -> bool:
         return self.store.root.path.parent.exists() or self.cwd.exists()
 
     async def _finish_writing_out(self) -> None:
-        self.add_notice(await offload(self.store.footing.finish))
-        self._report = self._report and self._report._with_failures(self.store.footing.lost)
+        self.add_notice(await offload(self.store.own_files.finish))
+        self._report = self._report and self._report._with_failures(self.store.own_files.lost)
         if self._kernel and self.store.shows_chunks:
             # The mounts that hid the state folder from a sandboxed kernel went with that folder.
             await self._retire_kernel(unexpectedly=True)
@@ -325,7 +325,7 @@ class Evaluator:
                 _log.info("session %s was not written out again: %s", self.store.name, error)
 
     async def write_out_if_idle(self) -> None:
-        if self._was_removed() and not (self._turns.closed or self._turns.lock.locked()):
+        if self._was_removed() and not (self._queue.closed or self._queue.lock.locked()):
             await self.exclusively(self._save)
 
     def _removal_notices(self) -> list[str]:
@@ -349,7 +349,7 @@ class Evaluator:
         await self._committed.wait()
 
     async def flush(self) -> None:
-        self._turns.check_open()
+        self._queue.check_open()
         await self.caught_up()
         if self._unsaved or self._was_removed():
             await self.exclusively(self.settle)
@@ -368,7 +368,7 @@ class Evaluator:
             self.outside_changes += 1
             self._report = self._report if self._kernel else None
             for group in groups:
-                self._blueprint.quarantine.difference_update(group.names)
+                self._launch.quarantine.difference_update(group.names)
                 self.failures = {k: v for k, v in self.failures.items() if k not in group.names}
             if self._kernel:
                 with ignoring(KernelDied):  # The next kernel reads the commit.
@@ -394,10 +394,10 @@ class Evaluator:
 
     async def close(self) -> None:
         """Stop the running cell, refuse the waiting ones, save, and end the kernel."""
-        self._turns.closed = True
+        self._queue.closed = True
         for clock in self._clocks:
             clock.interrupt()
-        async with self._turns.lock:
+        async with self._queue.lock:
             try:
                 await self.settle(sweep=self._has_a_project())
                 for notice in self._removal_notices():  # No cell is left to carry it.
@@ -407,7 +407,7 @@ class Evaluator:
 
     async def abort(self) -> None:
         """End the kernel with no last sweep, because the event loop is going away."""
-        self._turns.closed = True
+        self._queue.closed = True
         try:
             self.store.wait_for_commit()
             if self._owed and self._owed is self._last and self._owed.saved is None:

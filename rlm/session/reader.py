@@ -20,7 +20,7 @@ from rlm_namespace.database import Database
 from rlm_namespace.errors import UntrustedError, UsageError
 from rlm_namespace.history import History, State
 from rlm_namespace.signing import Signer, intact
-from rlm_subagents.ledger import spent_in
+from rlm_subagents.journal import spent_in
 from rlm_subagents.usage import Usage
 
 _log = logging.getLogger(__name__)

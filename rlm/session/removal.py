@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO
 
-from rlm.session import parcels
+from rlm.session import bundles
 from rlm.session.reader import Reader
 from rlm.session.root import SHOWN_CHUNKS
 from rlm.wording import listing
@@ -21,10 +21,10 @@ from rlm_namespace.chunks import ChunkStore, sync, waiting_in
 from rlm_namespace.database import is_at, write_out_all
 from rlm_namespace.errors import StoreError
 from rlm_namespace.grouping import export
+from rlm_namespace.pickle_context import PickleContext
 from rlm_namespace.rebuild import Lost
 from rlm_namespace.records import Delta, Group, Records, groups_in, pack
 from rlm_namespace.signing import intact
-from rlm_namespace.workshop import Workshop
 
 NOTICE = "Files of this session were removed"
 LOST = "its stored value was removed before a cell had loaded it"
@@ -32,7 +32,7 @@ _STILL_SECONDS = 0.1
 _CHUNK_FILES = "[0-9a-f]" * 2 + "/" + "[0-9a-f]" * 62
 
 
-class Footing:
+class OwnFiles:
     """What a writer holds of the state folder: its lock, and a file that goes with the chunks."""
 
     def __init__(self, store: Reader, lock: IO[str], outbox: Path) -> None:
@@ -150,8 +150,8 @@ class Footing:
             self._gone = set()
 
     def _stand_in(self, group: Group) -> Group:
-        shop = Workshop({}, Blobs(self._store.root.chunks, self._outbox))
-        (lost,) = export(shop, {"lost": Lost(LOST)})
+        pickling = PickleContext({}, Blobs(self._store.root.chunks, self._outbox))
+        (lost,) = export(pickling, {"lost": Lost(LOST)})
         bindings = (lost.bindings[0]._replace(name=b.name, cell=b.cell) for b in group.bindings)
         return lost._replace(bindings=tuple(bindings))
 
@@ -165,8 +165,8 @@ class Footing:
         """Once the values are committed, drop what can no longer be read. Returns the notice."""
         store = self._store
         with store.root.explaining(), store.root.chunks.lock(), store.database.transaction():
-            for path in store.folder.glob(parcels.ANSWERS):
-                if not all(map(self._is_stored, parcels.chunks_in([path]))):
+            for path in store.folder.glob(bundles.ANSWERS):
+                if not all(map(self._is_stored, bundles.chunks_in([path]))):
                     path.unlink()
             if oldest := self._oldest_whole_commit():
                 store.history.thin(oldest)

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from rlm.session import parcels
+from rlm.session import bundles
 from rlm.session.reader import Reader, connect
 from rlm.session.root import SHOWN_CHUNKS, SessionInUseError, StateRoot
 from rlm_namespace.chunks import DamagedChunkError, waiting_in
@@ -54,7 +54,7 @@ def _problems(store: Reader, verdicts: dict[bytes, str]) -> Iterator[Problem]:
     store.log()
     store.transcript.read()
     with store.root.chunks.lock():
-        for address in parcels.chunks_in(store.folder.glob("*.parcel")):
+        for address in bundles.chunks_in(store.folder.glob("*.parcel")):
             store.root.chunks.read(address)
         for current, group, names in store.history.all_groups():
             if group is None:
@@ -86,7 +86,7 @@ def collect(root: StateRoot, *, keep: int | None = None, thin: Sequence[str] = (
         _refuse_lost(root)  # Again, since waiting for the lock may have taken long.
         for remains in root.path.glob(f"sessions/{_REMOVED}*"):
             shutil.rmtree(remains)
-        wanted = set(parcels.chunks_in(root.path.glob("sessions/*/*.parcel")))
+        wanted = set(bundles.chunks_in(root.path.glob("sessions/*/*.parcel")))
         # A session that cannot be read raises here, before anything of its own could be deleted.
         for name in root.names():
             with contextlib.closing(Reader.read(root, name)) as store:

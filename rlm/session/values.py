@@ -8,7 +8,7 @@ from rlm_namespace.blobs import Blobs
 from rlm_namespace.inert import load_inert
 from rlm_namespace.loading import load_alone
 from rlm_namespace.records import groups_in
-from rlm_subagents.parcel import variable_name
+from rlm_subagents.bundle import variable_name
 
 
 def fetch(store: Reader, name: str, *, trust: bool) -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 from rlm.session import reports, unrecorded
 from rlm.session.cells import Changes, Row
 from rlm.session.reader import SETTINGS_LABEL, Reader, connect, drafting
-from rlm.session.removal import Footing
+from rlm.session.removal import OwnFiles
 from rlm.session.root import SHOWN_CHUNKS, StateRoot
 from rlm_namespace.chunks import ChunkStore, waiting_in
 from rlm_namespace.errors import StoreError, UntrustedError, ignoring
@@ -66,8 +66,8 @@ class Writer(Reader):
             root.mark(name)
             self.outbox = folder / "outbox"
             with root.explaining():
-                self.footing = Footing(self, lock, self.outbox)
-            undo.callback(self.footing.close)
+                self.own_files = OwnFiles(self, lock, self.outbox)
+            undo.callback(self.own_files.close)
             self.shown_chunks = ChunkStore(folder / SHOWN_CHUNKS)
             """All of the store that a sandboxed kernel sees."""
             self.shows_chunks = False
@@ -116,7 +116,7 @@ class Writer(Reader):
 
     def empty_outbox(self) -> None:
         """A kernel that was killed half-way through a save leaves chunks there."""
-        if not self.footing.has_lock() and self.footing.is_removed():
+        if not self.own_files.has_lock() and self.own_files.is_removed():
             return  # If there is one, it is another session's.
         with self.root.explaining():
             self.outbox.mkdir(exist_ok=True)
@@ -124,10 +124,10 @@ class Writer(Reader):
                 leftover.unlink()
 
     def put_files_back(self) -> None:
-        """If they were removed. The next commit brings the values, and then `footing.finish`."""
+        """If they were removed. The next commit brings the values, and then `own_files.finish`."""
         with self._committing, self.root.explaining():
-            if self.footing.is_removed():
-                self.footing.put_files_back(self.current.records)
+            if self.own_files.is_removed():
+                self.own_files.put_files_back(self.current.records)
                 if self.shows_chunks:
                     self.shown_chunks.folder.mkdir(exist_ok=True)
 
@@ -180,7 +180,7 @@ class Writer(Reader):
 
     def _commit(self, delta: Delta, row: Row | None) -> None:
         records = self.current.records
-        delta, wanting = self.footing.completed(delta)
+        delta, wanting = self.own_files.completed(delta)
         # A record that is unchanged may still bring a fresh copy of a damaged chunk.
         old = list(groups_in({key: records.get(key) for key in delta}))
         new = list(groups_in(delta))
@@ -196,7 +196,7 @@ class Writer(Reader):
         if row:
             row.saved, row.changes = head, changes
         self.head = head
-        self.footing.committed(wanting)
+        self.own_files.committed(wanting)
         self._unwritten.clear()
         for key in retired:
             del self.current.damaged[key]
@@ -256,7 +256,7 @@ class Writer(Reader):
                 )
                 state = self.state(signed=True)
         self.head, self.cell, self.current = head, cell, state
-        self.footing.committed({})
+        self.own_files.committed({})
         self._unwritten.clear()
 
     def untold(self, lost: dict[str, str]) -> list[str]:
@@ -274,7 +274,7 @@ class Writer(Reader):
             self.shows_chunks = False
             shutil.rmtree(self.shown_chunks.folder, ignore_errors=True)
         super().close()
-        self.footing.close()
+        self.own_files.close()
 
 
 def _create(root: StateRoot, name: str, seed: int | None, shared_disk: bool) -> None:

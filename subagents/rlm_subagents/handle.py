@@ -9,9 +9,9 @@ from typing import Any, ClassVar, Protocol
 
 from rlm_namespace.errors import RLMError, UsageError
 from rlm_subagents import frames
+from rlm_subagents.bundle import RETURNS
 from rlm_subagents.display import tree_html
 from rlm_subagents.errors import BudgetError, ChildError
-from rlm_subagents.parcel import RETURNS
 from rlm_subagents.usage import Usage
 
 _log = logging.getLogger(__name__)

@@ -37,7 +37,7 @@ class _Run:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Home:
+class RegistryConfig:
     """What the registry needs from the session at the root."""
 
     name: str
@@ -50,12 +50,12 @@ class Home:
 
 
 class Registry:
-    def __init__(self, home: Home, tasks: TaskGroup) -> None:
-        self.slots = Slots(home.concurrency)
-        self._home = home
+    def __init__(self, config: RegistryConfig, tasks: TaskGroup) -> None:
+        self.slots = Slots(config.concurrency)
+        self._config = config
         self._tasks = tasks
         self._frames: dict[str, Frame] = {}
-        self._budgets = {home.name: home.budget}
+        self._budgets = {config.name: config.budget}
         self._runs: dict[str, _Run] = {}
         self._last_admission = 0.0
         self._read_from_disk = self._closed = False
@@ -64,7 +64,7 @@ class Registry:
 
     def frame(self, id: str) -> Frame:
         # One that we do not run may belong to another process, as after a fork.
-        found = self._frames.get(id) if id in self._runs else frames.read(self._home.folder(id))
+        found = self._frames.get(id) if id in self._runs else frames.read(self._config.folder(id))
         if found is None:
             raise UsageError(f"there is no child {id!r}; it may have been deleted")
         self._frames[id] = found
@@ -72,8 +72,8 @@ class Registry:
 
     def descendants(self, id: str) -> list[Frame]:
         if not self._read_from_disk:
-            sessions = self._home.folder(self._home.name).parent
-            stored = frames.descendants(sessions, self._home.name)
+            sessions = self._config.folder(self._config.name).parent
+            stored = frames.descendants(sessions, self._config.name)
             self._frames = {frame.id: frame for frame in stored} | self._frames
             self._read_from_disk = True
         return [frame for frame in self._frames.values() if frame.id.startswith(id + ".")]
@@ -104,7 +104,7 @@ class Registry:
             raise UsageError(
                 f"at most {frames.MAX_ACTIVE:,} children may be queued or running; wait for some"
             )
-        folder = self._home.folder(frame.id)
+        folder = self._config.folder(frame.id)
         with ignoring(OSError):  # Writing the task says why.
             folder.mkdir(exist_ok=True)
         frames.replace_file(folder / frames.TASK, mask(task))
@@ -138,7 +138,9 @@ class Registry:
         await self._stop(lambda id: self._runs[id].allowance is task, "cancelled", paused=True)
 
     def reject(self, id: str, reason: str) -> None:
-        if (frame := self.frame(id)).status == "completed" and id.startswith(f"{self._home.name}."):
+        if (frame := self.frame(id)).status == "completed" and id.startswith(
+            f"{self._config.name}."
+        ):
             frame.status, frame.error = "failed", f"it {reason}"
             self.save(frame)
 
@@ -158,7 +160,7 @@ class Registry:
         await self.cancel(id)
         for frame in (*self.descendants(id), self.frame(id)):
             del self._frames[frame.id]
-        await anyio.to_thread.run_sync(self._home.remove, id)
+        await anyio.to_thread.run_sync(self._config.remove, id)
 
     async def close(self) -> None:
         self._closed = True
@@ -169,10 +171,10 @@ class Registry:
 
     def save(self, frame: Frame) -> None:
         with ignoring(StoreError):  # On a full disk, the child will read as lost.
-            frames.write(self._home.folder(frame.id), frame)
+            frames.write(self._config.folder(frame.id), frame)
 
     def _ours(self, id: str) -> Frame:
-        if not id.startswith(self._home.name + "."):
+        if not id.startswith(self._config.name + "."):
             raise UsageError(f"child {id} belongs to another session; here it can only be read")
         if (frame := self.frame(id)).active and id not in self._runs:
             raise UsageError(
@@ -198,7 +200,7 @@ class Registry:
         frame.status, frame.owner = "queued", frames.owner(os.getpid())
         frame.ended, frame.error, frame.out_of_budget, frame.told = None, "", False, False
         frame.paused = False
-        frames.write(self._home.folder(frame.id), frame)
+        frames.write(self._config.folder(frame.id), frame)
         self._frames[frame.id] = frame
         self._runs[frame.id] = run = _Run(allowance.current.get() or Allowance())
         self._last_admission = time.monotonic()
@@ -231,7 +233,7 @@ class Registry:
         finally:
             if frame.active:
                 frame.status, frame.out_of_budget = run.stopped_as, run.stopped_as == "failed"
-                reasons = {"lost": "its session was closed", "failed": self._home.budget.ran_out}
+                reasons = {"lost": "its session was closed", "failed": self._config.budget.ran_out}
                 frame.error = _PAUSED if run.paused else reasons.get(run.stopped_as, "")
                 frame.paused = run.paused
             frame.ended = time.time()
@@ -247,11 +249,11 @@ class Registry:
                 await anyio.sleep(0.005)
 
     async def _work(self, frame: Frame) -> None:
-        budget, output = self._budget_of(frame.id), self._home.folder(frame.id) / frames.OUTPUT
+        budget, output = self._budget_of(frame.id), self._config.folder(frame.id) / frames.OUTPUT
         while True:
-            with self._home.link(frame.id, budget) as link:
+            with self._config.link(frame.id, budget) as link:
                 job = Job(frame.id, frame.model, frame.cwd, frame.depth, budget.left())
-                ending = await self._home.runner(job, link)
+                ending = await self._config.runner(job, link)
             await anyio.to_thread.run_sync(
                 lambda text: frames.replace_file(output, text, durable=True), ending.text
             )

@@ -89,7 +89,7 @@ def test_the_null_provider_keeps_nothing():
 def test_auto_prefers_an_available_provider_and_keeps_only_refs(distribution):
     distribution("rlm.memory", "away", PROVIDER % False, ":Provider")
     with Graph(provider="auto") as graph:
-        name, why, _ = backend_of(graph).ledger.choice
+        name, why, _ = backend_of(graph).writer.choice
         assert name == "sqlite" and "away: it is not available" in why
     with Graph(provider="sqlte") as graph, pytest.raises(UsageError, match="There are: sqlite"):
         graph.memory.recall("t")

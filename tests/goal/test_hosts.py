@@ -214,7 +214,7 @@ def test_an_overloaded_provider_is_an_outage_and_a_rejected_request_is_not(passi
 def test_a_command_gets_no_key_and_leaves_no_process_when_it_times_out(project, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "made-up")
     command = 'sleep 600 & echo "$!$OPENAI_API_KEY"; wait'
-    check = anyio.run(run_command, Settings(), lambda birth: birth, command, project, 1.5)
+    check = anyio.run(run_command, Settings(), lambda launching: launching, command, project, 1.5)
     assert "check_timeout" in check.failure and is_gone(int(check.output))
 
 

@@ -15,8 +15,8 @@ from rlm_namespace import long_lists, rebuild
 from rlm_namespace.blobs import Blobs
 from rlm_namespace.chunks import ChunkStore, read_chunk
 from rlm_namespace.live import Namespace
+from rlm_namespace.pickle_context import PickleContext
 from rlm_namespace.reach import EVERYTHING
-from rlm_namespace.workshop import Workshop
 from tests.support import run
 
 RESUME = "# resume"
@@ -205,7 +205,7 @@ def in_process(program, folder):
         forget_modules()
         store = ChunkStore(folder / "chunks")
         store.read = lambda address: read_chunk(folder / address.hex(), address)
-        fresh = Namespace(Workshop({"__name__": "__main__"}, Blobs(store, folder)))
+        fresh = Namespace(PickleContext({"__name__": "__main__"}, Blobs(store, folder)))
         process.enter_context(fresh.process.imports.watching())
         fresh.restore({key: body for key, body in records.items() if body is not None})
         return fresh
@@ -217,10 +217,10 @@ def in_process(program, folder):
                 live = start()
                 continue
             live.begin_cell(code)
-            errors.append(attempt(code, live.shop.globals))
+            errors.append(attempt(code, live.pickling.globals))
             records |= live.save(number)
         live.reach([EVERYTHING])
-        return errors, describe(live.shop.globals)
+        return errors, describe(live.pickling.globals)
 
 
 def in_kernels(program, session, resume):

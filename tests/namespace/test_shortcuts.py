@@ -6,8 +6,8 @@ from rlm_namespace.blobs import Blobs
 from rlm_namespace.chunks import ChunkStore
 from rlm_namespace.draft import Draft
 from rlm_namespace.live import Namespace
+from rlm_namespace.pickle_context import PickleContext
 from rlm_namespace.records import groups_in, is_class
-from rlm_namespace.workshop import Workshop
 from tests.support import run, tree_of
 
 ROWS = "rows = [{'id': n, 'name': f'row {n}'} for n in range(20_000)]; x = 0"
@@ -16,7 +16,7 @@ ROWS = "rows = [{'id': n, 'name': f'row {n}'} for n in range(20_000)]; x = 0"
 @pytest.fixture
 def pickled(tmp_path, monkeypatch):
     """Runs cells, and returns the variables that were pickled after the last."""
-    live = Namespace(Workshop({"__name__": "__main__"}, Blobs(ChunkStore(tmp_path), tmp_path)))
+    live = Namespace(PickleContext({"__name__": "__main__"}, Blobs(ChunkStore(tmp_path), tmp_path)))
     seen, finish = set(), Draft.finish
 
     def noting(draft, bindings):
@@ -27,7 +27,7 @@ def pickled(tmp_path, monkeypatch):
         for number, code in enumerate(cells, 1):
             seen.clear()
             live.begin_cell(code)
-            exec(code, live.shop.globals)
+            exec(code, live.pickling.globals)
             live.save(number)
         return seen
 

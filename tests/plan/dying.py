@@ -10,7 +10,7 @@ import rlm
 from rlm.agent import providers, sdk
 from rlm.plan import running
 from rlm.plan.driver import Driver
-from rlm.plan.shelf import Shelf
+from rlm.plan.plan_files import PlanFiles
 from rlm.runtime.hosting import EventUI, SessionHost
 from rlm.session.evaluator import Evaluator
 from tests.support import tree_of
@@ -20,7 +20,7 @@ STEPS = [
     (running, "begin_review"),
     (running, "intend"),
     (SessionHost, "branch"),
-    (Shelf, "tick"),
+    (PlanFiles, "tick"),
     (running, "advance"),
 ]
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlm.plan import blocks, grammar, markdown
-from rlm.plan.shelf import Snapshot, id_of
+from rlm.plan.plan_files import Snapshot, id_of
 from tests.plan.cast import PLAN
 
 BATCH = "## A\n- [ ] a\n"

@@ -35,10 +35,10 @@ from rlm_namespace.chunks import ChunkStore
 from rlm_namespace.errors import ignoring
 from rlm_namespace.guard import Guard
 from rlm_namespace.live import Namespace
+from rlm_namespace.pickle_context import PickleContext
 from rlm_namespace.process import ProcessState
 from rlm_namespace.reach import EVERYTHING
 from rlm_namespace.records import Delta, Group, Records, label
-from rlm_namespace.workshop import Workshop
 
 _log = logging.getLogger(__name__)
 _MAX_RESULT = 64 << 20
@@ -66,7 +66,9 @@ class Cells:
         warnings.filterwarnings("ignore", "To exit: use")
         _turn_our_warnings_into_notices(self.notice)
         process = ProcessState(self.notice, extensions.settings_of(shell))
-        self.namespace = Namespace(Workshop(shell.user_ns, blobs, guard), self._loading, process)
+        self.namespace = Namespace(
+            PickleContext(shell.user_ns, blobs, guard), self._loading, process
+        )
         self._preloaded = preload(settings, self)
         ours = {name: vars(builtins)[name] for name in self._preloaded if name != "rlm"}
         self._importable = Importable(ours)
@@ -253,7 +255,7 @@ class Cells:
             self.namespace.bind(Group.unpack(packed))
 
     def close(self) -> None:
-        self.namespace.shop.losses.close_files()
+        self.namespace.pickling.losses.close_files()
 
 
 def _turn_our_warnings_into_notices(notice: Callable[[str], object]) -> None:

@@ -45,7 +45,7 @@ _NO_NAMESPACES = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Blueprint:
+class KernelLaunch:
     """What each of a session's kernels is started from."""
 
     cwd: Path
@@ -80,13 +80,13 @@ class Outcome:
 
 
 class Kernel:
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint = blueprint
-        environment = kernel_environment(blueprint.pass_env) | dict(blueprint.environment)
+    def __init__(self, launch: KernelLaunch) -> None:
+        self._launch = launch
+        environment = kernel_environment(launch.pass_env) | dict(launch.environment)
         # The seed keeps the order of sets the same across restarts. Subprocesses need not know.
         self._unset = [] if "PYTHONHASHSEED" in environment else ["PYTHONHASHSEED"]
-        environment["PYTHONHASHSEED"] = str(blueprint.hash_seed)
-        self._process = Process(blueprint.launch, blueprint.cwd, environment)
+        environment["PYTHONHASHSEED"] = str(launch.hash_seed)
+        self._process = Process(launch.launch, launch.cwd, environment)
         self._output = Output(self._process.output, self._process.handoff)
         self._resources = contextlib.AsyncExitStack()
         self._loading: Sequence[str] = ()
@@ -98,15 +98,15 @@ class Kernel:
     @classmethod
     async def start(
         cls,
-        blueprint: Blueprint,
+        launch: KernelLaunch,
         records: Records,
         tasks: TaskGroup,
         meanwhile: Callable[[], object],
     ) -> Self:
         """`meanwhile` is called while the new process does its imports."""
-        await blueprint.prepare()
+        await launch.prepare()
         make_room_for_a_kernel()
-        kernel = cls(blueprint)
+        kernel = cls(launch)
         try:
             meanwhile()
             with anyio.fail_after(_START_SECONDS):
@@ -127,10 +127,10 @@ class Kernel:
 
         from rlm_kernel.host.bridge import Bridge
 
-        blueprint, process = self._blueprint, self._process
+        launch, process = self._launch, self._process
         make_room_for_a_kernel()  # Others may have started meanwhile.
         context = zmq.asyncio.Context.instance()
-        functions = {m.path(name): f for m in blueprint.mounts for name, f in m.host.items()}
+        functions = {m.path(name): f for m in launch.mounts for name, f in m.host.items()}
         functions |= {"_show": self._show, "_loading": self._note_loading}
         functions |= {"_job_started": self._job_started, "_job_ended": self._job_ended}
         try:
@@ -147,16 +147,16 @@ class Kernel:
         self._channel.connect()
 
     def _settings(self, records: Records) -> Settings:
-        blueprint, folder = self._blueprint, self._process.folder
+        launch, folder = self._launch, self._process.folder
         return Settings(
             connection=connection_info(folder),
             bridge=self._bridge.address,
             bridge_key=self._bridge.key,
             folder=str(folder),
-            chunks=str(blueprint.chunks),
-            outbox=str(blueprint.outbox),
-            package=list(blueprint.package),
-            exports=dict(blueprint.exports),
+            chunks=str(launch.chunks),
+            outbox=str(launch.outbox),
+            package=list(launch.package),
+            exports=dict(launch.exports),
             unset=self._unset,
             records=dict(records),
             guest_halves=[
@@ -165,15 +165,15 @@ class Kernel:
                     f"{mount.guest.__module__}:{mount.guest.__qualname__}",
                     mount.deferred,
                 )
-                for mount in blueprint.mounts
+                for mount in launch.mounts
                 if mount.guest
             ],
             host_functions=[
                 (path, parameters_of(signature), doc, record_in(signature))
-                for mount in blueprint.mounts
+                for mount in launch.mounts
                 for path, signature, doc in mount.host_signatures()
             ],
-            lessons={mount.name: mount.lesson for mount in blueprint.mounts if mount.lesson},
+            lessons={mount.name: mount.lesson for mount in launch.mounts if mount.lesson},
         )
 
     @property
@@ -191,7 +191,7 @@ class Kernel:
         except KernelDied as death:
             outcome = Outcome("crashed", death=str(death))
             if self._loading:
-                self._blueprint.quarantine.update(self._loading)
+                self._launch.quarantine.update(self._loading)
                 outcome.death += f", while loading {', '.join(self._loading)}"
         self._output.drain(ending=capture)
         capture.notices += [*self.take_notices(), *self._output.take_late()]
@@ -252,7 +252,7 @@ class Kernel:
 
     def culprit(self) -> str:
         """The variable that it was saving when it died, after a space."""
-        file = self._blueprint.outbox / CULPRIT
+        file = self._launch.outbox / CULPRIT
         is_ours = file.is_file() and not file.is_symlink() and file.stat().st_size < 1000
         return " " + file.read_text(errors="replace") if is_ours else ""
 
@@ -303,6 +303,6 @@ class Kernel:
             self._notices.append(masking.mask(notice))
 
     async def _note_loading(self, names: list[str]) -> None:
-        if self._blueprint.quarantine.intersection(names):
+        if self._launch.quarantine.intersection(names):
             raise StoreError("loading it crashed the kernel")
         self._loading = names

@@ -53,7 +53,7 @@ def kernel_environment(pass_env: Collection[str]) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Birth:
+class ProcessLaunch:
     """All that a new kernel process starts with."""
 
     lifeline: int
@@ -66,25 +66,25 @@ class Birth:
     """The command that runs a module."""
 
 
-Launcher = Callable[[Birth], subprocess.Popen[bytes] | None]
+Launcher = Callable[[ProcessLaunch], subprocess.Popen[bytes] | None]
 """The one seam for ways to start a kernel. Returns the process, if it is ours to reap."""
 
 
-def launch_plain(birth: Birth, command: str | None = None) -> subprocess.Popen[bytes]:
+def launch_plain(launching: ProcessLaunch, command: str | None = None) -> subprocess.Popen[bytes]:
     """With a `command`, the supervisor runs that in a shell, in place of a kernel."""
-    places = str(birth.lifeline), str(birth.handoff), str(birth.folder)
+    places = str(launching.lifeline), str(launching.handoff), str(launching.folder)
     if command:
         arguments = ["rlm_kernel.guest.command", *places, command]
     else:
         arguments = ["rlm_kernel.guest", *places]
     return subprocess.Popen(
-        [*birth.python, *arguments],
+        [*launching.python, *arguments],
         stdin=subprocess.DEVNULL,
-        stdout=birth.output,
-        stderr=birth.output,
-        pass_fds=(birth.lifeline, birth.handoff),
-        cwd=birth.cwd,
-        env=birth.environment,
+        stdout=launching.output,
+        stderr=launching.output,
+        pass_fds=(launching.lifeline, launching.handoff),
+        cwd=launching.cwd,
+        env=launching.environment,
         start_new_session=True,
     )
 
@@ -104,7 +104,7 @@ class Process:
         self._child = None
         theirs = their_lifeline.fileno(), their_handoff.fileno(), their_output
         try:
-            self._child = launch(Birth(*theirs, self.folder, cwd, environment))
+            self._child = launch(ProcessLaunch(*theirs, self.folder, cwd, environment))
         except (OSError, RLMError) as error:
             os.write(their_output, str(error).encode())
         finally:

@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 
 from rlm_kernel import handoff
-from rlm_kernel.host.process import OWN_PYTHON, Birth, launch_plain
+from rlm_kernel.host.process import OWN_PYTHON, ProcessLaunch, launch_plain
 
 
 class Template:
@@ -26,13 +26,17 @@ class Template:
                 start_new_session=True,
             )
 
-    def __call__(self, birth: Birth) -> subprocess.Popen[bytes] | None:
-        fits = _read_at_start_up(birth.environment) == self._start_up
-        if not fits or birth.python != OWN_PYTHON or self._process.poll() is not None:
-            return launch_plain(birth)
-        places = {"cwd": str(birth.cwd), "folder": str(birth.folder)}
-        socket.send_fds(self._connection, [b"."], [birth.lifeline, birth.handoff, birth.output])
-        self._connection.sendall(handoff.frame(places | {"environment": dict(birth.environment)}))
+    def __call__(self, launching: ProcessLaunch) -> subprocess.Popen[bytes] | None:
+        fits = _read_at_start_up(launching.environment) == self._start_up
+        if not fits or launching.python != OWN_PYTHON or self._process.poll() is not None:
+            return launch_plain(launching)
+        places = {"cwd": str(launching.cwd), "folder": str(launching.folder)}
+        socket.send_fds(
+            self._connection, [b"."], [launching.lifeline, launching.handoff, launching.output]
+        )
+        self._connection.sendall(
+            handoff.frame(places | {"environment": dict(launching.environment)})
+        )
         return None
 
     def close(self) -> None:

@@ -32,7 +32,7 @@ class SessionTools:
         """Every variable's .name, .type, .size, .preview and .state, without loading any."""
         namespace = self._namespace
         found = {}
-        live = namespace.shop.globals
+        live = namespace.pickling.globals
         for binding, loaded in namespace.bindings():
             gone = type(live.get(binding.name)) is Lost if loaded else binding.whole
             failure = namespace.failures.get(binding.name, "")

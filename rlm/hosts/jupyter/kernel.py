@@ -17,7 +17,7 @@ from traitlets import Bool
 
 from rlm.hosts.jupyter import kernelspec
 from rlm.hosts.jupyter.outputs import Outputs
-from rlm.hosts.jupyter.seats import Ended, Owner, Visitor
+from rlm.hosts.jupyter.sessions import Attached, Ended, Owner
 from rlm.runtime.hosting import open_in_host
 from rlm.session.cells import CellRecord
 from rlm_kernel.results import CellError
@@ -39,7 +39,7 @@ class SessionKernel(Kernel):
         super().__init__(**options)
         self._name = os.environ.get("RLM_SESSION") or "default"
         self.banner = f"rlm session {self._name!r}. Its variables survive a restart."
-        self._seat: Owner | Visitor | None = None
+        self._opened: Owner | Attached | None = None
         self._interrupted = False
 
     @property
@@ -58,22 +58,22 @@ class SessionKernel(Kernel):
 
     def _interrupt(self) -> None:
         self._interrupted = True
-        if self._seat:
-            self._seat.interrupt()
+        if self._opened:
+            self._opened.interrupt()
 
-    async def _seated(self) -> Owner | Visitor:
+    async def _open(self) -> Owner | Attached:
         """Opened at first use, so that a refusal reaches a cell, and the next cell tries again."""
-        if self._seat is None:
+        if self._opened is None:
             if self.attach:
-                self._seat = Visitor.of(self._name)
+                self._opened = Attached.of(self._name)
             else:
-                self._seat = Owner(await open_in_host(self._name, trust=self.trust))
-        return self._seat
+                self._opened = Owner(await open_in_host(self._name, trust=self.trust))
+        return self._opened
 
     async def execute_request(self, stream: Any, ident: Any, parent: Any) -> None:
         self._interrupted = False
         with ignoring(RLMError):  # `do_execute` meets it again, and reports it.
-            self.execution_count = (await self._seated()).store.cells.highest
+            self.execution_count = (await self._open()).store.cells.highest
         await super().execute_request(stream, ident, parent)
 
     async def do_execute(self, code: str, silent: bool, *args: Any, **options: Any) -> Reply:
@@ -94,10 +94,10 @@ class SessionKernel(Kernel):
         return reply | content | {"status": "error"}
 
     async def _run(self, code: str, outputs: Outputs) -> CellError | None:
-        seat = await self._seated()
+        opened = await self._open()
         if self._interrupted:
             return CellError("KeyboardInterrupt", "", "KeyboardInterrupt")
-        result = await seat.run(code, outputs)
+        result = await opened.run(code, outputs)
         self.execution_count = result.cell
         for notice in result.notices:
             outputs.write("stderr", f"[{notice}]\n")
@@ -126,7 +126,7 @@ class SessionKernel(Kernel):
     async def _assist(self, action: str, **arguments: Any) -> Reply:
         """Jupyter has nowhere to show why this failed. The next cell will."""
         with ignoring(RLMError):
-            return await (await self._seated()).assist(action, **arguments) or {}
+            return await (await self._open()).assist(action, **arguments) or {}
         return {}
 
     async def do_is_complete(self, code: str) -> Reply:
@@ -140,14 +140,14 @@ class SessionKernel(Kernel):
     ) -> Reply:
         cells = []
         with ignoring(RLMError):
-            cells = await (await self._seated()).log()
+            cells = await (await self._open()).log()
         cells = _chosen(cells, hist_access_type, request)
         lines = [(_HISTORY_SESSION, c.cell, (c.code, c.text) if output else c.code) for c in cells]
         return {"status": "ok", "history": lines}
 
     async def do_shutdown(self, restart: bool) -> Reply:
-        if self._seat:  # This is the control thread, and the session belongs to the main one.
-            closing = asyncio.run_coroutine_threadsafe(self._seat.close(), self._loop)
+        if self._opened:  # This is the control thread, and the session belongs to the main one.
+            closing = asyncio.run_coroutine_threadsafe(self._opened.close(), self._loop)
             try:
                 await asyncio.wrap_future(closing)
             except RLMError as error:

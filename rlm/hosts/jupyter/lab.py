@@ -12,8 +12,8 @@ from urllib.parse import quote
 from rlm.hosts.jupyter import export, ipynb, kernelspec, story
 from rlm.hosts.views import FILES_STAY
 from rlm.session import upkeep
+from rlm.session.attaching import check_running
 from rlm.session.reader import Reader
-from rlm.session.visits import check_running
 from rlm_namespace.errors import RLMError, UsageError
 
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from rlm.session import parcels
+from rlm.session import bundles
 from rlm.session.cells import CellRecord
 from rlm.session.reader import Reader
 from rlm.session.transcript import Message
@@ -126,7 +126,7 @@ def _said(store: Reader, message: Message) -> Iterator[Said]:
     elif message.role == "assistant" and message.text.strip():
         yield Said("Model" if message.data["calls"] else "Answer", message.text)
     elif (name := message.data.get("answer")) and (store.folder / name).exists():
-        yield Said("Answer", parcels.read(store.folder / name, None).text, literal=True)
+        yield Said("Answer", bundles.read(store.folder / name, None).text, literal=True)
 
 
 def _ran(store: Reader, record: CellRecord, details: bytes) -> Ran:

@@ -50,11 +50,11 @@ class Compaction:
         pruned = list(request.remembered) != self._briefed_on
         self._briefed_on = list(request.remembered)
         if pruned:
-            return notes + await session.news.after_pruning(request.messages)
+            return notes + await session.notes.after_pruning(request.messages)
         if task is None:
             return []
         notes += session.cells.take_notices()
-        return notes + await session.news.standing(request.messages)
+        return notes + await session.notes.standing(request.messages)
 
     def interrupt(self) -> None:
         self._scope.cancel()

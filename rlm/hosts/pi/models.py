@@ -8,7 +8,7 @@ from typing import Any
 
 from rlm.agent.events import OnEvent
 from rlm.agent.failures import Failure, refuses_tools
-from rlm.agent.providers import Choice
+from rlm.agent.providers import ModelRef
 from rlm.agent.replies import DESCRIPTION, PARAMETERS, Call, Reply
 from rlm.hosts.pi.peer import Peer
 from rlm.session.transcript import Message
@@ -31,7 +31,7 @@ class PiModels:
         """pi's model now, and the prices and window of each that it can use, by `provider/id`."""
         self._current, self._rates = current, rates
 
-    def choose(self, model: str | None) -> Choice:
+    def choose(self, model: str | None) -> ModelRef:
         if not (model := model or self._current):
             raise ModelError("pi has no model; choose one with /model")
         by_id = [name for name in self._rates if name.partition("/")[2] == model]
@@ -42,19 +42,19 @@ class PiModels:
                 "as `pi --list-models` shows them"
             )
         provider, _, name = found[0].partition("/")
-        return Choice(provider, name, None)
+        return ModelRef(provider, name, None)
 
-    def longest_reply(self, choice: Choice) -> int:
+    def longest_reply(self, choice: ModelRef) -> int:
         return int(self._rates.get(str(choice), {}).get("longest") or _USUAL_REPLY)
 
-    def client(self, choice: Choice) -> "_Client":
+    def client(self, choice: ModelRef) -> "_Client":
         return _Client(self._peer, choice, self._rates.get(str(choice), {}))
 
 
 @dataclass(frozen=True)
 class _Client:
     peer: Peer
-    choice: Choice
+    choice: ModelRef
     rates: Json
 
     @property

@@ -61,7 +61,7 @@ class _Server:
         cwd, name = Path.cwd(), f"pi-{id}"
         root = StateRoot.locate(None, cwd)
         options = Options(
-            cwd, _settings(root, cwd), (), trust=False, lender=self._models, in_host=True
+            cwd, _settings(root, cwd), (), trust=False, host_models=self._models, in_host=True
         )
         warning = ""
         if handoff:

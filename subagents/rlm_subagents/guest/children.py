@@ -7,9 +7,9 @@ from typing import Any
 
 from rlm_namespace.summary import preview
 from rlm_subagents import handle
+from rlm_subagents.bundle import VALUE
 from rlm_subagents.guest.port import CellPort, Runtime
 from rlm_subagents.handle import Child
-from rlm_subagents.parcel import VALUE
 from rlm_subagents.usage import Remaining, Usage
 
 _MAX_ANSWER_TEXT = 64 << 20

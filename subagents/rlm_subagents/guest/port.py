@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from rlm_namespace.live import Namespace
-from rlm_subagents.parcel import Packer
+from rlm_subagents.bundle import Packer
 
 OUTBOX = "parcels"
 
@@ -18,7 +18,7 @@ class Runtime(Protocol):
 class CellPort:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        blobs = runtime.namespace.shop.blobs
+        blobs = runtime.namespace.pickling.blobs
         self._packer = Packer(
             blobs.store, blobs.outbox.with_name(OUTBOX), reach=runtime.namespace.reach
         )

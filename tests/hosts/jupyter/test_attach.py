@@ -41,9 +41,9 @@ def test_its_cells_queue_with_the_sessions_own_and_are_recorded(session, attache
     with ThreadPoolExecutor(2) as pool:
         pool.submit(session.execute, slow, on_output=lambda *_: started.set())
         assert started.wait(60)
-        visiting = pool.submit(execute, "x += 1; print(x)")
+        attached = pool.submit(execute, "x += 1; print(x)")
         Path("go").touch()
-    reply, printed = visiting.result()
+    reply, printed = attached.result()
     assert (reply["execution_count"], printed) == (2, "42\n")
     assert (run(session, "x"), session.log()[1].code) == ("42", "x += 1; print(x)")
     assert execute("1 / 0")[0]["ename"] == "ZeroDivisionError"
@@ -66,12 +66,12 @@ def test_the_sessions_own_interrupt_spares_the_visitors_cell(session, attached):
     execute, _ = attached
     slow = "import os, time; open('started', 'w')\nwhile not os.path.exists('go'): time.sleep(0.01)"
     with ThreadPoolExecutor(2) as pool:
-        visiting = pool.submit(execute, slow)
+        attached = pool.submit(execute, slow)
         wait_until(Path("started").exists, 60)
         own = pool.submit(session.execute, "open('ran', 'w')")
         wait_until(lambda: len(tree_of(session).cells._clocks) == 2)
         session.interrupt()
         session.log()  # By its answer, the session has heard of the interrupt.
         Path("go").touch()
-    assert (visiting.result()[0]["status"], own.result().status) == ("ok", "cancelled")
+    assert (attached.result()[0]["status"], own.result().status) == ("ok", "cancelled")
     assert not Path("ran").exists()

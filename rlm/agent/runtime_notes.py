@@ -17,7 +17,7 @@ _MOST_COMPARED = 1 << 20
 Briefing = Callable[[Sequence[str]], Awaitable[list[str]]]
 
 
-class News:
+class RuntimeNotes:
     def __init__(
         self, evaluator: Evaluator, link: TreeLink, prompt: Prompt, briefing: Briefing
     ) -> None:

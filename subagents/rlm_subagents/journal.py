@@ -20,7 +20,7 @@ _MIGRATIONS = [
 ]
 
 
-class Ledger:
+class SpendJournal:
     """A journal entry belongs to the cell that got it. If that cell fails, another may claim it."""
 
     def __init__(self, database: Database, failed: Callable[[int], bool]) -> None:

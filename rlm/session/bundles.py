@@ -17,7 +17,7 @@ _LABEL = "parcel"
 _FORMAT = 1
 
 
-class Parcel(NamedTuple):
+class ValueBundle(NamedTuple):
     records: Sequence[bytes]
     text: str = ""
 
@@ -26,16 +26,16 @@ def answer_of(cell: int) -> str:
     return f"answer-{cell}.parcel"
 
 
-def store(root: StateRoot, path: Path, parcel: Parcel, outbox: Path, signer: Signer) -> None:
-    body = pack(parcel)
+def store(root: StateRoot, path: Path, bundle: ValueBundle, outbox: Path, signer: Signer) -> None:
+    body = pack(bundle)
     with root.explaining(), root.chunks.lock():
-        root.chunks.adopt(outbox, set(_chunks(parcel)))
+        root.chunks.adopt(outbox, set(_chunks(bundle)))
         path.parent.mkdir(exist_ok=True)
         with drafting(path) as draft:
             draft.write_bytes(pack((_FORMAT, signer.seal(_LABEL, body), body)))
 
 
-def read(path: Path, signer: Signer | None) -> Parcel:
+def read(path: Path, signer: Signer | None) -> ValueBundle:
     """Give a `signer` if its values may be unpickled."""
     try:
         version, seal, body = unpack(path.read_bytes())
@@ -47,7 +47,7 @@ def read(path: Path, signer: Signer | None) -> Parcel:
         raise StoreError(f"{path} is missing or damaged")
     if signer and not signer.made(_LABEL, body, seal):
         raise UntrustedError(f"{path} was not signed with your key. Pass --trust (trust=True).")
-    return Parcel(*unpack(body))
+    return ValueBundle(*unpack(body))
 
 
 def chunks_in(paths: Iterable[Path]) -> Iterator[bytes]:
@@ -55,8 +55,8 @@ def chunks_in(paths: Iterable[Path]) -> Iterator[bytes]:
         yield from _chunks(read(path, None))
 
 
-def _chunks(parcel: Parcel) -> Iterator[bytes]:
-    return (address for record in parcel.records for address in Group.unpack(record).chunks())
+def _chunks(bundle: ValueBundle) -> Iterator[bytes]:
+    return (address for record in bundle.records for address in Group.unpack(record).chunks())
 
 
 def split(records: Sequence[bytes], name: str) -> tuple[list[bytes], list[bytes]]:

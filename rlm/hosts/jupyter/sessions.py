@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Self
 from rlm.hosts.jupyter.outputs import Outputs
 from rlm.runtime.hosting import idle_after_a_cell
 from rlm.runtime.tree import Tree
+from rlm.session.attaching import Attachment
 from rlm.session.cells import CellRecord
 from rlm.session.reader import Reader
 from rlm.session.root import StateRoot
-from rlm.session.visits import Visit
 from rlm_kernel.results import CellError
 from rlm_namespace.errors import StoreError
 
@@ -44,47 +44,47 @@ class Owner:
         return Ended(result.cell, result.status, result.error, notices)
 
 
-class Visitor:
+class Attached:
     """Sends cells to the process that holds the session."""
 
     def __init__(self, store: Reader) -> None:
         self.store = store
-        self._visit: Visit | None = None
+        self._attachment: Attachment | None = None
 
     @classmethod
     def of(cls, name: str) -> Self:
         return cls(Reader.read(StateRoot.locate(None, Path.cwd()), name))
 
-    async def _connected(self) -> Visit:
+    async def _connected(self) -> Attachment:
         """A session that ended may have been opened again."""
-        if self._visit is None or self._visit.over:
-            self._visit = await Visit.knock(self.store)
-        return self._visit
+        if self._attachment is None or self._attachment.over:
+            self._attachment = await Attachment.attach(self.store)
+        return self._attachment
 
     async def run(self, code: str, outputs: Outputs) -> Ended:
         def on_event(kind: str, *arguments: Any) -> None:
             show = outputs.write if kind == "output" else outputs.display
             show(*arguments)
 
-        visit = await self._connected()
-        ended = await visit.request("execute", on_event, code=code)
+        attachment = await self._connected()
+        ended = await attachment.request("execute", on_event, code=code)
         if ended is None:
             return Ended(self.store.cells.highest, "cancelled", None, [])
         cell, status, error, notices = ended
         return Ended(cell, status, error and CellError(**error), list(notices))
 
     async def assist(self, action: str, **arguments: Any) -> Any:
-        visit = await self._connected()
-        return await visit.request(action, **arguments)
+        attachment = await self._connected()
+        return await attachment.request(action, **arguments)
 
     async def log(self) -> list[CellRecord]:
         return self.store.log()
 
     def interrupt(self) -> None:
-        if self._visit:
-            self._visit.interrupt()
+        if self._attachment:
+            self._attachment.interrupt()
 
     async def close(self) -> None:
-        if self._visit:
-            self._visit.close()
+        if self._attachment:
+            self._attachment.close()
         self.store.close()

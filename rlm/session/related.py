@@ -7,7 +7,7 @@ from rlm_namespace.errors import UsageError
 from rlm_subagents import frames
 
 
-class Kin:
+class RelatedSessions:
     def __init__(self, store: Reader) -> None:
         self._store = store
         self._roots: set[str] = set()

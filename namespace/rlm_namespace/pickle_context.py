@@ -12,7 +12,7 @@ from rlm_namespace.reducers.singletons import Singletons
 
 
 @dataclass
-class Workshop:
+class PickleContext:
     globals: dict[str, Any]
     blobs: Blobs
     guard: Guard = field(default_factory=Guard)

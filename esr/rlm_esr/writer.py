@@ -7,6 +7,7 @@ from typing import Any
 
 from rlm_esr import checks, context, providers
 from rlm_esr.closure import Evidence, Policy
+from rlm_esr.note_stores import NoteStore, Tables
 from rlm_esr.records import (
     Change,
     Entity,
@@ -17,7 +18,6 @@ from rlm_esr.records import (
     Relation,
     timestamp,
 )
-from rlm_esr.shelves import Shelf, Tables
 from rlm_esr.store import Store
 
 Metrics = Mapping[str, float] | None
@@ -25,7 +25,7 @@ Data = Mapping[str, Any]
 
 
 @dataclass
-class Ledger:
+class GraphWriter:
     """Its steps belong in the caller's transaction."""
 
     store: Store
@@ -123,19 +123,19 @@ class Ledger:
     # Its notes
 
     @cached_property
-    def choice(self) -> providers.Choice:
+    def choice(self) -> providers.ChosenProvider:
         """Made at first use, since it may import another package."""
         return providers.choose(self.provider)
 
     @cached_property
-    def shelf(self) -> Shelf:
-        return self.choice.shelf(self.store)
+    def note_store(self) -> NoteStore:
+        return self.choice.note_store(self.store)
 
     def shelf_for_imports(self) -> Tables:
-        if not isinstance(self.shelf, Tables):
+        if not isinstance(self.note_store, Tables):
             problem = f"notes are imported into the provider sqlite, and this is {self.choice.name}"
             raise ESRError("invalid_value", problem)
-        return self.shelf
+        return self.note_store
 
     def new_note(self, entity_id: str, content: str, tags: list[str]) -> Note:
         own = [f"session:{self.session}"] if self.session else []
@@ -162,4 +162,4 @@ class Ledger:
             facts = f"confidence={context.number(entity.confidence)}", *context.metric_words(entity)
             summary = f"Completed ({' '.join(facts)}){label}"
             notes.append(self.new_note(entity.entity_id, summary, ["task-completed"]))
-        self.shelf.add_transition(entry, notes)
+        self.note_store.add_transition(entry, notes)

@@ -31,7 +31,7 @@ class SetupFailed(RLMError):
         self.check = check
 
 
-class Site:
+class GoalWorkspace:
     """Any task's `record` saves the whole run, so never await between a change and its record."""
 
     def __init__(self, run: Checkpoint, meter: Meter, ports: Ports) -> None:

@@ -53,7 +53,7 @@ def _store(path: Path, data: bytes) -> None:
     text.store(path, data)
 
 
-class Shelf:
+class PlanFiles:
     def __init__(self, session: Reader) -> None:
         self._session = session
         self.folder = session.root.path / "tasks"

@@ -13,8 +13,8 @@ from rlm_namespace.errors import UsageError
 from rlm_namespace.inert import load_inert
 from rlm_namespace.loading import load_alone
 from rlm_namespace.own_classes import Reach
+from rlm_namespace.pickle_context import PickleContext
 from rlm_namespace.records import Group, pack
-from rlm_namespace.workshop import Workshop
 
 _T = TypeVar("_T")
 VALUE = "value"
@@ -37,7 +37,7 @@ class Packer:
         self, chunks: ChunkStore, outbox: Path, *, inert: bool = False, reach: Reach | None = None
     ) -> None:
         self._inert, self._reach = inert, reach
-        self._shop = Workshop({}, Blobs(chunks, outbox))
+        self._pickling = PickleContext({}, Blobs(chunks, outbox))
         self._lock = threading.Lock()
 
     def send(self, values: Mapping[str, Any], deliver: Callable[[list[bytes]], _T]) -> _T:
@@ -49,17 +49,17 @@ class Packer:
             try:
                 return deliver(self._pack(named))
             except DamagedChunkError:  # `gc` took one that we counted on.
-                self._shop.blobs.distrust()
+                self._pickling.blobs.distrust()
                 return deliver(self._pack(named))
 
     def _pack(self, values: Mapping[str, Any]) -> list[bytes]:
         from rlm_namespace.grouping import export  # A kernel's start need not wait for it.
 
-        outbox = self._shop.blobs.outbox
+        outbox = self._pickling.blobs.outbox
         outbox.mkdir(parents=True, exist_ok=True)
         for leftover in outbox.iterdir():
             leftover.unlink()
-        groups = export(self._shop, values)
+        groups = export(self._pickling, values)
         for binding in (binding for group in groups for binding in group.bindings):
             if binding.lost:
                 raise UsageError(f"{binding.name} cannot leave this process: {binding.lost}")
@@ -68,7 +68,7 @@ class Packer:
     def load(self, records: Sequence[bytes], name: str = VALUE, *, own: bool = False) -> Any:
         """`own` records were not made by a cell, and so are safe even if cells are not."""
         groups = map(Group.unpack, records)
-        blobs = Blobs(self._shop.blobs.store, self._shop.blobs.outbox)
+        blobs = Blobs(self._pickling.blobs.store, self._pickling.blobs.outbox)
         if self._inert and not own:
             return load_inert(name, groups, blobs)
         return load_alone(name, groups, blobs, self._reach)

@@ -1,7 +1,7 @@
 """Lets another process of the same user run cells in a session that is open.
 
-The session listens on nothing. A visitor listens in a private folder, and leaves that address in
-the session's `knock` file; the session looks for the file now and then, and calls back.
+The session listens on nothing. The other process listens in a private folder, and leaves that address in
+the session's `attach` file; the session looks for the file now and then, and calls back.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ from rlm_kernel import handoff
 from rlm_namespace.errors import RLMError, UsageError, describe, ignoring
 from rlm_namespace.records import unpack
 
-_KNOCK = "knock"
+_REQUEST = "knock"
 _LOOK_SECONDS = 0.5
 _PATIENCE_SECONDS = 10
 _MAX_BACKLOG = 16 << 20
@@ -37,24 +37,24 @@ async def _receive(reader: asyncio.StreamReader) -> Any:
     return unpack(await reader.readexactly(int.from_bytes(await reader.readexactly(8))))
 
 
-async def answer_knocks(evaluator: Evaluator, tasks: TaskGroup) -> None:
-    knock = evaluator.store.folder / _KNOCK
+async def accept_attachments(evaluator: Evaluator, tasks: TaskGroup) -> None:
+    attach = evaluator.store.folder / _REQUEST
     while True:
         await anyio.sleep(_LOOK_SECONDS)
         with ignoring(OSError, ValueError):
-            address = knock.read_text()
-            knock.unlink()
+            address = attach.read_text()
+            attach.unlink()
             if os.stat(address).st_uid == os.getuid():  # The file can arrive in a clone.
                 tasks.start_soon(
-                    _receive_visitor, evaluator, *await asyncio.open_unix_connection(address)
+                    _serve_attached, evaluator, *await asyncio.open_unix_connection(address)
                 )
 
 
-async def _receive_visitor(
+async def _serve_attached(
     evaluator: Evaluator, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
 ) -> None:
     def forward(kind: str) -> Callable[..., None]:
-        # A visitor that cannot keep up must not fill the session's memory.
+        # A process that cannot keep up must not fill the session's memory.
         backlog = writer.transport.get_write_buffer_size
         return lambda *args: _send(writer, kind, *args) if backlog() < _MAX_BACKLOG else None
 
@@ -68,7 +68,7 @@ async def _receive_visitor(
                         math.inf,
                         forward("output"),
                         on_display=forward("display"),
-                        visiting=True,
+                        attached=True,
                     )
                     value = (
                         result.cell,
@@ -94,8 +94,8 @@ async def _receive_visitor(
             work.cancel_scope.cancel()
 
 
-class Visit:
-    """The visitor's end. It makes one request at a time."""
+class Attachment:
+    """The other process's end. It makes one request at a time."""
 
     def __init__(
         self, name: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -105,16 +105,16 @@ class Visit:
         self._writer = writer
 
     @classmethod
-    async def knock(cls, store: Reader) -> Self:
+    async def attach(cls, store: Reader) -> Self:
         check_running(store)
         called = asyncio.get_running_loop().create_future()
         with tempfile.TemporaryDirectory(prefix="rlm-", dir="/tmp") as folder:
-            address, draft = Path(folder, "visit"), store.folder / f".{_KNOCK}"
+            address, draft = Path(folder, "visit"), store.folder / f".{_REQUEST}"
             server = await asyncio.start_unix_server(lambda *ends: called.set_result(ends), address)
             with contextlib.closing(server), anyio.move_on_after(_PATIENCE_SECONDS):
                 with store.root.explaining():
                     draft.write_text(str(address))
-                    draft.replace(store.folder / _KNOCK)
+                    draft.replace(store.folder / _REQUEST)
                 return cls(store.name, *await called)
         raise RLMError(f"session {store.name!r} does not answer; a child cannot be attached to")
 
@@ -139,7 +139,7 @@ class Visit:
         return self._writer.is_closing() or self._reader.at_eof()
 
     def interrupt(self) -> None:
-        """Stop the visitor's own cell, and never another's."""
+        """Stop its own cell, and never another's."""
         _send(self._writer, "interrupt")
 
     def close(self) -> None:

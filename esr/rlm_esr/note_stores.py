@@ -19,7 +19,7 @@ _VITAL = re.compile(r"\W*(decision|decided|block(er|ed)|rule)s?\b", re.I)
 Rows = Sequence[Mapping[str, Any]]
 
 
-class Shelf(Protocol):
+class NoteStore(Protocol):
     """It is given checked values. What adds a record returns its id, if it was kept."""
 
     def add_note(self, note: Note) -> int | str | None: ...
@@ -36,9 +36,9 @@ class Shelf(Protocol):
     def entries(self, entity_id: str | None, limit: int) -> list[JournalEntry]: ...
 
 
-def written_on(shelf: Shelf, entity_id: str) -> list[Note]:
+def written_on(note_store: NoteStore, entity_id: str) -> list[Note]:
     """The notes that people and agents stored: the vital ones, then the rest, newest first."""
-    notes = shelf.recall(entity_id, None, _MOST_READ)
+    notes = note_store.recall(entity_id, None, _MOST_READ)
     written = (note for note in notes if _AUTOMATIC.isdisjoint(note.tags))
     return sorted(written, key=is_vital, reverse=True)
 
