@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import math
 import os
 from collections.abc import AsyncIterator, Callable
@@ -35,6 +36,7 @@ from rlm_subagents.link import Runner, TreeLink
 from rlm_subagents.member import Member
 from rlm_subagents.registry import Registry, RegistryConfig
 
+_log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
 
@@ -126,6 +128,7 @@ class Tree(StoredSession):
         async with contextlib.AsyncExitStack() as resources:
             resources.callback(store.close)
             resources.enter_context(logs.copied_to(store.folder))
+            _log.info("session %s is open in process %d", store.name, os.getpid())
             journal, clients = journal_of(store), clients or Clients(options.host_models)
             resources.push_async_callback(clients.aclose)
             runner: Runner = LocalRunner(store, lambda: (tree.options, position), resources)

@@ -1,7 +1,7 @@
 """Lets another process of the same user run cells in a session that is open.
 
-The session listens on nothing. The other process listens in a private folder, and leaves that address in
-the session's `attach` file; the session looks for the file now and then, and calls back.
+The session listens on nothing. The other process listens in a private folder, and leaves that
+address in the session's `knock` file; the session looks for it now and then, and calls back.
 """
 
 import asyncio

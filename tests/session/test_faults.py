@@ -1,0 +1,134 @@
+"""Faults of the runtime's own plumbing."""
+
+import asyncio
+import contextlib
+import resource
+import sqlite3
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+import rlm
+from rlm_kernel.host import process
+from rlm_namespace.database import Database
+from tests.model_server import cell
+from tests.support import cli, is_gone, run, wait_until
+
+
+@pytest.mark.parametrize("turns", [1, 3, 10, 1000])
+def test_a_cancelled_opening_frees_the_session(turns):
+    async def main():
+        opening = asyncio.ensure_future(rlm.AsyncSession.open("test"))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        if opening.cancel():
+            await asyncio.wait([opening])
+        else:
+            await opening.result().close()
+        async with rlm.AsyncSession.open("test") as session:
+            assert await session.log() == []
+
+    asyncio.run(main())
+
+
+def test_an_on_output_that_raises_is_dropped_and_the_batch_goes_on(open_session, server):
+    server.respond, calls = lambda request: threading.Event().wait(0.6) or "ok", []
+    session = open_session(query_concurrency=1, **server.options())
+    batch = "llm_query_batched(['a', 'b', 'c'])"
+    result = session.execute(batch, on_output=lambda *said: calls.append(said) or 1 / 0)
+    assert (result.result, len(calls)) == ("['ok', 'ok', 'ok']", 1)
+
+
+def test_a_lock_on_the_database_does_not_freeze_the_callers_loop():
+    async def main():
+        async with rlm.AsyncSession.open("test") as session:
+            await session.execute("x = 1")
+            await session.flush()
+            with contextlib.closing(sqlite3.connect(".rlm/sessions/test/session.db")) as other:
+                other.execute("BEGIN IMMEDIATE")
+                # Only a loop that still turns can end the wait before SQLite gives up.
+                asyncio.get_running_loop().call_later(0.3, other.rollback)
+                began = threading.Event()
+                asyncio.get_running_loop().call_later(0.2, began.set)
+                await session.execute("x += 1", on_output=print)
+            await session.flush()
+            assert began.is_set() and [one.saved for one in await session.log()] == [True] * 2
+
+    asyncio.run(asyncio.wait_for(main(), 25))
+
+
+def test_the_terminal_opens_inside_a_childs_cell(start, server, monkeypatch):
+    monkeypatch.setenv("RLM_DEPTH", "1")
+    terminal = start(*server.flags())
+    terminal.enter(">>> 6 * 7")
+    terminal.sees("42")
+    assert "Traceback" not in terminal.text() and "failed" not in terminal.text()
+
+
+def test_each_annotation_is_checked_by_itself(open_session):
+    def greet(name: str, style: "Unknown" = None, times: int = None):  # noqa: F821, RUF013
+        return name
+
+    session = open_session(functions={"greet": greet})
+    assert run(session, "greet('a', 5, None)") == "'a'"
+    assert "bad name" in session.execute("greet(None)").error.message
+    assert "bad times" in session.execute("greet('a', times='x')").error.message
+
+
+def test_a_migration_may_hold_semicolons(project):
+    trigger = "CREATE TRIGGER twice AFTER INSERT ON a BEGIN INSERT INTO b VALUES ('x;y'); END"
+    with contextlib.closing(Database(project / "new.db")) as database:
+        database.migrate("test", ["CREATE TABLE a (x); CREATE TABLE b (x)", trigger])
+        database.query("INSERT INTO a VALUES (1)")
+        assert database.query("SELECT x FROM b") == [("x;y",)]
+
+
+@pytest.mark.parametrize("hard", [100, 4096])
+def test_few_descriptors_are_raised_or_refused_cleanly(server, hard):
+    server.respond = lambda request: "Done." if request.step else cell("import time; time.sleep(1)")
+    code = (
+        "[child.status for child in rlm.wait([rlm.run('go') for _ in range(6)])].count('completed')"
+    )
+
+    def limit():
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (100, min(hard, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+        )
+
+    command = [sys.executable, "-m", "rlm", "exec", *server.flags(), code]
+    done = subprocess.run(command, preexec_fn=limit, capture_output=True, text=True, timeout=100)
+    refusals = "".join(path.read_text() for path in Path(".rlm").rglob("frame.json")) + done.stderr
+    assert done.returncode in (0, 1) and ("ulimit -n" in refusals) == (hard == 100)
+    assert (done.stdout == "6\n") == (hard != 100)
+
+
+def test_commands_end_with_the_session_where_there_is_no_subreaper(open_session, monkeypatch):
+    elsewhere = (
+        "import runpy, sys; from rlm_kernel.guest import supervisor; supervisor._LINUX = False\n"
+        "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+    )
+    defaults = ((sys.executable, "-P", "-c", elsewhere),)
+    monkeypatch.setattr(process.ProcessLaunch.__init__, "__defaults__", defaults)
+    session = open_session()
+    pid = int(run(session, "int(sh('sleep 600 >/dev/null 2>&1 & echo $!').stdout)"))
+    session.close()
+    assert wait_until(lambda: is_gone(pid))
+
+
+def test_forbidden_user_namespaces_are_named(project, monkeypatch):
+    (fake := project / "bin/bwrap").parent.mkdir()
+    fake.write_text("#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2; exit 1")
+    fake.chmod(0o755)
+    monkeypatch.setenv("PATH", str(fake.parent), prepend=":")
+    said = cli("exec", "--sandbox", "1").stderr
+    assert "user namespaces" in said and "memory" not in said
+
+
+def test_the_log_is_in_the_sessions_folder_and_verbose_prints_it():
+    quiet, verbose = cli("exec", "1"), cli("--verbose", "exec", "1")
+    assert (quiet.stderr, verbose.stdout) == ("", "1\n")
+    lines = Path(".rlm/sessions/default/rlm.log").read_text().splitlines()
+    assert sum("default is open" in line for line in lines) == 2 and lines[-1] in verbose.stderr
