@@ -34,8 +34,11 @@ def test_a_cancelled_opening_frees_the_session(turns):
     asyncio.run(main())
 
 
-def test_an_on_output_that_raises_is_dropped_and_the_batch_goes_on(open_session, server):
-    server.respond, calls = lambda request: threading.Event().wait(0.6) or "ok", []
+def test_an_on_output_that_raises_is_dropped_and_the_batch_goes_on(
+    open_session, server, monkeypatch
+):
+    monkeypatch.setattr("rlm_subagents.fanout._PROGRESS_SECONDS", 0)
+    server.respond, calls = lambda request: threading.Event().wait(0.01) or "ok", []
     session = open_session(query_concurrency=1, **server.options())
     batch = "llm_query_batched(['a', 'b', 'c'])"
     result = session.execute(batch, on_output=lambda *said: calls.append(said) or 1 / 0)
