@@ -24,6 +24,7 @@ from rlm_kernel.host.process import ProcessLaunch
 from rlm_kernel.mounts import AnyFunction, Mount, waits
 from rlm_kernel.results import CellResult
 from rlm_namespace.errors import RLMError, UsageError
+from rlm_subagents.budget import Budget
 from rlm_subagents.errors import BudgetError
 from rlm_subagents.link import TreeLink
 from rlm_subagents.member import Member
@@ -248,6 +249,7 @@ class SystemContext(Protocol):
 
 
 class AgentTree(Protocol):
+    budget: Budget
     member: Member
     registry: Registry
 

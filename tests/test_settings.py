@@ -82,7 +82,7 @@ def test_nested_tables_merge_field_by_field(load, project, monkeypatch):
     user, ours = config_dir() / "config.toml", project / "config.toml"
     user.write_text('[goal]\npaths = {a = "1", b = "2"}\ninner = {command = "make", size = 2}')
     ours.write_text('[goal]\npaths = {b = "3"}\ninner.theSize = 4')
-    table = load().goal
+    table = load().table("goal")
     assert table.read(Outer) == Outer(Inner(4, "make"), {"a": "1", "b": "3"})
     assert table.sources(Outer)["inner.size"] == str(ours)
     monkeypatch.setenv("RLM_GOAL_INNER_SIZE", "5")

@@ -130,6 +130,7 @@ class Children:
                 await registry.cancel(id)
         frame = registry.frame(id)
         if frame.out_of_budget:
+            self._run.cap = self._tree.budget.short_of
             raise BudgetError(frame.error)
         if frame.error.startswith(tuple(self._clients.outages)):
             raise ModelError(frame.error)

@@ -128,7 +128,7 @@ class Goals(Runs):
         run.overrides = merged(run.overrides, given)
         config = settings.config(options, run.overrides).given_prices(unpriced=run.unpriced)
         if run.state == "budget_limited" and not decisions.raised(run.config, config):
-            cap = decisions.cap_named(run.reason)
+            cap = run.cap or "that one"
             raise UsageError(f"run {id} needs a higher cap ({run.reason}); raise {cap}")
         run.config = config
         run.settings = settings.on_resume(run, options, model, in_session=bool(self._caller))

@@ -169,22 +169,19 @@ def recovery(tried: Sequence[str], config: GoalConfig) -> str | None:
     return next((kind for kind, most in allowed.items() if tried.count(kind) < most), None)
 
 
-def cap_reached(meter: Meter, config: GoalConfig) -> str:
-    total = meter.total
-    if total.cost >= config.max_cost:
-        return f"${total.cost:.4f} is spent, and max_cost is ${config.max_cost:g}"
-    if config.max_tokens and total.total_tokens >= config.max_tokens:
-        return f"{total.total_tokens:,} tokens are spent, and max_tokens is {config.max_tokens:,}"
+def cap_reached(meter: Meter, config: GoalConfig) -> tuple[str, str] | None:
+    """The cap's name, and how it was reached."""
+    cost, tokens = meter.total.cost, meter.total.total_tokens
+    if cost >= config.max_cost:
+        return "max_cost", f"${cost:.4f} is spent, and max_cost is ${config.max_cost:g}"
+    if config.max_tokens and tokens >= config.max_tokens:
+        return "max_tokens", f"{tokens:,} tokens are spent, and max_tokens is {config.max_tokens:,}"
     if meter.seconds >= config.max_time:
-        return f"{meter.seconds:.0f} s have passed, and max_time is {config.max_time:g} s"
-    return ""
-
-
-def cap_named(reason: str) -> str:
-    """The cap that ended a run, whether the engine or a call's reservation met it."""
-    if "max_time" in reason:
-        return "max_time"
-    return "max_cost" if "$" in reason else "max_tokens"
+        return (
+            "max_time",
+            f"{meter.seconds:.0f} s have passed, and max_time is {config.max_time:g} s",
+        )
+    return None
 
 
 def counterparts(task: Task, merged: Sequence[Task], files: Collection[str]) -> list[Task]:

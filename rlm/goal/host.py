@@ -120,6 +120,7 @@ async def _watch(engine: Engine, store: Store, evaluator: Evaluator) -> None:
         elif lease.stop:
             engine.stop("halted", lease.stop)
         if meter.seconds >= run.config.max_time:
+            run.cap = "max_time"
             engine.stop(
                 "budget_limited", f"max_time is {run.config.max_time:g} s, which has passed"
             )

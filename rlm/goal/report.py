@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlm.goal import folders
-from rlm.goal.decisions import cap_named, standing
+from rlm.goal.decisions import standing
 from rlm.goal.markdown import bullets, code, fenced, plain, sections, table
 from rlm.goal.state import Check, Checkpoint, Meter, Task
 from rlm.wording import counted, dollars
@@ -102,8 +102,8 @@ def advice(run: Checkpoint) -> str:
     if run.state == "achieved":
         return "" if run.delivered else f"Merge the work: `git merge {run.branch}`."
     if run.state == "budget_limited":
-        flag = cap_named(run.reason).replace("_", "-")
-        return f"Go on with `rlm goal resume {run.id}` and a higher --{flag}."
+        cap = "--" + run.cap.replace("_", "-") if run.cap else "cap"
+        return f"Go on with `rlm goal resume {run.id}` and a higher {cap}."
     if run.state == "unmet":
         return f"Commit to `{run.branch}`, or give advice: `rlm goal continue {run.id} [NOTE]`."
     if run.state == "running":

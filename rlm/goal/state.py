@@ -163,6 +163,8 @@ class Checkpoint:
     conflict: Conflict | None = None
     adopting: bool = False
     """A person has stepped in, and the engine has yet to take up their work."""
+    cap: str = ""
+    """The one that last made it `budget_limited`, if that is known."""
     delivered: bool = False
     changed_tests: list[ChangedTest] = field(default_factory=list)
     kept: dict[str, list[LeftOut]] = field(default_factory=dict)

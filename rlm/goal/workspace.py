@@ -82,7 +82,8 @@ class GoalWorkspace:
                 self.record("mirror_failed", reason=str(error))
 
     def check_budget(self) -> None:
-        if reason := decisions.cap_reached(self.meter, self.run.config):
+        if reached := decisions.cap_reached(self.meter, self.run.config):
+            self.run.cap, reason = reached
             raise Ending("budget_limited", reason)
 
     # Worktrees and commands

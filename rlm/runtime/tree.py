@@ -80,6 +80,11 @@ class StoredSession:
 class Tree(StoredSession):
     """One that is open for writing."""
 
+    budget: Budget
+    registry: Registry
+    member: Member
+    port: ScriptPort
+
     def __init__(self, store: Writer, options: Options) -> None:
         super().__init__(store, trust=options.trust)
         self.ui: UI | None = None
@@ -159,11 +164,6 @@ class Tree(StoredSession):
                 tasks.start_soon(accept_attachments, tree.cells, tasks)
                 yield tree
             tasks.cancel_scope.cancel()
-
-    budget: Budget
-    registry: Registry
-    member: Member
-    port: ScriptPort
 
     async def _stop_on_time(self, seconds: float) -> None:
         await anyio.sleep(seconds + 0.001)

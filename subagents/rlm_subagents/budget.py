@@ -75,6 +75,8 @@ class Budget:
         self._parent = parent
         self._held: set[Reservation] = set()
         self._ran_out = ""
+        self.short_of = ""
+        """The cap that last refused a call: `max_tokens` or `max_cost`."""
         self._deadline = time.monotonic() + limits.seconds
         self._root: Budget = parent._root if parent else self
         self._settled = anyio.Event()
@@ -161,8 +163,10 @@ class Budget:
     def _explain(self, need: Need) -> str:
         limits, spent = self.limits, self.spent
         if limits.tokens - spent.total_tokens - need.input_tokens < _SMALLEST_REPLY:
+            self.short_of = "max_tokens"
             used = f"{spent.total_tokens:,} of {limits.tokens:,.0f} tokens are"
         else:
+            self.short_of = "max_cost"
             used = f"${spent.cost:.4f} of ${limits.cost:g} is"
         whose = "a child's own max_cost" if self._parent else "the budget"
         return f"{whose} ran out: {used} spent, and the next call may need more than the rest"
