@@ -2,12 +2,15 @@
 
 import difflib
 import inspect
+import logging
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import NewType
 
-from rlm_namespace.errors import UsageError
+from rlm_namespace.errors import RLMError, UsageError, describe
 
+_log = logging.getLogger(__name__)
+_NUMBERS = int, int | None, "int", "int | None"
 Rest = NewType("Rest", str)
 """A command's one parameter, when it takes the rest of the line as it was typed."""
 
@@ -34,21 +37,27 @@ class Command:
 
     @property
     def _parameters(self) -> list[inspect.Parameter]:
-        return list(inspect.signature(self.run, eval_str=True).parameters.values())[1:]
+        return list(inspect.signature(self.run).parameters.values())[1:]
 
     async def __call__(self, host: object, arguments: str) -> str:
         words, parameters = arguments.split(), self._parameters
-        if parameters and parameters[0].annotation is Rest:
+        if parameters and parameters[0].annotation in (Rest, "Rest"):
             words = [arguments.strip()] if words else []
         try:
             inspect.signature(self.run).bind(host, *words)
             values = [
-                int(word) if p.annotation in (int, int | None) else word
+                int(word) if p.annotation in _NUMBERS else word
                 for word, p in zip(words, parameters, strict=False)
             ]
         except (TypeError, ValueError):
             raise UsageError(f"usage: {self.usage}") from None
-        return await self.run(host, *values)
+        try:
+            return str(await self.run(host, *values) or "")
+        except RLMError:
+            raise
+        except Exception as error:  # A plug-in's fault must not end the host.
+            _log.info("/%s failed", self.name, exc_info=True)
+            raise RLMError(f"/{self.name} failed: {describe(error)}") from error
 
 
 def command(

@@ -97,6 +97,8 @@ class Table:
     given: Any = dataclasses.field(default_factory=dict)
     others: Collection[str] | None = ()
     """The keys that someone else reads, or `None` if any unknown key may be one."""
+    needs_trust: bool = False
+    """Whether all of its fields do, as if they said so."""
 
     def leaving(self, others: Collection[str] | None = None) -> "Table":
         return dataclasses.replace(self, others=others)
@@ -135,7 +137,7 @@ class Table:
                 untrusted.setdefault(key, []).append(one)
         for key, candidates in untrusted.items():
             for one in candidates:
-                if _is_no_looser(key, one, found.get(key)):
+                if _is_no_looser(key, one, found.get(key), self.needs_trust):
                     found[key] = _laid_over(key, one, found.get(key))
         return found
 
@@ -149,6 +151,8 @@ class Table:
                 arguments[name] = {k[-1]: value for k, value in values.items() if k[:-1] == key}
             elif key in values:
                 arguments[name] = values[key]
+            elif field.default is field.default_factory:  # Both are missing.
+                raise UsageError(f"the setting {'.'.join(key)} is needed, and has no default")
         return kind(**arguments)
 
 
@@ -165,16 +169,18 @@ def _laid_over(key: Key, new: _Found, old: _Found | None) -> _Found:
     return new
 
 
-def _is_no_looser(key: Key, new: _Found, old: _Found | None) -> bool:
+def _is_no_looser(key: Key, new: _Found, old: _Found | None, needs_trust: bool) -> bool:
     """A higher limit can be passed over. Going on without another setting might not be safe."""
     metadata, source = new.field.metadata, f"{new.layer.source} sets {'.'.join(key)}"
     before = _checked(key, *old) if old else new.field.default
+    # To empty a plug-in's list might be to let everything through.
+    harmless = before, metadata.get("harmless", before), before if needs_trust else []
     if size := metadata.get("limit"):
         most = metadata.get("unset", math.inf) if before is None else size(before)
         if size(_checked(key, *new)) > most:
             warnings.warn(f"{source} above your own limit, which holds. {_CURE}.", stacklevel=1)
             return False
-    elif metadata.get("trust") and new.value not in (before, metadata.get("harmless", before), []):
+    elif metadata.get("trust", needs_trust) and new.value not in harmless:
         raise UntrustedError(
             f"{source}, and such a file can arrive in a clone. {_CURE}, or move the setting to "
             f"{config_dir()}/config.toml."

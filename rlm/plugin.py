@@ -1,13 +1,11 @@
 """The contract between a session and its systems. Ours are written against it as a plug-in is."""
 
 import contextlib
-import logging
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import KW_ONLY, dataclass
+from inspect import iscoroutinefunction
 from typing import Any, NamedTuple, Protocol, TypeVar
-
-from anyio.abc import TaskGroup
 
 from rlm.agent.answer import Answer
 from rlm.agent.clients import Clients
@@ -31,7 +29,6 @@ from rlm_subagents.member import Member
 from rlm_subagents.registry import Registry
 
 __all__ = ["UI", "Hooks", "Host", "Rest", "System", "SystemContext", "command", "waits"]
-_log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 Tabs = Callable[[int | None], dict[str, str]]
 """Gives a panel's pages, by title, for a width."""
@@ -66,7 +63,6 @@ class UI:
 
     def show(self, text: str, kind: str = "notice") -> None:
         """`kind` is the type of the event, where a host prints events."""
-        _log.info("%s: %s", kind, text)
 
     @contextlib.contextmanager
     def waiting(self, text: str, kind: str = "notice") -> Iterator[None]:
@@ -129,8 +125,9 @@ class Hooks:
     async def after_turn(self, failure: TurnFailure | None) -> None:
         pass
 
-    async def before_cell(self, code: str) -> None:
-        """Any error refuses the cell. The message of a `UsageError` is shown as it is."""
+    async def before_cell(self, code: str) -> bool | None:
+        """`False` or any error refuses the cell. A `UsageError` says why."""
+        return None
 
     async def after_cell(self, code: str, result: CellResult) -> Sequence[str]:
         """Returns notices to add to the result."""
@@ -201,6 +198,11 @@ class System:
     def __post_init__(self) -> None:
         if not (isinstance(self.hooks, type) and issubclass(self.hooks, Hooks)):
             raise UsageError(f"the hooks of the system {self.name} must be a subclass of Hooks")
+        for name, ours in vars(Hooks).items():
+            if iscoroutinefunction(ours) and not iscoroutinefunction(getattr(self.hooks, name)):
+                raise UsageError(f"the hook {name} of the system {self.name} must be `async def`")
+        for one in (one for one in self.functions if not hasattr(self.hooks, one.__name__)):
+            raise UsageError(f"{one.__name__} must be a method of {self.hooks.__name__}")
 
     @property
     def guards_cells(self) -> bool:
@@ -216,8 +218,6 @@ class SystemContext(Protocol):
     models: Models
     link: TreeLink
     """To the tree's budget and children."""
-    tasks: TaskGroup
-    """They end with the session."""
     runtime: "Runtime"
     depth: int
 
@@ -234,6 +234,9 @@ class SystemContext(Protocol):
     @property
     def window(self) -> int | None:
         """The model's, in tokens, as far as it is known."""
+
+    def start_soon(self, work: Callable[..., Awaitable[object]], *args: Any) -> None:
+        """A task that ends with the session. Its failure is reported as a hook's is."""
 
     def choose(self, model: str | None = None) -> ModelRef:
         """A model that is about to be called."""

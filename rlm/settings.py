@@ -82,7 +82,7 @@ def load_settings(
         table.read(Settings),
         capped_by_user=bool(own.sources(Settings).keys() & {"max_cost", "max_tokens"}),
         disabled_by_user=replace(table, files=table.files[:1]).leaving().read(_Systems).disable,
-        tables={name: table.below(name) for name in names},
+        tables={n: replace(table.below(n), needs_trust=n not in systems.BUILT_IN) for n in names},
     )
 
 

@@ -187,11 +187,11 @@ def test_a_plugin_that_raises_is_named_and_costs_only_itself(open_session):
     plugins = [System("faulty", Faulty, functions=[Faulty.half]), System("unopened", Unopened)]
     session = open_session(plugins=plugins)
     first, second = session.execute("faulty.half(3)"), session.execute("esr.list_tasks()")
-    assert (first.result, first.notices) == (
-        "1.5",
-        ["The system unopened failed: OSError: no luck"],
-    )
-    assert (second.result, second.notices) == ("[]", ["The system faulty failed: KeyError: 'oops'"])
+    assert (first.result, second.result, second.notices) == ("1.5", "[]", [])
+    assert first.notices == [
+        "The system unopened failed: OSError: no luck",
+        "The system faulty failed: KeyError: 'oops'",
+    ]
     assert "bad number" in session.execute("faulty.half(None)").error.message
 
 
@@ -245,6 +245,54 @@ def test_a_bad_declaration_is_named_and_leaves_no_session(open_session, options,
     with pytest.raises(rlm.UsageError, match=words):
         open_session(**options)
     assert not Path(".rlm/sessions/test").exists()
+
+
+class Careless(Hooks):
+    async def before_cell(self, code):
+        self.context.ui.show("Looking.")
+        self.context.start_soon(Unopened.open, self)
+        return "ask" not in code or await self.context.ui.confirm("Run it?")
+
+
+def test_a_no_refuses_a_cell_and_a_task_that_fails_costs_nothing(open_session):
+    session = open_session(plugins=[System("careless", Careless)])
+    result = session.execute("1")
+    assert result.notices == ["Looking.", "The system careless failed: OSError: no luck"]
+    with pytest.raises(rlm.UsageError, match="not approved"):
+        session.execute("'ask'")
+
+
+def test_a_command_that_raises_is_an_error_of_its_own():
+    @command("crash")
+    async def crash(host: "Unknown", times: "int" = 1):  # noqa: F821
+        return [1 / times]
+
+    assert (crash.usage, anyio.run(crash, None, "2")) == ("/crash [TIMES]", "[0.5]")
+    with pytest.raises(rlm.RLMError, match="/crash failed: ZeroDivisionError"):
+        anyio.run(crash, None, "0")
+
+
+@dataclasses.dataclass(frozen=True)
+class Needed:
+    words: tuple[str, ...]
+
+
+@pytest.mark.parametrize("words", ['["other"]', "[]"])
+def test_an_untrusted_project_cannot_change_a_plugins_settings(open_session, words):
+    plugins = [System("gate", Guard, settings=Needed)]
+    with pytest.raises(rlm.UsageError, match=r"gate\.words is needed"):
+        open_session(plugins=plugins)
+    configure('gate.words = ["danger"]')
+    configure(f"gate.words = {words}", ".rlm")
+    with pytest.raises(rlm.UntrustedError, match=r"sets gate\.words"):
+        open_session(plugins=plugins)
+
+
+def test_a_hook_must_be_async_and_a_function_a_method():
+    with pytest.raises(rlm.UsageError, match="after_cell of the system a must be `async def`"):
+        System("a", type("Plain", (Hooks,), {"after_cell": lambda *_: None}))
+    with pytest.raises(rlm.UsageError, match="configure must be a method of Hooks"):
+        System("a", functions=[configure])
 
 
 def test_a_users_function_wins_over_a_systems_name(open_session):

@@ -48,7 +48,7 @@ class GoalService(Hooks):
                     ended.set()
 
         context, self._hosted[id] = self.context, anyio.Event()
-        context.tasks.start_soon(host, self._hosted[id])
+        context.start_soon(host, self._hosted[id])
 
     @waits
     async def _set(self, condition: str, checks: Any, overrides: Mapping[str, Any]) -> Status:

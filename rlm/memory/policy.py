@@ -7,7 +7,6 @@ from functools import partial
 from typing import NamedTuple
 
 import anyio
-from anyio.abc import TaskGroup
 
 from rlm.agent.context_policy import Request
 from rlm.agent.conversation import Conversation
@@ -74,7 +73,7 @@ class Memory:
         settings: MemorySettings,
         models: Models,
         choose: Callable[[str], ModelRef],
-        tasks: TaskGroup,
+        start_soon: Callable[..., None],
     ) -> None:
         self.store = store
         self.settings = settings
@@ -84,7 +83,7 @@ class Memory:
         self._conversation = conversation
         self._models = models
         self._passes = Passes(store, models, settings, lambda: self._pass_model(choose))
-        self._tasks = tasks
+        self._start_soon = start_soon
         self._observer = _Lane()
         self._reflector = _Lane()
         self._unreported: list[RLMError] = []
@@ -302,7 +301,7 @@ class Memory:
             lane.pause = max(lane.pause - 1, 0)
             if view.limits.buffer and not lane.busy and not lane.pause and due(view):
                 lane.busy = True
-                self._tasks.start_soon(self._in_background, lane, work)
+                self._start_soon(self._in_background, lane, work)
 
     async def _in_background(self, lane: _Lane, work: Callable[[], Awaitable[bool]]) -> None:
         """`work` returns whether there may be more to do."""

@@ -1,7 +1,8 @@
 """The `SystemContext` that each system is given."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from anyio.abc import TaskGroup
@@ -23,12 +24,22 @@ _T = TypeVar("_T")
 
 
 @dataclass
+class _Notices(UI):
+    """With no host to attend, what is shown goes with a cell's result."""
+
+    _cells: Evaluator
+
+    def show(self, text: str, kind: str = "notice") -> None:
+        self._cells.add_notice(text)
+
+
+@dataclass
 class Context:
     store: Writer
     cells: Evaluator
     conversation: Conversation
     models: Models
-    tasks: TaskGroup
+    _tasks: TaskGroup
     _position: TreePosition
     _selector: ModelSelector
     _dispatcher: Dispatcher
@@ -50,12 +61,15 @@ class Context:
 
     @property
     def ui(self) -> UI:
-        return self._position.ui()
+        return self._position.ui() or _Notices(self.cells)
 
     @property
     def window(self) -> int | None:
         policies = (hooks.context_policy for _, hooks in self._dispatcher.opened)
         return next((one.window for one in policies if one), self.models.given_window)
+
+    def start_soon(self, work: Callable[..., Awaitable[object]], *args: Any) -> None:
+        self._tasks.start_soon(self._dispatcher.in_background, self._system, partial(work, *args))
 
     def choose(self, model: str | None = None) -> ModelRef:
         return self._selector.choose(model)

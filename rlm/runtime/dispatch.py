@@ -35,7 +35,12 @@ class Dispatcher:
         return next((hooks for _, hooks in self.opened if isinstance(hooks, kind)), None)
 
     @contextlib.contextmanager
-    def _reporting(self, system: System, level: int = logging.INFO) -> Iterator[None]:
+    def _reporting(
+        self,
+        system: System,
+        level: int = logging.INFO,
+        notice: Callable[[str], object] | None = None,
+    ) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -43,8 +48,8 @@ class Dispatcher:
                 said := mask(f"The system {system.name} failed: {describe(error)}")
             ) not in self._told:
                 self._told.add(said)
-                _log.log(level, "%s", said, exc_info=level == logging.INFO)
-                self._notice(said)
+                _log.log(level, "%s", said, exc_info=True)
+                (notice or self._notice)(said)
 
     @contextlib.contextmanager
     def _refusing(self, system: System, what: str) -> Iterator[None]:
@@ -57,10 +62,19 @@ class Dispatcher:
             _log.info("%s", said, exc_info=True)
             raise UsageError(f"{said}: {describe(error)}") from error
 
-    async def _each(self, call: Callable[[Hooks], Awaitable[Sequence[str] | None]]) -> list[str]:
+    async def in_background(self, system: System, work: Callable[[], Awaitable[object]]) -> None:
+        with self._reporting(system):
+            await work()
+
+    async def _each(
+        self,
+        call: Callable[[Hooks], Awaitable[Sequence[str] | None]],
+        *,
+        with_failures: bool = False,
+    ) -> list[str]:
         said: list[str] = []
         for system, hooks in self.opened:
-            with self._reporting(system):
+            with self._reporting(system, notice=said.append if with_failures else None):
                 found = await call(hooks) or ()
                 said += map(mask, [found] if isinstance(found, str) else found)
         return said
@@ -76,10 +90,11 @@ class Dispatcher:
         for system, hooks in self.opened:
             if system.guards_cells:
                 with self._refusing(system, "cell"):
-                    await hooks.before_cell(code)
+                    if await hooks.before_cell(code) is False:
+                        raise UsageError("it was not approved")
 
     async def after_cell(self, code: str, result: CellResult) -> list[str]:
-        return await self._each(lambda hooks: hooks.after_cell(code, result))
+        return await self._each(lambda hooks: hooks.after_cell(code, result), with_failures=True)
 
     async def before_turn(self, task: str, from_user: bool) -> list[str]:
         return await self._each(lambda hooks: hooks.before_turn(task, from_user))

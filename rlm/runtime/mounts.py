@@ -34,7 +34,8 @@ RESERVED = {
 
 def of_system(system: System, hooks: object = ...) -> Iterator[Mount]:
     """Without its `hooks`, they can be described but not called."""
-    functions = {one.__name__: MethodType(one, hooks) for one in system.functions}
+    names = (one.__name__ for one in system.functions)
+    functions = {name: MethodType(getattr(system.hooks, name), hooks) for name in names}
     mounts = {mount.name: mount for mount in system.mounts}
     if functions:
         mounts[system.name] = replace(mounts.get(system.name, Mount(system.name)), host=functions)

@@ -18,4 +18,4 @@ class TreePosition:
     clients: Clients
     launch: Launcher
     runtime: Runtime
-    ui: Callable[[], UI] = UI
+    ui: Callable[[], UI | None] = lambda: None

@@ -51,6 +51,7 @@ async def replay(
     original.fork(name, rows[0].parent)
     fork = await Tree.open(original.root, name, options, create=False)
     equal: set[tuple[bytes, bytes]] = set()
+    differences: list[str] = []
     try:
         for row in rows:
             on_cell(row)
@@ -61,7 +62,8 @@ async def replay(
                 return Divergence(row.number, differences, name)
     finally:
         await fork.close()
-    upkeep.remove(original.root, name)
+        if not differences:  # Also if a guard has refused a cell.
+            upkeep.remove(original.root, name)
     return None
 
 

@@ -157,7 +157,7 @@ class Tree(StoredSession):
             tree.registry = Registry(config, tasks)
             tree.member = Member(store.name, tree.budget, tree.registry, root=True)
             place = TreeLink(tree.member), limits, _inherited_depth()
-            position = TreePosition(*place, clients, launch_plain, runtime, lambda: tree.ui or UI())
+            position = TreePosition(*place, clients, launch_plain, runtime, lambda: tree.ui)
             async with assemble(store, options, position) as tree._session:
                 tree.port = ScriptPort(tree._session, tree.member)
                 tasks.start_soon(tree._stop_on_time, limits.seconds)
