@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import KW_ONLY, dataclass
 from inspect import iscoroutinefunction
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from rlm.agent.answer import Answer
@@ -129,6 +130,10 @@ class Hooks:
         """`False` or any error refuses the cell. A `UsageError` says why."""
         return None
 
+    async def before_write(self, path: Path) -> bool | None:
+        """As `before_cell`, for a file that `tools` is about to write."""
+        return None
+
     async def after_cell(self, code: str, result: CellResult) -> Sequence[str]:
         """Returns notices to add to the result."""
         return ()
@@ -206,7 +211,11 @@ class System:
 
     @property
     def guards_cells(self) -> bool:
-        return self.hooks.before_cell is not Hooks.before_cell
+        return self.guards_writes or self.hooks.before_cell is not Hooks.before_cell
+
+    @property
+    def guards_writes(self) -> bool:
+        return self.hooks.before_write is not Hooks.before_write
 
 
 class SystemContext(Protocol):

@@ -218,6 +218,20 @@ def test_a_guard_refuses_cells_also_by_failing_and_in_children(server, open_sess
     assert open_session("free", plugins=[GUARD], disable=["guard"]).execute("'forbidden'").result
 
 
+def test_a_guard_refuses_a_write_by_its_real_path(open_session):
+    class Frozen(Hooks):
+        async def before_write(self, path):
+            return path.name != "frozen"
+
+    Path("frozen").write_text("old")
+    Path("link").symlink_to("frozen")
+    session = open_session(plugins=[System("frozen", Frozen)])
+    for code in ("tools.write('link', 'new')", "tools.edit('frozen', 'old', 'new')"):
+        assert "frozen refuses this write" in session.execute(code).error.message
+    run(session, "tools.write('free', 'new')")
+    assert (Path("frozen").read_text(), Path("free").read_text()) == ("old", "new")
+
+
 def test_a_guard_that_cannot_open_refuses_the_session(open_session):
     with pytest.raises(rlm.UsageError, match=r"session is refused: OSError: no luck"):
         open_session(plugins=[System("guard", type("Both", (Guard, Unopened), {}))])

@@ -32,6 +32,7 @@ from rlm.session.threads import offload
 from rlm.session.writer import Writer
 from rlm_kernel.host.kernel import KernelLaunch
 from rlm_kernel.mounts import Mount
+from rlm_kernel.toolbox.files import WriteGuard
 from rlm_namespace.errors import StoreError, UsageError, ungrouped
 from rlm_subagents.guest.port import OUTBOX
 
@@ -129,6 +130,8 @@ class RunningSession:
         built_in, own = [*mounts.CORE], [*options.mounts]
         users = {mount.name or name for mount in own for name in mount.host}
         self.mounts += Mount("rlm", {"_output": store.output} | hidden), *own
+        if any(system.guards_writes for system, _ in self.systems.opened):
+            self.mounts.append(Mount("", {"_before_write": self.systems.before_write}, WriteGuard))
         for system, hooks in self.systems.opened:
             found = [one for one in mounts.of_system(system, hooks) if one.name not in users]
             self.mounts += (mounts.recorded(one, log) for one in found)

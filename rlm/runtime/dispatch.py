@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 from rlm.plugin import Hooks, Host, System, SystemContext, TurnFailure
@@ -86,12 +88,17 @@ class Dispatcher:
                 answers.append(call(hooks))
         return answers
 
-    async def before_cell(self, code: str) -> None:
+    async def _approve(self, what: str, call: Callable[[Hooks], Awaitable[bool | None]]) -> None:
         for system, hooks in self.opened:
-            if system.guards_cells:
-                with self._refusing(system, "cell"):
-                    if await hooks.before_cell(code) is False:
-                        raise UsageError("it was not approved")
+            with self._refusing(system, what):
+                if await call(hooks) is False:
+                    raise UsageError("it was not approved")
+
+    async def before_cell(self, code: str) -> None:
+        await self._approve("cell", lambda hooks: hooks.before_cell(code))
+
+    async def before_write(self, path: bytes) -> None:
+        await self._approve("write", lambda hooks: hooks.before_write(Path(os.fsdecode(path))))
 
     async def after_cell(self, code: str, result: CellResult) -> list[str]:
         return await self._each(lambda hooks: hooks.after_cell(code, result), with_failures=True)

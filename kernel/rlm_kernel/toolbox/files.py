@@ -30,6 +30,13 @@ diversions: list[Callable[[Path, str | bytes, bool], str | None]] = []
 store it elsewhere and say so."""
 
 
+class WriteGuard:
+    """Has the host see each write first. It is mounted only if a system asks to."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        diversions.insert(0, lambda file, *_: runtime.call("_before_write", bytes(file.resolve())))
+
+
 class Tools:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
