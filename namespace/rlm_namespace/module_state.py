@@ -17,6 +17,7 @@ from rlm_namespace import rebuild
 from rlm_namespace.installed import is_library, is_ours
 from rlm_namespace.outlines import DEFINITIONS, Outline, outline
 from rlm_namespace.reach import SETS, globals_set_by
+from rlm_namespace.reducers import singletons
 from rlm_namespace.reducers.definitions import importable
 
 Place = tuple[str, str]
@@ -137,6 +138,7 @@ class ModuleState:
 
     def note_import(self, module: str) -> None:
         """Take a project's module as it is now for what importing it gives."""
+        singletons.note_import(module)
         self._outlines[module] = {name: outline(value) for name, value in _data_of(module)}
 
     def forget(self, module: str) -> None:

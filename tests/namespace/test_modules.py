@@ -148,6 +148,15 @@ def test_a_librarys_counters_go_on_but_not_its_count_of_what_is_open(project, se
     assert run(resume(session), "tickets.Ticket().numbers") == "(2, 2, 1)"
 
 
+def test_a_sentinel_that_a_cell_put_in_a_module_is_not_taken_for_the_modules(
+    session, resume, write
+):
+    write(app="ITEMS, MISSING = [], object()")
+    run(session, "import app; app.ITEMS = mine = object(); theirs = app.MISSING")
+    seen = "type(mine), app.ITEMS is mine, theirs is app.MISSING"
+    assert run(resume(session), seen) == "(object, True, True)"
+
+
 def test_a_patch_that_was_undone_is_not_stored(session, resume):
     run(session, "import shlex; old = shlex.join; shlex.join = len", "shlex.join = old")
     assert run(resume(session), "shlex.join('ab'), shlex.join is old") == "('a b', True)"

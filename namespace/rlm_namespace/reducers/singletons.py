@@ -11,6 +11,13 @@ from rlm_namespace.rebuild import originals
 
 SENTINELS = (object, types.MappingProxyType)
 _NAMED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+_imported: dict[str, list[object]] = {}
+
+
+def note_import(module: str) -> None:
+    """Of a project's module. A sentinel that is put there later cannot be found by its name."""
+    values = list(getattr(sys.modules.get(module), "__dict__", {}).values())
+    _imported[module] = [value for value in values if type(value) in SENTINELS]
 
 
 def _package(module_name: object) -> str:
@@ -48,4 +55,6 @@ class Singletons:
         held = getattr(sys.modules.get(module_name), "__dict__", {}).get(attribute)
         # A new tuple each time: one that two pickles held would tie them together.
         is_a_cells = (module_name, attribute) in originals
+        if type(value) in SENTINELS and module_name in _imported:
+            is_a_cells |= id(value) not in map(id, _imported[module_name])
         return (module_name, attribute) if held is value and not is_a_cells else None
