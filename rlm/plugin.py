@@ -45,7 +45,11 @@ class TurnFailure(NamedTuple):
     def of(cls, ending: Answer | RLMError) -> "TurnFailure | None":
         if isinstance(ending, Answer):
             return None if ending.status == "completed" else cls(ending.status, ending.reason)
-        return cls("out_of_budget" if isinstance(ending, BudgetError) else "failed", str(ending))
+        return cls.raised(ending)
+
+    @classmethod
+    def raised(cls, error: Exception) -> "TurnFailure":
+        return cls("out_of_budget" if isinstance(error, BudgetError) else "failed", str(error))
 
 
 class UI:

@@ -10,7 +10,7 @@ import logging
 import re
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -90,10 +90,9 @@ class Counters:
                 self._reached = self._reached | {module: known | {path: now}}
         return self._reached
 
-    def restore(self, state: dict[str, dict[str, int]]) -> Iterable[str]:
-        """Returns the modules for which to call `advance`, once they are imported."""
+    def restore(self, state: dict[str, dict[str, int]]) -> None:
+        """Call `advance` for each of its modules, once that is imported."""
         self._reached = state
-        return state
 
     def advance(self, module: str) -> None:
         for path, wanted in self._reached[module].items():

@@ -78,7 +78,8 @@ class ProcessState:
             self._last[name] = _capture(self._data[name])
 
     def _restore_counters(self, state: Any) -> None:
-        for module in self._counters.restore(state):
+        self._counters.restore(state)
+        for module in state:
             self.imports.after(module, partial(self._counters.advance, module), last=True)
 
     def _watch_library(self, module: str) -> None:

@@ -19,7 +19,6 @@ from rlm.session.reports import unrestored
 from rlm.session.root import StateRoot
 from rlm.session.transcript import Message
 from rlm_namespace.errors import RLMError
-from rlm_subagents.errors import BudgetError
 
 _INTERRUPTED = TurnFailure("cancelled", "it was interrupted")
 
@@ -210,9 +209,7 @@ class Driver:
 
 
 def _code_of(error: Exception) -> str:
-    if isinstance(error, PlanError):
-        return error.code
-    return "out_of_budget" if isinstance(error, BudgetError) else "failed"
+    return error.code if isinstance(error, PlanError) else TurnFailure.raised(error).code
 
 
 def make_fork(root: StateRoot, name: str, approval: Any) -> None:

@@ -46,9 +46,8 @@ class Dispatcher:
         try:
             yield
         except Exception as error:
-            if (
-                said := mask(f"The system {system.name} failed: {describe(error)}")
-            ) not in self._told:
+            said = mask(f"The system {system.name} failed: {describe(error)}")
+            if said not in self._told:
                 self._told.add(said)
                 _log.log(level, "%s", said, exc_info=True)
                 (notice or self._notice)(said)
