@@ -48,6 +48,13 @@ def _substituted(value: Any, replacements: dict[int, Any]) -> Any:
                 replacements.setdefault(id(one), one)
             return str(id(one)) if id(one) in replacements else None
 
+        def reducer_override(self, one: Any) -> Any:
+            try:
+                return one.__reduce_ex__(5)
+            except Exception as error:  # As a lock does, which costs the rest of the value nothing.
+                _log.debug("a %s is kept as it is: %s", type(one).__name__, describe(error))
+                return (lambda: one), ()
+
     class Reader(pickle.Unpickler):
         def persistent_load(self, key: str) -> Any:
             return replacements[int(key)]

@@ -71,6 +71,14 @@ def test_a_childs_value_has_the_parents_own_classes(session, resume):
     ) == ("(True, True)")
 
 
+def test_a_childs_value_has_them_beside_what_plain_pickle_refuses(session):
+    value = "[Point(Colour.RED), __import__('threading').Lock(), {1: 2}.keys()]"
+    run(session, CLASSES, f'got = rlm.run("do rlm.answer({value})", vars=classes).result()')
+    assert run(session, "type(got[0]) is Point, got[1].locked(), list(got[2])") == (
+        "(True, False, [1])"
+    )
+
+
 def test_a_scripts_own_classes_come_back_too_but_not_for_a_namesake(session):
     class Colour(enum.Enum):
         RED = 1
