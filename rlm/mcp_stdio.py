@@ -45,4 +45,11 @@ async def serve(name: str, instructions: str, tools: Sequence[types.Tool], on_ca
                 await server.run(reading, writing, server.create_initialization_options())
     except* BrokenPipeError:
         # It died with a message on its way, which the SDK's buffer tries to send again as it goes.
-        sys.unraisablehook = lambda failure: _log.debug("at exit: %r", failure.exc_value)
+        sys.unraisablehook = _unless_a_broken_pipe
+
+
+def _unless_a_broken_pipe(failure: "sys.UnraisableHookArgs") -> None:
+    if isinstance(failure.exc_value, BrokenPipeError):
+        _log.debug("the client has gone: %r", failure.exc_value)
+    else:
+        sys.__unraisablehook__(failure)
