@@ -1,7 +1,10 @@
 """The connection to a chat-completions server, which evens out the ways in which those differ."""
 
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import httpx2
@@ -11,6 +14,17 @@ UNSTATED = "unstated"
 """The finish reason that stands in where a server gave none."""
 _LAST_CHUNK = {"choices": [{"index": 0, "delta": {}, "finish_reason": UNSTATED}]}
 _STOP = f"data: {json.dumps(_LAST_CHUNK)}\n\n".encode()
+
+
+@dataclass
+class Exchange:
+    """One request of the SDK's. If its outcome is known beforehand, it is not sent."""
+
+    request: httpx2.Request | None = None
+    outcome: httpx2.Response | httpx2.RequestError | None = None
+
+
+_exchange = ContextVar[Exchange | None]("exchange", default=None)
 
 
 class Connection(httpx2.AsyncClient):
@@ -25,7 +39,23 @@ class Connection(httpx2.AsyncClient):
         # A request's path belongs between the two.
         self.root, _, self._query = f"{base_url}".partition("?")
 
+    @contextmanager
+    def within(self, exchange: Exchange) -> Iterator[None]:
+        token = _exchange.set(exchange)
+        try:
+            yield
+        finally:
+            _exchange.reset(token)
+
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        exchange = _exchange.get() or Exchange()
+        if isinstance(exchange.outcome, httpx2.RequestError):
+            raise exchange.outcome
+        if exchange.outcome is None:
+            exchange.request, exchange.outcome = request, await self._send(request, options)
+        return exchange.outcome
+
+    async def _send(self, request: httpx2.Request, options: dict[str, Any]) -> httpx2.Response:
         if self._query:
             request.url = request.url.copy_merge_params(self._query)
         response = await super().send(request, **options)

@@ -5,6 +5,7 @@ import json
 import time
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, cast
 
 from pydantic_ai import exceptions as errors
@@ -31,6 +32,7 @@ from rlm.agent.replies import (
     without_half_characters,
 )
 from rlm.agent.sdk_models import connect
+from rlm.agent.shortcut import Shortcut
 from rlm.session.transcript import Message
 from rlm_subagents.usage import Usage
 
@@ -76,6 +78,7 @@ class Client:
     def __init__(self, choice: ModelRef) -> None:
         self.choice = choice
         self._over = Connection(choice.base_url) if choice.is_compatible else None
+        self._shortcut = Shortcut(self._over) if self._over else None
         self._models: dict[tuple[str, frozenset[str]], Model[Any]] = {}
         usual = self._model_for(RequestOptions())
         self.connection = self._over or usual
@@ -140,7 +143,10 @@ class Client:
             settings.setdefault("timeout", _WHOLE_SECONDS)
             if longest := model.profile.get("anthropic_max_output_tokens"):
                 settings.setdefault("max_tokens", longest)
-            return await model_request(model, turns, **how)
+            request = partial(model_request, model, turns, **how)
+            if self._shortcut and is_chat:
+                return await self._shortcut.respond(model, turns, options, request)
+            return await request()
         async with model_request_stream(model, turns, **how) as stream:
             async for event in stream:
                 _announce(event, emit)
