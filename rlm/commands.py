@@ -11,6 +11,14 @@ from typing import NewType
 from rlm_namespace.errors import RLMError, UsageError, describe
 
 _log = logging.getLogger(__name__)
+_CALLED_ELSEWHERE = {
+    "session": "cost",
+    "tree": "rewind",
+    "clone": "fork",
+    "hotkeys": "help",
+    "exit": "quit",
+}
+"""Our nearest to the commands that other agents' users have in their fingers."""
 _NUMBERS = int, int | None, "int", "int | None"
 Rest = NewType("Rest", str)
 """A command's one parameter, when it takes the rest of the line as it was typed."""
@@ -80,7 +88,9 @@ def find(commands: Mapping[str, Command], line: str) -> tuple[Command, str]:
     """The command that `/name words` asks for, and its words."""
     name, arguments, *_ = *line.strip().removeprefix("/").split(maxsplit=1), "", ""
     if name not in commands:
-        close = difflib.get_close_matches(name, commands, 1) or ["help"]
+        known = [one for one in [_CALLED_ELSEWHERE.get(name)] if one in commands]
+        begun = [one for one in commands if one.startswith(name)]
+        close = known or begun or difflib.get_close_matches(name, commands, 1) or ["help"]
         raise UsageError(f"there is no command /{name}; try /{close[0]}")
     return commands[name], arguments
 

@@ -40,6 +40,11 @@ def tracked_though_ignored(folder: Path) -> list[str]:
     return (said or "").split("\0")[:-1]
 
 
+def branch(folder: Path) -> str:
+    said = _git(folder, ["branch", "--show-current"]) if is_inside_one(folder) else ""
+    return (said or "").strip()
+
+
 def status(folder: Path) -> tuple[str, int] | None:
     """The branch as git describes it, and how many paths have uncommitted changes."""
     if not is_inside_one(folder):

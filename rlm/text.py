@@ -1,8 +1,10 @@
 """Text for a terminal. What came from a cell or a model is shown, never obeyed."""
 
+import os
 import re
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from rlm_namespace.base.masking import mask
 
@@ -39,7 +41,12 @@ def telling_line(code: str, width: int) -> str:
     """The line that acts on the world, or else the first that is no import or comment."""
     lines = [line for line in code.splitlines() if line.strip()]
     statements = [line for line in lines if not _PREAMBLE.match(line)]
-    return one_line(next(iter([*filter(_DELEGATES.search, lines), *statements, *lines]), ""), width)
+    chosen = next(iter([*filter(_DELEGATES.search, lines), *statements, *lines]), "")
+    for line in lines[lines.index(chosen) + 1 :] if chosen else ():
+        if len(chosen) > 8 * width or not (chosen := chosen.rstrip()).endswith((*"([{", ",")):
+            break
+        chosen += " " * chosen.endswith(",") + line.strip()
+    return one_line(chosen, width)
 
 
 def size(count: float) -> str:
@@ -51,7 +58,22 @@ def size(count: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    if seconds >= 100:
+        return elapsed(seconds)
     return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
+
+
+def elapsed(seconds: float) -> str:
+    """For a clock that is still running."""
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def from_home(path: Path) -> str:
+    home = Path(os.path.expanduser("~"))
+    return str("~" / path.relative_to(home) if home.name and path.is_relative_to(home) else path)
 
 
 def moment(timestamp: float) -> str:

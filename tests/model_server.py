@@ -135,6 +135,8 @@ class ModelServer(ThreadingHTTPServer):
         self.ollama = None
         """The models that Ollama's own API tells of, once loaded, with their windows."""
         self.loaded = set()
+        self.models = []
+        """Those that it lists."""
         self.refuse = lambda request: None
         """This server's own rules. It gives a `Reply`, and the script is then not used."""
         self.violations = []
@@ -172,6 +174,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         server = self.server
+        if self.path.partition("?")[0].endswith("/models") and server.models:
+            listed = {"data": [{"id": name} for name in server.models]}
+            listed["models"] = [{"name": f"models/{name}"} for name in server.models]  # Google's.
+            return self._send(Reply(), "application/json", json.dumps(listed))
         if self.path != "/api/ps" or server.ollama is None:
             return self._send(Reply(status=404), "text/plain", "not found")
         models = [{"name": name, "context_length": server.ollama[name]} for name in server.loaded]

@@ -1,6 +1,7 @@
 """Connections to models, each made at its first use and shared by a whole tree of sessions."""
 
 import contextlib
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
@@ -17,6 +18,9 @@ from rlm.session.transcript import Message
 
 if TYPE_CHECKING:
     from rlm.agent import sdk
+
+_log = logging.getLogger(__name__)
+_SECONDS_TO_LIST = 5
 
 
 class Client(Protocol):
@@ -46,13 +50,16 @@ class Clients:
         self._host_models = host_models
         self._input_rates: dict[ModelRef, float | None] = {}
         self._ollama_windows = ollama.Windows()
-        self._clients: dict[ModelRef, Client] = {}
+        self._clients: dict[ModelRef, sdk.Client] = {}
         self._connecting = anyio.Lock()
         self._connections = contextlib.AsyncExitStack()
 
     async def get(self, choice: ModelRef) -> Client:
         if self._host_models:
             return self._host_models.client(choice)
+        return await self._own(choice)
+
+    async def _own(self, choice: ModelRef) -> "sdk.Client":
         if choice not in self._clients:
             async with self._connecting:
                 if choice not in self._clients:
@@ -60,6 +67,16 @@ class Clients:
                     await self._connections.enter_async_context(client.connection)
                     self._clients[choice] = client
         return self._clients[choice]
+
+    async def names_beside(self, choice: ModelRef) -> list[str]:
+        """The models that are served where this one is, or none if the server does not tell."""
+        client = await self._own(choice)
+        try:
+            with anyio.fail_after(_SECONDS_TO_LIST):
+                return sorted(f"{choice.provider}/{name}" for name in await client.model_names())
+        except Exception as error:  # Each SDK has errors of its own.
+            _log.info("%s lists no models: %r", choice.where, error)
+            return []
 
     def input_rate(self, choice: ModelRef, client: Client) -> float | None:
         """Dollars for a token, if its price is known."""

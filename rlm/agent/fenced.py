@@ -239,7 +239,8 @@ class ProseStream:
             markup = _MAY_BEGIN_MARKUP.search(self._held)
             self._show(self._held[: markup.start()] if markup else self._held)
             if self._held.lstrip().startswith("```"):
-                self._emit({"type": "writing", "characters": len(event["text"])})
+                piece = event["text"]
+                self._emit({"type": "writing", "characters": len(piece), "text": piece})
             return
         if event["type"] == "retry":
             self._shown = self._held = ""

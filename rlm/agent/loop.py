@@ -230,7 +230,8 @@ class Agent:
             if self._chosen:
                 raise ModelError(f"{refusal}. Pass --protocol fenced.") from None
             self._models.known[model].without_tools = True
-            emit({"type": "correction", "text": f"{refusal}. Changing to the fenced protocol."})
+            said = f"{refusal}. Changing to the fenced protocol."
+            emit({"type": "correction", "text": said, "switched": True})
             reply, stamp = await self._send(model, emit, False)
         if reply.finish == "content_filter":
             raise ModelError(f"{model} declined to answer; rephrase the task, or rewind")
@@ -306,7 +307,7 @@ class Agent:
         if fault.switches:
             data["protocol"] = "fenced"
         await self._conversation.add("assistant", text, **data)
-        emit({"type": "correction", "text": fault.correction})
+        emit({"type": "correction", "text": fault.correction, "switched": fault.switches})
         await self._conversation.add("user", "", notes=[fault.correction])
 
     async def _act(self, reply: Reply, message: Message, emit: OnEvent) -> str:
@@ -328,7 +329,7 @@ class Agent:
                 await conversation.answer(call, str(refusal), status="refused")
             except (BadCall, UsageError) as error:
                 faults.append(str(error))
-                emit({"type": "correction", "text": str(error)})
+                emit({"type": "correction", "text": str(error), "switched": False})
                 await conversation.answer(call, str(error), status="refused")
         return faults[-1] if faults and len(faults) == len(reply.calls) else ""
 

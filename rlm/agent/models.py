@@ -53,6 +53,8 @@ class Models:
         self.given_window = settings.context_window
         self.thinking = settings.thinking
         self.known = known
+        self.windows: dict[ModelRef, int | None] = {}
+        """What `window` last found, for whoever cannot wait."""
         self._api = settings.api
         self._clients = clients
         self._link = link
@@ -230,9 +232,12 @@ class Models:
         loaded = await self._clients.ollama_window(choice)
         found = self.known[choice]
         refused = found.stated_window, found.guessed_window
-        return min(
-            filter(None, [self.given_window or loaded or listed, loaded, *refused]), default=None
-        )
+        limits = filter(None, [self.given_window or loaded or listed, loaded, *refused])
+        window = self.windows[choice] = min(limits, default=None)
+        return window
+
+    async def names_beside(self, choice: ModelRef) -> list[str]:
+        return await self._clients.names_beside(choice)
 
     async def is_known_to_call(self, choice: ModelRef) -> bool:
         """Every model that a provider sells calls tools when it means to."""

@@ -4,6 +4,7 @@ import datetime
 import platform
 import warnings
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 from rlm import repository
@@ -20,15 +21,23 @@ _MAX_FILES = 25
 _WELL_KNOWN = ("pandas", "numpy", "matplotlib", "pytest")
 
 
-def instructions(cwd: Path, links: Links) -> Iterator[str]:
+def instruction_files(cwd: Path) -> Iterator[Path]:
     """The user's own, and then the project's from the repository's top down to `cwd`."""
-    if (own := config_dir() / "AGENTS.md").is_file():
-        yield from _section("The user's instructions", own)
+    yield from filter(Path.is_file, [config_dir() / "AGENTS.md"])
     for folder in reversed(repository.folders_up_to_top(cwd)):
-        path = next(filter(Path.is_file, (folder / name for name in _INSTRUCTION_FILES)), None)
-        if path and links.may_follow(path):
-            yield from _section("The project's instructions", path)
-        elif path:
+        yield from islice(filter(Path.is_file, (folder / name for name in _INSTRUCTION_FILES)), 1)
+
+
+def may_be_read(path: Path, links: Links) -> bool:
+    return path.parent == config_dir() or links.may_follow(path)
+
+
+def instructions(cwd: Path, links: Links) -> Iterator[str]:
+    for path in instruction_files(cwd):
+        if may_be_read(path, links):
+            whose = "user" if path.parent == config_dir() else "project"
+            yield from _section(f"The {whose}'s instructions", path)
+        else:
             warnings.warn(f"{path} was not read: it is one of the {links.refusal}", stacklevel=1)
 
 

@@ -183,14 +183,21 @@ def _split(model: str) -> tuple[str, str]:
     return provider.lower(), name
 
 
+def default_models() -> list[str]:
+    """One for each provider whose key is set."""
+    return [
+        f"{name}/{provider.default}"
+        for name, provider in _PROVIDERS.items()
+        if provider.default and any(map(os.environ.get, provider.keys))
+    ]
+
+
 def default_model(base_url: str | None) -> str:
     if base_url:
         raise ModelError("name the model that the server has, as in --model openai/NAME")
-    candidates = {name: provider for name, provider in _PROVIDERS.items() if provider.default}
-    for name, provider in candidates.items():
-        if any(map(os.environ.get, provider.keys)):
-            return f"{name}/{provider.default}"
-    keys = ", ".join(provider.keys[0] for provider in candidates.values())
+    if found := default_models():
+        return found[0]
+    keys = ", ".join(provider.keys[0] for provider in _PROVIDERS.values() if provider.default)
     raise ModelError(
         f"no model is set. Set one of {keys}, or pass --model ollama/NAME, or --model openai/NAME "
         "with --base-url URL for any compatible server."

@@ -33,6 +33,7 @@ from rlm.agent.replies import (
 )
 from rlm.agent.sdk_models import connect
 from rlm.agent.shortcut import Shortcut
+from rlm.agent.streaming import Announcer
 from rlm.session.transcript import Message
 from rlm_subagents.usage import Usage
 
@@ -110,6 +111,13 @@ class Client:
             self._is_quick = time.monotonic() < began + _QUICK_SECONDS
         return self._reply(response, options, kept=conversation)
 
+    async def model_names(self) -> list[str]:
+        """Those that its provider, or its server, says that it has."""
+        sdk = cast(Any, self._model_for(RequestOptions())).client
+        if self.choice.provider == "google":
+            return [one.name.removeprefix("models/") async for one in await sdk.aio.models.list()]
+        return [one.id async for one in sdk.models.list()]
+
     async def _respond(
         self,
         messages: Sequence[Message],
@@ -147,9 +155,10 @@ class Client:
             if self._shortcut and is_chat:
                 return await self._shortcut.respond(model, turns, options, request)
             return await request()
+        announce = Announcer(emit)
         async with model_request_stream(model, turns, **how) as stream:
             async for event in stream:
-                _announce(event, emit)
+                announce(event)
             return stream.get()
 
     def _model_for(self, options: RequestOptions) -> Model[Any]:
@@ -267,19 +276,3 @@ def _thinking(model: Model[Any], options: RequestOptions) -> dict[str, Any]:
 
 def _as_json(arguments: Any) -> str:
     return arguments if isinstance(arguments, str) else json.dumps(arguments or {})
-
-
-def _announce(event: Any, emit: OnEvent) -> None:
-    match event:
-        case (
-            wire.PartStartEvent(part=wire.TextPart(content=text))
-            | wire.PartDeltaEvent(delta=wire.TextPartDelta(content_delta=text))
-        ) if text:
-            emit({"type": "text", "text": text})
-        case (
-            wire.PartStartEvent(part=wire.ThinkingPart(content=thought))
-            | wire.PartDeltaEvent(delta=wire.ThinkingPartDelta(content_delta=str(thought)))
-        ) if thought:
-            emit({"type": "thinking", "text": thought})
-        case wire.PartDeltaEvent(delta=wire.ToolCallPartDelta(args_delta=str(piece))) if piece:
-            emit({"type": "writing", "characters": len(piece)})

@@ -27,6 +27,10 @@ class CommandHost(SessionHost):
         found = *_OURS, *self.own, *added
         return {one.name: one for one in found if one.name not in self.left_out}
 
+    def think(self, level: Thinking) -> None:
+        self.tree.session.selector.think(level)
+        self.tree.session.models.thinking = level
+
     def refuse_to_leave_children(self) -> None:
         if self.tree.registry.active:
             raise UsageError("children are still at work here; wait for them, or cancel them")
@@ -103,7 +107,7 @@ async def fork(host: CommandHost, name: str = "", cell: int | None = None) -> st
 
 
 @command("model", changes_session=True)
-async def _model(host: CommandHost, name: str = "") -> str:
+async def model(host: CommandHost, name: str = "") -> str:
     """Show the model, or change it."""
     session = host.tree.session
     if name:
@@ -120,8 +124,7 @@ async def _thinking(host: CommandHost, level: str = "") -> str:
     if level:
         if level.lower() not in levels:
             raise UsageError(f"the level must be one of {', '.join(levels)}, and not {level!r}")
-        session.selector.think(chosen := cast(Thinking, level.lower()))
-        session.models.thinking = chosen
+        host.think(cast(Thinking, level.lower()))
     return f"Thinking is {session.models.thinking or 'left to the provider'}."
 
 
@@ -133,4 +136,4 @@ async def _cost(host: CommandHost) -> str:
     return views.cost(tree.usage, sum(children, Usage()), tree.options.settings, host.ui.width)
 
 
-_OURS = _help, _vars, _log, _diff, _stack, rewind, fork, _model, _thinking, _cost
+_OURS = _help, _vars, _log, _diff, _stack, rewind, fork, model, _thinking, _cost

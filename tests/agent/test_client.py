@@ -1,5 +1,6 @@
 """One attempt at a request, on servers that wrap or break their replies in every way."""
 
+import contextlib
 import json
 import time
 from dataclasses import replace
@@ -9,6 +10,7 @@ import anyio
 import pytest
 
 from rlm.agent import sdk
+from rlm.agent.clients import Clients
 from rlm.agent.events import ignore
 from rlm.agent.failures import Failure
 from rlm.agent.providers import choose
@@ -93,6 +95,18 @@ def test_quick_queries_are_not_streamed_until_one_breaks(server, always_quick, w
     assert streamed == [True, False, False, False, True, True]
     assert (first.text, first.usage.output_tokens) == (second.text, second.usage.output_tokens)
     assert (second.text, half.finish, failure.passing) == ("yes", "length", True)
+
+
+@pytest.mark.parametrize("wire", ["openai", "openrouter", "anthropic", "google"])
+def test_a_provider_lists_its_models(server, wire):
+    async def names():
+        clients = Clients()
+        async with contextlib.aclosing(clients):
+            return await clients.names_beside(choose(*server.options(wire).values()))
+
+    assert anyio.run(names) == []
+    server.models = ["b", "a"]
+    assert anyio.run(names) == [f"{wire}/a", f"{wire}/b"]
 
 
 def test_slow_queries_are_streamed(server, monkeypatch):

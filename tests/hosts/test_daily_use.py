@@ -3,7 +3,9 @@
 import base64
 import json
 import os
+import re
 import signal
+import subprocess
 from pathlib import Path
 
 import pexpect
@@ -19,6 +21,7 @@ from rlm.hosts.terminal.editing import Line, Pastes
 from rlm.hosts.terminal.screen import Screen
 from rlm.session.turns import turns_of
 from rlm.trust import Links
+from rlm_namespace.base.masking import COLOUR
 from rlm_namespace.errors import UsageError
 from tests.model_server import cell
 from tests.support import RLM, cli, run, tree_of, wait_until
@@ -68,6 +71,84 @@ def test_the_keys_of_the_input_line(server, start, project):
     terminal.process.setwinsize(200, 30)
     wait_until(lambda: terminal.text() and b"\x1b[3J" in terminal.raw[len(wide) :])
     assert terminal.sees("Heard 6").count("Heard 1") == 1
+
+
+def test_a_long_input_folds_between_words_and_up_goes_by_rows(start):
+    terminal = start(columns=30)
+    terminal.enter(">>> 6 * 7")
+    terminal.sees("42")
+    terminal.process.send("one two three four five sixteen seventeen\x1b[A#")
+    terminal.sees("› one two three fou#r five\n  sixteen seventeen\n")
+    terminal.process.send("\x1b[A")
+    terminal.sees("42\n\n› >>> 6 * 7")
+
+
+def test_the_keys_that_pis_users_have_in_their_fingers(server, start, project):
+    server.script = [cell("import os, time\nwhile not os.path.exists('go'): time.sleep(.05)")]
+    server.respond = heard
+    terminal = start(*server.flags(), "--context-window", "64000", columns=100)
+    terminal.process.send("\x1b[Z\x1b[Z")
+    terminal.sees("scripted medium")
+    terminal.process.send("first\x1b\rpart\r")
+    wait_until(lambda: terminal.text() and "working" in terminal.screen.title and server.requests)
+    terminal.process.send("afterwards\x1b\r")
+    terminal.sees("Waiting: afterwards")
+    (project / "go").touch()
+    terminal.sees("Heard 2\n\n› afterwards\nHeard 3")
+    assert server.requests[0].last.startswith("first\npart")
+    assert {request.body["reasoning_effort"] for request in server.requests} == {"medium"}
+    terminal.sees("/64k context")
+
+    terminal.enter("/session")
+    terminal.sees("try /cost")
+    terminal.enter("/stac")
+    terminal.sees("› /stack\n")
+    terminal.enter("/co")
+    assert "REQUESTS" not in terminal.sees("› /cost\n")
+    terminal.enter("")
+    terminal.sees("REQUESTS")
+    terminal.process.send("\x03\x03")
+    terminal.sees("Come back with")
+    assert b"\x1b[23;0t" in terminal.raw
+
+
+def test_the_window_tells_where_one_is_and_how_full_the_context_is(server, start, project):
+    subprocess.run(["git", "init", "-qb", "fix/tax"], check=True)
+    Path("AGENTS.md").write_text("Use tabs.")
+    server.respond = heard
+    terminal = start("One task.", *server.flags(), columns=200)
+    assert "· AGENTS.md · /help" in terminal.sees(f"{project.name} (fix/tax)")
+    terminal.sees("Heard 1")
+    subprocess.run(["git", "switch", "-qc", "other"], check=True)
+    small = re.search(r"\S+ context", terminal.sees("(other)"))[0]
+    terminal.enter("word " * 150)
+    terminal.sees("Heard 2")
+    wait_until(lambda: small not in terminal.text())
+    terminal.enter("/undo")
+    terminal.sees(small)
+    assert terminal.screen.title == f"rlm · {project.name}"
+
+
+def test_a_model_is_picked_from_those_that_the_server_has(server, start):
+    server.respond, server.models = heard, ["scripted", "other"]
+    terminal = start(*server.flags())
+    terminal.enter("/model")
+    terminal.sees("1 of 2")
+    terminal.enter("oth")
+    terminal.sees("The model is openai/other.")
+    terminal.enter("Go on.")
+    terminal.sees("Heard 1")
+    assert server.requests[-1].body["model"] == "other"
+
+
+def test_a_figure_can_be_opened_for_as_long_as_the_terminal_is(start):
+    terminal = start(columns=200)
+    terminal.enter(">>> from PIL import Image; Image.new('RGB', (7, 5))")
+    file = Path(re.search(r"\S+figure-1.png", terminal.sees("figure-1.png"))[0])
+    with Image.open(file) as figure:
+        assert figure.size == (7, 5)
+    terminal.leave()
+    assert not file.parent.exists()
 
 
 def test_esc_stops_a_turn_and_gives_back_what_was_queued(server, start):
@@ -134,9 +215,10 @@ def test_the_live_part_tells_of_a_cell_that_is_being_written(open_session, serve
         screen.on_event(event)
         seen.append((event["type"], screen.live([], "", 10)))
 
-    server.script += [cell("total = 1"), "Done."]
+    server.script += [cell("if a:\n    é = '\\\\'"), "Done."]
     open_session(**server.options()).ask("Go.", on_event=draw)
-    assert "writing a cell · 21 characters" in dict(seen)["writing"]
+    first, *draft = COLOUR.sub("", dict(seen)["writing"]).splitlines()
+    assert "writing a cell · 38 characters" in first and draft == ["  if a:", "      é = '\\\\'"]
     assert "writing a cell" not in dict(seen)["text"]
 
 
@@ -268,8 +350,9 @@ def test_files_are_attached_as_people_name_them(project):
         (">>> open('src/p", ">>> open('src/parse.py"),
         (">>> 1+number_o", ">>> 1+number_of_rows"),
         (">>> a-number_o", ">>> a-number_of_rows"),
-        ("mend @PARSE", "mend @src/parse.py"),
-        ("read @my", 'read @"my notes.txt"'),
+        ("mend @PARSE", "mend @src/parse.py "),
+        ("read @my", 'read @"my notes.txt" '),
+        ("/thinking h", "/thinking high"),
     ],
 )
 def test_tab_completes_paths_and_names(project, typed, completed):

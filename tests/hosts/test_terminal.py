@@ -1,13 +1,15 @@
 """The terminal, as a user sees it."""
 
+import random
 from pathlib import Path
 
 import pytest
 from rich.cells import cell_len
 
 from rlm import commands, text
-from rlm.hosts.terminal import editing, layout
+from rlm.hosts.terminal import editing, layout, wrapping
 from rlm.hosts.terminal.screen import Screen
+from rlm.hosts.terminal.status import Status
 from rlm_namespace.base.masking import COLOUR
 from rlm_subagents.usage import Usage
 from tests.model_server import cell
@@ -114,12 +116,31 @@ def test_only_blocks_that_cannot_change_leave_the_live_part(source, finished):
     assert layout.split_finished(source)[0] == finished
 
 
+STATUS = Status(
+    model="provider/a-long-name",
+    thinking="high",
+    context=12_345,
+    window=128_000,
+    spent=Usage(cost=0.004),
+    children=3,
+    work=["2 open tasks"],
+    folder=Path("/srv/code/shop"),
+    branch="fix/tax",
+    session="session",
+)
+
+
+def test_the_status_line_gives_up_its_least_useful_parts_first():
+    core = "provider/a-long-name high · 12.3k/128k context · $0.004 · 3 children · 2 open tasks"
+    assert STATUS.line(200) == f"{core} · /srv/code/shop (fix/tax) · session"
+    assert STATUS.line(100) == f"{core} · shop (fix/tax)"
+    assert STATUS.line(80) == core.removeprefix("provider/")
+
+
 @pytest.mark.parametrize("width", [20, 40, 60, 120])
 def test_tables_and_the_status_line_fit(width):
     table = text.table(("NAME", "VALUE"), [("辞書" * 30, "x" * 200), ("a", "\x1b\n")], width)
-    line = layout.status(
-        "provider/a-long-name", 12_345, Usage(cost=1.5), 3, ["2 open tasks"], "session", width
-    )
+    line = STATUS.line(width)
     assert max(map(cell_len, [*table.splitlines(), line])) <= width
     assert "\x1b" not in table
 
@@ -146,3 +167,47 @@ def test_code_in_an_answer_can_be_copied_and_suits_any_background():
 def test_a_long_word_in_a_table_wraps():
     table = f"|path|size|\n|-|-|\n|{'z' * 90}|1|"
     assert Screen(print, lambda: 40).render(layout.markdown(table)).count("z") == 91
+
+
+def test_a_streamed_answer_has_one_blank_line_between_blocks_and_keeps_its_underscores():
+    written, blocks = [], ["See a/__init__.py", "|a|\n|-|\n|1|", "- b", "> c", "1. d", "**e**"]
+    screen = Screen(written.append, lambda: 60)
+    for character in "\n\n".join(blocks):
+        screen.on_event({"type": "text", "text": character})
+    screen.end_turn()
+    drawn = ["See a/__init__.py", "a\n─\n1", " • b", "▌ c", "1. d", "e\n"]
+    assert COLOUR.sub("", "".join(written)).split("\n\n") == drawn
+
+
+def test_a_correction_is_not_taken_for_an_order_to_the_user():
+    written = []
+    screen = Screen(written.append, lambda: 60)
+    screen.on_event({"type": "correction", "text": "Write less.", "switched": False})
+    screen.on_event({"type": "correction", "text": "It has changed.", "switched": True})
+    assert COLOUR.sub("", "".join(written)) == "To the model: Write less.\nIt has changed.\n"
+
+
+def test_a_cells_line_has_the_rest_of_its_statement_and_a_long_time_has_minutes():
+    assert (
+        text.telling_line("import a\ntools.edit(\n  'a',\n  'b')\nx,", 80) == "tools.edit('a', 'b')"
+    )
+    assert list(map(text.duration, (1.5, 313, 7300))) == ["1.5 s", "5 min 13 s", "2 h 1 min"]
+
+
+def test_the_input_folds_between_words_and_the_cursor_reaches_every_row():
+    generator = random.Random(1)
+    for _ in range(200):
+        words = generator.choices(["a", "word", "", "日本語", "x" * 25, "a\nb"], k=12)
+        typed, room = " ".join(words), lambda line: (18 if line else 11, 18)
+        rows = []
+        for number, line in enumerate(typed.split("\n")):
+            starts = [0, *wrapping.folds(line, *room(number))]
+            rows += (line[a:b] for a, b in zip(starts, [*starts[1:], None], strict=True))
+        assert cell_len(rows[0]) <= 11 and max(map(cell_len, rows)) <= 18
+        for word in ("word", "日本語"):
+            assert sum(row.count(word) for row in rows) == words.count(word)
+        cursor, steps = 0, 0
+        while (below := wrapping.row_away(typed, cursor, 1, room)) is not None:
+            assert wrapping.row_away(typed, below, -1, room) == cursor
+            cursor, steps = below, steps + 1
+        assert steps == len(rows) - 1

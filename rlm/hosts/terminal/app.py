@@ -4,8 +4,8 @@ import logging
 import sys
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
-from contextlib import redirect_stderr, redirect_stdout
+from collections.abc import AsyncIterator, Collection, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
 import anyio
@@ -13,7 +13,8 @@ from anyio.abc import TaskGroup
 from prompt_toolkit.patch_stdout import StdoutProxy
 from rich.text import Text
 
-from rlm import commands, signals, text
+from rlm import commands, repository, signals, text
+from rlm.agent import project
 from rlm.agent.answer import Answer
 from rlm.agent.events import Event
 from rlm.hosts import attachments, views
@@ -23,6 +24,7 @@ from rlm.hosts.terminal.completion import Completions
 from rlm.hosts.terminal.editing import Line
 from rlm.hosts.terminal.editor import KEYS, Editor
 from rlm.hosts.terminal.screen import Screen
+from rlm.hosts.terminal.status import Status
 from rlm.hosts.terminal.ui import TerminalUI, width
 from rlm.plugin import TurnFailure
 from rlm.runtime.tree import Tree
@@ -31,11 +33,29 @@ from rlm.session.threads import offload
 from rlm.wording import counted
 from rlm_namespace.errors import RLMError, ignoring
 from rlm_subagents.allowance import Allowance, granted
-from rlm_subagents.frames import Frame
+from rlm_subagents.frames import Frame, Thinking
 
 _log = logging.getLogger(__name__)
+_BRANCH_SECONDS = 3
+_HARDER: dict[Thinking | None, Thinking] = {
+    None: "low",
+    "off": "low",
+    "low": "medium",
+    "medium": "high",
+    "high": "off",
+}
 _TYPED_SECONDS = 24 * 3600
 """Whoever typed a cell is there to stop it."""
+
+
+@contextmanager
+def _keeping_the_title() -> Iterator[None]:
+    print("\x1b[22;0t", end="", flush=True)
+    try:
+        yield
+    finally:
+        with ignoring(OSError):  # The terminal may have closed.
+            print("\x1b[23;0t", end="", flush=True)
 
 
 class Terminal(TerminalHost):
@@ -50,6 +70,7 @@ class Terminal(TerminalHost):
         self._steering: list[Line] = []
         self._working = self._asking = self._warned = self._stopped = False
         self._children: list[Frame] = []
+        self._branch = self._window_title = ""
         self._tasks: TaskGroup
         completions = Completions(self._names, lambda: self.commands, tree.options.cwd)
         self._editor = Editor(self, tree.store.root.path / "history", completions)
@@ -64,6 +85,7 @@ class Terminal(TerminalHost):
 
     async def close(self) -> bool:
         """Returns whether the session is kept."""
+        self._screen.figures.close()
         return await self._close(self.tree, interrupt=True)
 
     async def _close(self, tree: Tree, *, interrupt: bool) -> bool:
@@ -90,10 +112,11 @@ class Terminal(TerminalHost):
         """Returns whether one of the signals `received`, or a closed terminal, ended it."""
         # It prints above the input. Its usual pause would leave a gap where a finished line goes.
         above: Any = StdoutProxy(sleep_between_writes=0.01, raw=True)
-        with above, redirect_stdout(above), redirect_stderr(above):
+        with _keeping_the_title(), above, redirect_stdout(above), redirect_stderr(above):
             async with anyio.create_task_group() as self._tasks:
                 await self.greet()
                 self._tasks.start_soon(self._tick)
+                self._tasks.start_soon(self._watch_the_branch)
                 self._tasks.start_soon(self._end_on_signal, received)
                 if task:
                     self.submit(Line(task, task))
@@ -120,11 +143,14 @@ class Terminal(TerminalHost):
 
     async def greet(self) -> None:
         tree, screen = self.tree, self._screen
-        facts = [text.inert(self.title), tree.name]
+        facts = [self.title, tree.name]
         if count := len(await tree.variables()):
             facts.append(counted(count, "variable"))
         facts += (name for name in ("sandbox", "approve") if getattr(tree.options.settings, name))
-        about = " · ".join(filter(None, [*facts, "/help"]))
+        cwd, links = tree.options.cwd, tree.options.links
+        rules = (one for one in project.instruction_files(cwd) if project.may_be_read(one, links))
+        facts += (one.name if one.parent == cwd else text.from_home(one) for one in rules)
+        about = text.inert(" · ".join(filter(None, [*facts, "/help"])))
         screen.show("", Text.assemble(("rlm", "bold"), (f" · {about}", "dim")))
         tree.session.conversation.refresh()  # The status line has its size.
         recap.draw(tree.cells.store, screen)
@@ -142,7 +168,22 @@ class Terminal(TerminalHost):
                 self._screen.redraw()
                 drawn = seen
             seen = width()
+            self._name_the_window()
             await anyio.sleep(0.1)
+
+    def _name_the_window(self) -> None:
+        """Among many tabs, it tells which one waits for the user."""
+        state = "asks" if not self.ui.reply.done() else "working" if self._working else ""
+        parts = "rlm", state, self.title or self.tree.options.cwd.name
+        if (title := text.one_line(" · ".join(filter(None, parts)), 80)) != self._window_title:
+            self._window_title = title
+            self._editor.app.output.set_title(title)
+            self._editor.app.output.flush()
+
+    async def _watch_the_branch(self) -> None:
+        while True:
+            self._branch = await offload(repository.branch, self.tree.options.cwd)
+            await anyio.sleep(_BRANCH_SECONDS)
 
     def _watch_children(self) -> None:
         found = self.tree.registry.descendants(self.tree.name)
@@ -155,15 +196,31 @@ class Terminal(TerminalHost):
         live = self._screen.live(self._children, self.tree.name, rows)
         return (live + queued if self.ui.reply.done() else queued + live) + lead
 
+    def lead_width(self) -> int:
+        return self.ui.lead().cell_len
+
     def status(self) -> str:
-        tree, model = self.tree, "no model"
+        tree, choice = self.tree, None
         if tree.closed:
             return ""
         with ignoring(RLMError):
-            model = str(tree.options.choose())
-        about = tree.session.turns.agent.context_tokens, tree.budget.spent, tree.registry.active
-        work = tree.session.systems.statuses()
-        return layout.status(model, *about, work, self.title or tree.name, width())
+            choice = tree.options.choose()
+        session = tree.session
+        return Status(
+            model=str(choice or "no model"),
+            thinking=session.models.thinking,
+            context=session.turns.agent.context_tokens,
+            window=session.models.windows.get(choice) if choice else None,
+            spent=tree.budget.spent,
+            children=tree.registry.active,
+            work=session.systems.statuses(),
+            folder=tree.options.cwd,
+            branch=self._branch,
+            session=self.title or tree.name,
+        ).line(width())
+
+    def command_names(self) -> Collection[str]:
+        return self.commands
 
     def _names(self) -> Iterator[str]:
         yield from self.tree.store.history.names()
@@ -176,6 +233,20 @@ class Terminal(TerminalHost):
             return False
         self.ui.answer(line)
         return True
+
+    def follow_up(self, line: Line) -> bool:
+        if is_due := self._asking and self.ui.reply.done():
+            self._waiting.append(line)
+        return is_due
+
+    def think_harder(self) -> None:
+        if self._working:  # A provider may refuse a change in the middle of a turn.
+            self._screen.remark("The thinking can be changed once this work has ended.")
+            return
+        try:
+            self.think(_HARDER[self.tree.session.models.thinking])
+        except RLMError as error:
+            self._screen.remark(str(error), "red")
 
     def stop(self) -> bool:
         ends_turn = self.ui.reviews and self._working
@@ -240,6 +311,8 @@ class Terminal(TerminalHost):
         except RLMError as error:
             self._screen.remark(str(error), "red")
         await self.idle()
+        if not (self._asking or self.tree.closed):
+            self.tree.session.conversation.refresh()  # A command may have taken turns back.
 
     async def _run_cell(self, code: str, *, shared: bool) -> None:
         screen = self._screen

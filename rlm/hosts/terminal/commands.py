@@ -10,6 +10,7 @@ from typing import Any
 import anyio
 
 from rlm import text
+from rlm.agent.providers import default_models, provider_of
 from rlm.commands import ABSENT, Keyword, Rest, command
 from rlm.hosts import commands, exports, views
 from rlm.hosts.terminal.picker import Choice
@@ -101,6 +102,21 @@ async def _name(host: TerminalHost, title: Rest = Rest("")) -> str:  # noqa: B00
     return f"This session is called “{found}”." if found else f"Session {name} has no title."
 
 
+@command("model", changes_session=True)
+async def _model(host: TerminalHost, name: str = "") -> str:
+    """Change the model. With no name, pick one."""
+    if not name:
+        tree, now = host.tree, host.tree.options.choose()
+        with host.ui.waiting("Asking for the models."):
+            served = await tree.session.models.names_beside(now)
+        others = (one for one in default_models() if provider_of(one) != now.provider)
+        names = list(dict.fromkeys([str(now), *others, *served]))
+        choices = [(one, "in use" if one == str(now) else "") for one in names]
+        if len(names) > 1 and (index := await host.ui.pick("Model:", choices)):
+            name = names[index]
+    return await commands.model.run(host, name)
+
+
 @command("copy")
 async def _copy(host: TerminalHost) -> str:
     """Copy the model's last reply."""
@@ -178,4 +194,4 @@ async def _fork(host: TerminalHost, name: str = "", cell: int | None = None) -> 
     return said
 
 
-OWN = _rewind, _fork, _new, _clear, _resume, _name, _copy, _export, _quit
+OWN = _rewind, _fork, _model, _new, _clear, _resume, _name, _copy, _export, _quit

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import get_args
 
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
@@ -13,10 +14,22 @@ from rlm.commands import Command
 from rlm.hosts.terminal import editing
 from rlm_kernel.toolbox.walk import walk
 from rlm_namespace.errors import ignoring
+from rlm_subagents.frames import Thinking
 
 MENTION = re.compile(r'(?<!\S)@("[^"]*|[^\s"]*)$')
 _MOST = 50
 _MOST_SEARCHED = 20_000
+
+
+def matching(typed: str, names: Iterable[str]) -> list[str]:
+    """Those that have its letters in order. The very name is first, then those that begin so."""
+
+    def has_its_letters(name: str) -> bool:
+        rest = iter(name.lower())
+        return all(letter in rest for letter in typed.lower())
+
+    found = filter(has_its_letters, names)
+    return sorted(found, key=lambda name: (name != typed, not name.startswith(typed)))
 
 
 class Completions(Completer):
@@ -34,15 +47,19 @@ class Completions(Completer):
         before = document.text_before_cursor
         is_code = before.startswith(editing.CELL)
         if re.fullmatch(r"/[\w:.-]*", before):
-            for name, command in self._commands().items():
-                if name.startswith(before[1:]):
-                    yield Completion(f"/{name}", -len(before), display_meta=command.summary)
+            known = self._commands()
+            for name in matching(before[1:], known):
+                yield Completion(f"/{name}", -len(before), display_meta=known[name].summary)
+        elif level := re.fullmatch(r"/thinking (\w*)", before):
+            levels = matching(level[1], get_args(Thinking))
+            yield from (Completion(name, -len(level[1])) for name in levels)
         elif not is_code and (mention := MENTION.search(before)):
             begun = mention[1].removeprefix('"')
             found = dict.fromkeys([*self._paths(begun), *self._anywhere(begun)])
             for path in list(found)[:_MOST]:
-                quoted = f'"{path}' + '"' * (path[-1] != "/") if " " in path else path
-                yield Completion(quoted, -len(mention[1]), text.inert(path))
+                quote, is_whole = '"' * (" " in path), path[-1] != "/"
+                written = quote + path + f"{quote} " * is_whole
+                yield Completion(written, -len(mention[1]), text.inert(path))
         elif event.completion_requested:
             if word := re.search(r"[\w.]+$" if is_code else r"(?<![\w./])[\w.]+$", before):
                 names = (name for name in sorted(self._names()) if name.startswith(word[0]))

@@ -3,8 +3,9 @@
 import logging
 import os
 import shutil
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+import time
+from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache, partial
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -21,11 +22,10 @@ from prompt_toolkit.key_binding import ConditionalKeyBindings, KeyBindings, KeyP
 from prompt_toolkit.key_binding.bindings.named_commands import get_by_name
 from prompt_toolkit.keys import Keys
 from prompt_toolkit.styles import Style
-from rich.cells import cell_len
 
 from rlm import commands
-from rlm.hosts.terminal import editing
-from rlm.hosts.terminal.completion import MENTION
+from rlm.hosts.terminal import editing, wrapping
+from rlm.hosts.terminal.completion import MENTION, matching
 from rlm.hosts.terminal.editing import Line
 from rlm_namespace.base.masking import mask
 
@@ -35,8 +35,10 @@ KEYS = """\
 @FILE     attach a file   Shift-Enter  new line (Ctrl-J)
 Esc       stop the work   Ctrl-O       open or fold cells
 Ctrl-R    search input    Ctrl-G       write in $EDITOR
-Alt-Up    edit the queue  Ctrl-Z       suspend
+Alt-Up    edit the queue  Alt-Enter    send after this turn
+Ctrl-Z    suspend         Shift-Tab    change the thinking
 Ctrl-D    leave"""
+_TWICE_SECONDS = 1
 _STYLE = Style.from_dict(
     {
         "bottom-toolbar": "noreverse dim",
@@ -57,10 +59,20 @@ class Owner(Protocol):
 
     def status(self) -> str: ...
 
+    def lead_width(self) -> int:
+        """The columns that stand before the input's first line."""
+
+    def command_names(self) -> Collection[str]: ...
+
     def answer(self, line: Line) -> bool:
         """Whether an open question took it."""
 
     def submit(self, line: Line) -> None: ...
+
+    def follow_up(self, line: Line) -> bool:
+        """Whether there was a turn for it to follow."""
+
+    def think_harder(self) -> None: ...
 
     def stop(self) -> bool:
         """Whether there was anything to stop."""
@@ -90,12 +102,14 @@ class _MaskedHistory(FileHistory):
 class Editor:
     def __init__(self, owner: Owner, history: Path, completer: Completer) -> None:
         self._owner, self._pastes = owner, editing.Pastes()
+        self._leaves_until = 0.0
         # One drawing asks for it many times, and goes through its fragments each time.
         above = lru_cache(1)(lambda drawing: _in_runs(owner.above_input()))
         self._prompt = PromptSession[str](
             lambda: above(self.app.render_counter),
             multiline=True,
-            prompt_continuation="  ",
+            prompt_continuation=wrapping.MARGIN,
+            input_processors=[wrapping.WordWrap(self._room)],
             bottom_toolbar=owner.status,
             history=_MaskedHistory(history),
             completer=ThreadedCompleter(completer),
@@ -117,11 +131,16 @@ class Editor:
 
     def rows_above(self) -> int:
         """What the input, its menu and the status line leave of the window."""
-        columns, rows = shutil.get_terminal_size()
-        # The prompt, which may be a long hint, can push the first line over.
-        typed = 1 + sum(cell_len(line) // columns + 1 for line in self._buffer.document.lines)
+        rows, lines = shutil.get_terminal_size().lines, enumerate(self._buffer.document.lines)
+        # The cursor may stand on a row of its own.
+        typed = 1 + sum(len(wrapping.folds(line, *self._room(n))) + 1 for n, line in lines)
         has_menu = self._buffer.complete_state or self._wants_a_menu()
         return rows - 1 - max(typed, self._prompt.reserve_space_for_menu if has_menu else 0)
+
+    def _room(self, line: int) -> tuple[int, int]:
+        columns = shutil.get_terminal_size().columns
+        later = max(columns - len(wrapping.MARGIN), 2)
+        return later if line else max(columns - self._owner.lead_width(), 0), later
 
     def put_back(self, lines: list[Line]) -> None:
         typed = "\n\n".join(filter(None, [*(line.typed for line in lines), self._buffer.text]))
@@ -135,7 +154,7 @@ class Editor:
         keys = KeyBindings()
         table: dict[tuple[str, ...], Callable[[KeyPressEvent], object]] = {
             ("enter",): self._enter,
-            ("escape", "enter"): lambda event: self._buffer.newline(),
+            ("escape", "enter"): self._follow_up,
             ("c-j",): lambda event: self._buffer.newline(),
             ("escape",): lambda event: self._owner.stop(),
             ("c-c",): self._stop_or_clear,
@@ -155,13 +174,41 @@ class Editor:
         for chord, handler in table.items():
             keys.add(*chord)(handler)
         keys.add("escape", filter=has_completions)(lambda event: self._buffer.cancel_completion())
+        keys.add("s-tab", filter=~has_completions)(lambda event: self._owner.think_harder())
+        keys.add("up", filter=~has_completions)(partial(self._change_row, -1))
+        keys.add("down", filter=~has_completions)(partial(self._change_row, 1))
         return keys
 
-    def _enter(self, event: KeyPressEvent) -> None:
+    def _change_row(self, step: int, event: KeyPressEvent) -> None:
         buffer = self._buffer
-        typed, menu = buffer.text.strip(), buffer.complete_state
-        line = Line(typed, self._pastes.unfolded(typed).strip())
-        if menu and menu.current_completion and not commands.is_one(typed):
+        place = wrapping.row_away(buffer.text, buffer.cursor_position, step, self._room)
+        if place is not None:
+            buffer.cursor_position = place
+        elif step < 0:
+            buffer.history_backward()
+        else:
+            buffer.history_forward()
+
+    def _line(self) -> Line:
+        typed = self._buffer.text.strip()
+        return Line(typed, self._pastes.unfolded(typed).strip())
+
+    def _clear_for_the_next(self, sent: Line) -> None:
+        self._buffer.text = sent.text  # A marker would mean nothing in a later session.
+        self._buffer.reset(append_to_history=True)
+
+    def _follow_up(self, event: KeyPressEvent) -> None:
+        if (line := self._line()).text and line.is_task and self._owner.follow_up(line):
+            self._clear_for_the_next(line)
+        else:
+            self._buffer.newline()
+
+    def _enter(self, event: KeyPressEvent) -> None:
+        if self._offers_a_command():
+            return
+        buffer, line = self._buffer, self._line()
+        menu = buffer.complete_state
+        if menu and menu.current_completion and not commands.is_one(line.typed):
             buffer.complete_state = None
         elif menu and self._is_half_a_path(menu.completions):
             buffer.apply_completion(menu.completions[0])
@@ -171,9 +218,18 @@ class Editor:
             buffer.cursor_position = len(buffer.text)
             buffer.insert_text(more)
         elif line.text:
-            buffer.text = line.text  # A marker would mean nothing in a later session.
-            buffer.reset(append_to_history=True)
+            self._clear_for_the_next(line)
             self._owner.submit(line)
+
+    def _offers_a_command(self) -> bool:
+        """The start of one command's name stands for it. Of several, the first is offered."""
+        typed, names = self._buffer.text, self._owner.command_names()
+        if not commands.is_one(typed) or typed[1:] in names:
+            return False
+        begun = [name for name in matching(typed[1:], names) if name.startswith(typed[1:])]
+        if begun:
+            self._buffer.document = Document(f"/{begun[0]}")
+        return len(begun) > 1
 
     def _is_half_a_path(self, offered: Sequence[Completion]) -> bool:
         mention = MENTION.search(self._buffer.document.text_before_cursor)
@@ -182,9 +238,13 @@ class Editor:
     def _stop_or_clear(self, event: KeyPressEvent) -> None:
         if self._owner.stop():
             return
-        if not self._buffer.text:
-            self._owner.remark("Ctrl-D leaves.")
-        self._buffer.reset()
+        if self._buffer.text:
+            self._buffer.reset()
+        elif time.monotonic() < self._leaves_until:
+            self._owner.leave()
+        else:
+            self._leaves_until = time.monotonic() + _TWICE_SECONDS
+            self._owner.remark("Ctrl-C twice, or Ctrl-D, leaves.")
 
     def _paste(self, pasted: str) -> None:
         self._buffer.insert_text(self._pastes.add(pasted), fire_event=False)

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import dropwhile
 from typing import ClassVar
 
 from markdown_it import MarkdownIt
@@ -13,6 +14,7 @@ from rich.markdown import CodeBlock, Heading, ListItem, Markdown, TableElement
 from rich.padding import Padding
 from rich.segment import Segment
 from rich.syntax import Syntax
+from rich.table import Table
 from rich.text import Text
 from rich.theme import Theme
 
@@ -22,7 +24,6 @@ from rlm.hosts.terminal.editing import Line
 from rlm.wording import counted
 from rlm_kernel.results import CellResult, FileChange
 from rlm_subagents.frames import Frame
-from rlm_subagents.usage import Usage
 
 _STATES = {
     "ok": ("✓", "green"),
@@ -50,7 +51,9 @@ class _Table(TableElement):
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         for table in super().__rich_console__(console, options):
-            for column in getattr(table, "columns", ()):
+            assert isinstance(table, Table)
+            table.show_edge = False  # Its edges are blank lines.
+            for column in table.columns:
                 column.overflow = "fold"
             yield table
 
@@ -92,6 +95,15 @@ _ELEMENTS = Markdown.elements | {
 }
 
 
+class _Markdown(Markdown):
+    elements = _ELEMENTS
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        """rich puts a blank line before a list, a table or a quotation even if nothing is above."""
+        drawn = super().__rich_console__(console, options)
+        yield from dropwhile(lambda piece: piece == Segment.line(), drawn)
+
+
 @dataclass(frozen=True)
 class Fitted:
     """Laid out whenever it is drawn, for the width of that moment."""
@@ -103,11 +115,12 @@ class Fitted:
 
 
 def markdown(source: str) -> Markdown:
-    shown = Markdown("", code_theme=_THEME, hyperlinks=False)
-    vars(shown)["elements"] = _ELEMENTS
+    shown = _Markdown("", code_theme=_THEME, hyperlinks=False)
     shown.parsed = _PARSER.parse(text.inert(source))
     for token in (child for block in shown.parsed for child in block.children or ()):
         token.type = "hardbreak" if token.type == "softbreak" else token.type  # As models mean it.
+        if token.markup == "__":  # They mean `__init__.py`, and write bold with stars.
+            token.type, token.tag, token.content = "text", "", "__"
     return shown
 
 
@@ -159,7 +172,9 @@ def _cell_line(mark: Text, code: str, facts: Sequence[str], width: int) -> Text:
 
 
 def running_cell(code: str, seconds: float, progress: str, width: int) -> Text:
-    return _cell_line(Text(spinner(seconds), "cyan"), code, (progress, f"{seconds:.0f} s"), width)
+    return _cell_line(
+        Text(spinner(seconds), "cyan"), code, (progress, text.elapsed(seconds)), width
+    )
 
 
 def finished_cell(code: str, result: CellResult, width: int) -> Text:
@@ -176,12 +191,16 @@ def beneath(line: str, width: int) -> Text:
     return Text(f"  {text.one_line(line, width - 2)}", "dim")
 
 
+def being_written(line: str, width: int) -> Text:
+    return Text(f"  {text.inert(line[: 2 * width])}", "dim", no_wrap=True, overflow="ellipsis")
+
+
 def thought(words: str) -> Text:
     return Text(text.inert(words.strip()), "dim italic")
 
 
 def working(doing: str, seconds: float) -> Text:
-    return Text(f"{spinner(seconds)} {doing} · {seconds:.0f} s · Esc stops", "dim")
+    return Text(f"{spinner(seconds)} {doing} · {text.elapsed(seconds)} · Esc stops", "dim")
 
 
 def notice(words: str) -> RenderableType:
@@ -218,7 +237,8 @@ def frames(found: Sequence[Frame], root: str, width: int) -> list[Text]:
     shown = rows if len(rows) <= _MAX_FRAMES else [r for r in rows if r[1].status == "running"]
     lines = []
     for branch, frame in shown[:_MAX_FRAMES]:
-        facts = f"  {frame.status} · {views.age(frame)} · {_count(frame.usage.total_tokens)} tokens"
+        tokens = short_count(frame.usage.total_tokens)
+        facts = f"  {frame.status} · {views.age(frame)} · {tokens} tokens"
         room = max(width - 2 - len(branch) - len(facts), 6)
         name = text.one_line(frame.brief or frame.name, room)
         lines.append(Text.assemble((f"  {branch}", "dim"), name, (facts, "dim")))
@@ -241,32 +261,7 @@ def queued(steering: Sequence[Line], waiting: Sequence[Line], width: int) -> lis
     return [Text(text.one_line(line, width), "dim") for line in lines]
 
 
-def status(
-    model: str,
-    context: int,
-    spent: Usage,
-    children: int,
-    work: Sequence[str],
-    session: str,
-    width: int,
-) -> str:
-    """The least useful parts go first when it does not fit."""
-    parts = [
-        model,
-        f"{_count(context)} context" if context else "",
-        f"${spent.cost:.2f}" if spent.cost else f"{_count(spent.total_tokens)} tokens",
-        counted(children, "child", "children") if children else "",
-        *work,
-        session,
-    ]
-    short = [model.partition("/")[2] or model, *parts[1:-1]]
-    for attempt in (parts, parts[:-1], short, short[1:], short[2:]):
-        if cell_len(line := " · ".join(filter(None, attempt))) <= width:
-            break
-    return text.one_line(line, width)
-
-
-def _count(number: int) -> str:
+def short_count(number: int) -> str:
     if number < 1000:
         return str(number)
     return f"{number / 1000:.1f}k" if number < 999_950 else f"{number / 1e6:.1f}M"

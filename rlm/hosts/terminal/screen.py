@@ -14,6 +14,7 @@ from rlm import text
 from rlm.agent.events import Event, cell_result
 from rlm.hosts import views
 from rlm.hosts.terminal import layout
+from rlm.hosts.terminal.figures import Figures
 from rlm.wording import counted
 from rlm_kernel.results import CellResult
 from rlm_subagents.frames import Frame
@@ -38,9 +39,10 @@ class Screen:
         self.busy_since: float | None = None
         self.preview = ""
         """From a command that the running cell waits for."""
+        self.figures = Figures()
         self._write = write
         self._width = width
-        self._reply = self._thought = self._output = self._progress = ""
+        self._reply = self._thought = self._draft = self._output = self._progress = ""
         self._question: _Question | None = None
         self._code: str | None = None
         self._cell_since = 0.0
@@ -95,6 +97,7 @@ class Screen:
             case "writing":
                 self.end_reply()
                 self._written += event["characters"]
+                self._draft = (self._draft + event["text"])[-_TAIL:]
             case "steered":
                 self.end_reply()
             case "execute":
@@ -104,13 +107,18 @@ class Screen:
             case "cell":
                 self.end_cell(cell_result(event))
             case "retry":
-                self._reply, self._thought, self._written = "", "", 0
+                self._reply = self._thought = ""
+                self._end_draft()
                 self.remark(
                     f"{event['reason'].rstrip('.')}. Trying again in {event['delay']:.0f} s."
                 )
             case "correction":
-                self._code, self._written = None, 0
-                self.remark(event["text"])
+                self._code = None
+                self._end_draft()
+                self.remark(
+                    event["text"] if event["switched"] else f"To the model: {event['text']}"
+                )
+                self._wants_gap = True
             case "plan" | "notice":
                 self.remark(event["text"], "cyan")
             case "plan_summary":
@@ -143,7 +151,10 @@ class Screen:
         self.end_reply()
         self._code, self._typed, self._cell_since = code, typed, time.monotonic()
         self._output = self._progress = self.preview = ""
-        self._written = 0
+        self._end_draft()
+
+    def _end_draft(self) -> None:
+        self._draft, self._written = "", 0
 
     def on_output(self, stream: str, words: str) -> None:
         if stream == "progress":
@@ -160,6 +171,7 @@ class Screen:
             self.show(Text(text.inert(result.text)))
         if self._typed and result.files:
             self._show_folding(lambda: self._files(result) if self.expanded else [])
+        self.show(*(Text(f"  {file}", "cyan") for file in self.figures.files_of(result)))
         self._wants_gap = not self._typed
 
     def _show_folding(self, parts: Callable[[], Sequence[RenderableType]]) -> None:
@@ -194,7 +206,7 @@ class Screen:
     def end_turn(self) -> None:
         self.end_reply()
         self.busy_since = self._code = None
-        self._written = 0
+        self._end_draft()
 
     def toggle(self) -> None:
         """Open every cell and thought, or fold them again."""
@@ -251,7 +263,11 @@ class Screen:
             doing = "writing" if self._reply.strip() else "thinking"
             if self._written:
                 doing = f"writing a cell · {counted(self._written, 'character')}"
-            lines += self._lines(layout.working(doing, now - self.busy_since))
+            draft = [line for line in self._draft.split("\n") if line.strip()][-_TAIL_LINES:]
+            lines += self._lines(
+                layout.working(doing, now - self.busy_since),
+                *(layout.being_written(line, width) for line in draft),
+            )
         return lines
 
     def _draw_reply(self, reply: str, width: int) -> list[str]:
