@@ -236,6 +236,10 @@ class Models:
         window = self.windows[choice] = min(limits, default=None)
         return window
 
+    async def load(self, choice: ModelRef) -> None:
+        """Import its SDK, which takes over a second. Nothing is sent."""
+        await self._clients.get(choice)
+
     async def names_beside(self, choice: ModelRef) -> list[str]:
         return await self._clients.names_beside(choice)
 

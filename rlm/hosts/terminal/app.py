@@ -117,6 +117,7 @@ class Terminal(TerminalHost):
                 await self.greet()
                 self._tasks.start_soon(self._tick)
                 self._tasks.start_soon(self._watch_the_branch)
+                self._tasks.start_soon(self._load_the_sdk)
                 self._tasks.start_soon(self._end_on_signal, received)
                 if task:
                     self.submit(Line(task, task))
@@ -129,6 +130,11 @@ class Terminal(TerminalHost):
                     self._end()
                 self._tasks.cancel_scope.cancel()
         return self._stopped
+
+    async def _load_the_sdk(self) -> None:
+        """While the user thinks of a first task. That task meets any error again, and tells it."""
+        with ignoring(Exception):
+            await self.tree.session.models.load(self.tree.options.choose())
 
     async def _end_on_signal(self, received: AsyncIterator[int]) -> None:
         await anext(received)
