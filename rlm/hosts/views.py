@@ -160,7 +160,8 @@ def unfinished(store: Writer) -> str:
 
 def cell_facts(code: str, result: CellResult) -> list[str]:
     """Lines in and out, and the time that it took."""
-    printed = len((result.stdout + result.stderr + (result.result or "")).splitlines())
+    outputs = filter(None, (result.stdout, result.stderr, result.result))
+    printed = sum(one.removesuffix("\n").count("\n") + 1 for one in outputs)  # Not at a `\r`.
     return [f"{len(code.splitlines())}↑ {printed:,}↓", text.duration(result.duration)]
 
 

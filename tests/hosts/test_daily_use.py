@@ -364,9 +364,10 @@ def test_tab_completes_paths_and_names(project, typed, completed):
     assert typed[: len(typed) + one.start_position] + one.text == completed
 
 
-def test_pasted_markdown_is_no_command_and_a_progress_bar_is_one_line():
+def test_pasted_markdown_is_no_command_and_a_progress_bar_is_one_line(session):
     pastes = Pastes()
     for pasted in ("![a](b.png)", "!important\n" * 20, "/usr ok\n" * 20):
         typed = pastes.add(pasted)
         assert Line(typed, pastes.unfolded(typed)).is_task
     assert views.last_states("\x1b[32mok\x1b[0m\r\n10%\r20%\r") == ["ok", "20%"]
+    assert "2↓" in views.cell_facts("", session.execute(r"print('ok\n10%\r20%\r30%')"))[0]

@@ -5,7 +5,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Collection, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -108,7 +108,7 @@ class Editor:
         self._prompt = PromptSession[str](
             lambda: above(self.app.render_counter),
             multiline=True,
-            prompt_continuation=wrapping.MARGIN,
+            prompt_continuation="  ",
             input_processors=[wrapping.WordWrap(self._room)],
             bottom_toolbar=owner.status,
             history=_MaskedHistory(history),
@@ -131,16 +131,15 @@ class Editor:
 
     def rows_above(self) -> int:
         """What the input, its menu and the status line leave of the window."""
-        rows, lines = shutil.get_terminal_size().lines, enumerate(self._buffer.document.lines)
+        rows = shutil.get_terminal_size().lines
+        lines = enumerate(self._buffer.document.lines[:rows])
         # The cursor may stand on a row of its own.
         typed = 1 + sum(len(wrapping.folds(line, *self._room(n))) + 1 for n, line in lines)
         has_menu = self._buffer.complete_state or self._wants_a_menu()
         return rows - 1 - max(typed, self._prompt.reserve_space_for_menu if has_menu else 0)
 
     def _room(self, line: int) -> tuple[int, int]:
-        columns = shutil.get_terminal_size().columns
-        later = max(columns - len(wrapping.MARGIN), 2)
-        return later if line else max(columns - self._owner.lead_width(), 0), later
+        return wrapping.room_after(self._owner.lead_width(), line)
 
     def put_back(self, lines: list[Line]) -> None:
         typed = "\n\n".join(filter(None, [*(line.typed for line in lines), self._buffer.text]))
@@ -175,19 +174,11 @@ class Editor:
             keys.add(*chord)(handler)
         keys.add("escape", filter=has_completions)(lambda event: self._buffer.cancel_completion())
         keys.add("s-tab", filter=~has_completions)(lambda event: self._owner.think_harder())
-        keys.add("up", filter=~has_completions)(partial(self._change_row, -1))
-        keys.add("down", filter=~has_completions)(partial(self._change_row, 1))
+        for key, step in {"up": -1, "down": 1}.items():
+            keys.add(key, filter=~has_completions)(
+                lambda event, step=step: wrapping.change_row(self._buffer, step, self._room)
+            )
         return keys
-
-    def _change_row(self, step: int, event: KeyPressEvent) -> None:
-        buffer = self._buffer
-        place = wrapping.row_away(buffer.text, buffer.cursor_position, step, self._room)
-        if place is not None:
-            buffer.cursor_position = place
-        elif step < 0:
-            buffer.history_backward()
-        else:
-            buffer.history_forward()
 
     def _line(self) -> Line:
         typed = self._buffer.text.strip()
