@@ -151,6 +151,14 @@ def test_a_figure_can_be_opened_for_as_long_as_the_terminal_is(start):
     assert not file.parent.exists()
 
 
+def test_a_finished_line_and_the_input_below_it_are_drawn_as_one_frame(start):
+    terminal = start()
+    terminal.enter(">>> 6 * 7000")
+    terminal.sees("42000\n\n›\nno model")
+    frames = re.findall(rb"\x1b\[\?2026h(.*?)\x1b\[\?2026l", terminal.raw, re.DOTALL)
+    assert any(b"no model" in frame.partition(b"42000")[2] for frame in frames)
+
+
 def test_esc_stops_a_turn_and_gives_back_what_was_queued(server, start):
     server.script = [cell(WAITS), heard]
     terminal = start("-s", "talk", *server.flags())

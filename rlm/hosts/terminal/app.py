@@ -5,12 +5,11 @@ import sys
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Collection, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
-from prompt_toolkit.patch_stdout import StdoutProxy
 from rich.text import Text
 
 from rlm import commands, repository, signals, text
@@ -24,6 +23,7 @@ from rlm.hosts.terminal.completion import Completions
 from rlm.hosts.terminal.editing import Line
 from rlm.hosts.terminal.editor import KEYS, Editor
 from rlm.hosts.terminal.screen import Screen
+from rlm.hosts.terminal.scrollback import Output, Scrollback
 from rlm.hosts.terminal.status import Status
 from rlm.hosts.terminal.ui import TerminalUI, width
 from rlm.plugin import TurnFailure
@@ -48,16 +48,6 @@ _TYPED_SECONDS = 24 * 3600
 """Whoever typed a cell is there to stop it."""
 
 
-@contextmanager
-def _keeping_the_title() -> Iterator[None]:
-    print("\x1b[22;0t", end="", flush=True)
-    try:
-        yield
-    finally:
-        with ignoring(OSError):  # The terminal may have closed.
-            print("\x1b[23;0t", end="", flush=True)
-
-
 class Terminal(TerminalHost):
     own = OWN
 
@@ -73,7 +63,8 @@ class Terminal(TerminalHost):
         self._branch = self._window_title = ""
         self._tasks: TaskGroup
         completions = Completions(self._names, lambda: self.commands, tree.options.cwd)
-        self._editor = Editor(self, tree.store.root.path / "history", completions)
+        self._output = Output.of_the_terminal()
+        self._editor = Editor(self, tree.store.root.path / "history", completions, self._output)
 
     def attend_to(self, tree: Tree) -> None:
         super().attend_to(tree)
@@ -110,10 +101,15 @@ class Terminal(TerminalHost):
 
     async def run(self, received: AsyncIterator[int], task: str = "") -> bool:
         """Returns whether one of the signals `received`, or a closed terminal, ended it."""
-        # It prints above the input. Its usual pause would leave a gap where a finished line goes.
-        above: Any = StdoutProxy(sleep_between_writes=0.01, raw=True)
-        with _keeping_the_title(), above, redirect_stdout(above), redirect_stderr(above):
+        above: Any = Scrollback(self._output)
+        with (
+            self._output.keeping_the_title(),
+            above,
+            redirect_stdout(above),
+            redirect_stderr(above),
+        ):
             async with anyio.create_task_group() as self._tasks:
+                self._tasks.start_soon(above.keep_printing)
                 await self.greet()
                 self._tasks.start_soon(self._tick)
                 self._tasks.start_soon(self._watch_the_branch)
@@ -183,8 +179,8 @@ class Terminal(TerminalHost):
         parts = "rlm", state, self.title or self.tree.options.cwd.name
         if (title := text.one_line(" · ".join(filter(None, parts)), 80)) != self._window_title:
             self._window_title = title
-            self._editor.app.output.set_title(title)
-            self._editor.app.output.flush()
+            self._output.set_title(title)
+            self._output.flush()
 
     async def _watch_the_branch(self) -> None:
         while True:

@@ -9,18 +9,20 @@ from functools import lru_cache
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, cast
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import Completer, Completion, ThreadedCompleter
 from prompt_toolkit.document import Document
-from prompt_toolkit.filters import Condition, has_completions, is_searching
+from prompt_toolkit.filters import Condition, has_completions, is_searching, to_filter
 from prompt_toolkit.formatted_text import ANSI, StyleAndTextTuples, to_formatted_text
 from prompt_toolkit.history import FileHistory
 from prompt_toolkit.input.ansi_escape_sequences import ANSI_SEQUENCES
 from prompt_toolkit.key_binding import ConditionalKeyBindings, KeyBindings, KeyPressEvent
 from prompt_toolkit.key_binding.bindings.named_commands import get_by_name
 from prompt_toolkit.keys import Keys
+from prompt_toolkit.layout import FormattedTextControl, HSplit, Window
+from prompt_toolkit.output import Output
 from prompt_toolkit.styles import Style
 
 from rlm import commands
@@ -41,7 +43,6 @@ Ctrl-D    leave"""
 _TWICE_SECONDS = 1
 _STYLE = Style.from_dict(
     {
-        "bottom-toolbar": "noreverse dim",
         "completion-menu": "bg:default fg:default",
         "completion-menu.completion.current": "noreverse bold bg:default fg:ansicyan",
         "completion-menu.meta.completion": "dim bg:default fg:default",
@@ -100,7 +101,7 @@ class _MaskedHistory(FileHistory):
 
 
 class Editor:
-    def __init__(self, owner: Owner, history: Path, completer: Completer) -> None:
+    def __init__(self, owner: Owner, history: Path, completer: Completer, output: Output) -> None:
         self._owner, self._pastes = owner, editing.Pastes()
         self._leaves_until = 0.0
         # One drawing asks for it many times, and goes through its fragments each time.
@@ -110,7 +111,7 @@ class Editor:
             multiline=True,
             prompt_continuation="  ",
             input_processors=[wrapping.WordWrap(self._room)],
-            bottom_toolbar=owner.status,
+            output=output,
             history=_MaskedHistory(history),
             completer=ThreadedCompleter(completer),
             # The menu needs room below the input, which is kept only while it may open.
@@ -123,6 +124,10 @@ class Editor:
             refresh_interval=1,  # Other processes change what the status line tells.
         )
         self.app, self._buffer = self._prompt.app, self._prompt.default_buffer
+        self.app.layout.current_window.dont_extend_height = to_filter(True)
+        # Its own toolbar would be drawn only once the terminal had said where the cursor is.
+        status = Window(FormattedTextControl(owner.status), height=1, style="dim")
+        cast(HSplit, self.app.layout.container).children.append(status)
         # Esc also begins the Alt keys, so this is how long it takes to act.
         self.app.ttimeoutlen = self.app.timeoutlen = 0.05
 
