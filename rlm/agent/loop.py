@@ -266,7 +266,7 @@ class Agent:
     async def _preview_named_files(self) -> None:
         turn = since_the_task(self._conversation.messages)
         if turn and not (has_run(turn) or any("previews" in m.data for m in turn)):
-            context, self.context, task = self.context, None, turn[0].text
+            context, self.context, task = self.context, None, turn[0]
             notes = await offload(previews, task, self._evaluator.cwd, context and context.preview)
             if notes:
                 lead = first_step(turn, self._evaluator.cwd)

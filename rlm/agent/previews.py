@@ -9,9 +9,10 @@ import logging
 import os
 import re
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from rlm.session.transcript import Message
 from rlm_kernel.decoding import NotTextError, decode
 from rlm_kernel.toolbox.walk import walk
 
@@ -19,6 +20,7 @@ _log = logging.getLogger(__name__)
 _FILE_NAME = re.compile(r"(?<![\w./~-])(?:\./)?((?:\w[\w.-]*/)*\w[\w.-]*\.\w+)")
 _MAX_FILES = 4
 _SHOWN_UNNAMED = (".py", ".db", ".sqlite", ".sqlite3")
+_DATA = (".csv", ".tsv", ".json", ".jsonl", ".log")
 _READ_BYTES = 1 << 16
 _WHOLE_UP_TO = 1200
 _FIRST_CHARACTERS = 400
@@ -35,6 +37,21 @@ def files_named(task: str, cwd: Path) -> list[str]:
     return [name for name, path in paths.items() if os.path.isfile(path) and path.resolve() == path]
 
 
+def as_attached(name: str, content: str) -> str:
+    return f"The file {name} holds:\n{content}"
+
+
+def unread(names: Iterable[str], task: Message) -> list[str]:
+    """A file that came with the task has been read, but data must still be computed on."""
+    notes = task.data.get("notes", ())
+
+    def is_attached(name: str) -> bool:
+        starts = as_attached(name, ""), as_attached(f"./{name}", "")
+        return any(note.startswith(starts) for note in notes)
+
+    return [name for name in names if name.lower().endswith(_DATA) or not is_attached(name)]
+
+
 def files_in_question(task: str, cwd: Path) -> list[str]:
     """Those that the task names, or else a very small project's code and databases."""
     if named := files_named(task, cwd):
@@ -43,9 +60,10 @@ def files_in_question(task: str, cwd: Path) -> list[str]:
     return files_named(" ".join(found), cwd) if len(found) <= _MAX_FILES else []
 
 
-def previews(task: str, cwd: Path, of_context: Callable[[str], str] | None) -> list[str]:
-    found = list(filter(None, [of_context and of_context(task)]))
-    for name in (files_named if of_context else files_in_question)(task, cwd)[:_MAX_FILES]:
+def previews(task: Message, cwd: Path, of_context: Callable[[str], str] | None) -> list[str]:
+    found = list(filter(None, [of_context and of_context(task.text)]))
+    names = (files_named if of_context else files_in_question)(task.text, cwd)
+    for name in unread(names, task)[:_MAX_FILES]:
         try:
             with (path := cwd.resolve() / name).open("rb") as file:
                 start = file.read(_READ_BYTES)

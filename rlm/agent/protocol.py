@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from rlm.agent import fenced
 from rlm.agent.coaching import UNCHANGED
 from rlm.agent.intent import asks_for_code, plainly_asks_to_see
-from rlm.agent.previews import files_named
+from rlm.agent.previews import files_named, unread
 from rlm.agent.replies import Reply
 from rlm.session.transcript import Message
 
@@ -209,7 +209,7 @@ def _has_context(turn: Sequence[Message]) -> bool:
 
 
 def _has_input(turn: Sequence[Message], cwd: Path) -> bool:
-    return _has_context(turn) or bool(files_named(turn[0].text, cwd))
+    return _has_context(turn) or bool(unread(files_named(turn[0].text, cwd), turn[0]))
 
 
 def _is_blind(reply: Reply, turn: Sequence[Message], cwd: Path) -> bool:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from rlm import text
 from rlm.agent import context, images
+from rlm.agent.previews import as_attached
 from rlm.trust import Links
 from rlm.wording import listing
 from rlm_kernel.decoding import NotTextError, decode
@@ -59,7 +60,7 @@ def attach(named: Mapping[str, Path | None], links: Links) -> Attached:
             continue
         else:
             room -= size
-            attached.notes.append(f"The file {name} holds:\n{content}")
+            attached.notes.append(as_attached(name, content))
         attached.remarks.append(f"Attached {name}.")
     return attached
 

@@ -159,6 +159,19 @@ def test_a_finished_line_and_the_input_below_it_are_drawn_as_one_frame(start):
     assert any(b"no model" in frame.partition(b"42000")[2] for frame in frames)
 
 
+def test_an_attached_file_counts_as_read_unless_it_is_data(server, start):
+    Path("setup.cfg").write_text("[flake8]\n")
+    Path("sales.csv").write_text("n\n1\n")
+    server.script = ["It configures flake8, which checks the style of the code.", "One."]
+    terminal = start("What is in @setup.cfg ?", *server.flags(), "--protocol", "fenced")
+    assert "To the model" not in terminal.sees("code.\n\n›")
+    terminal.enter("Sum up @sales.csv")
+    terminal.sees("One.")
+    about_text, about_data = (request.last for request in server.requests)
+    assert about_text.count("[flake8]") == 1 and "Do not answer yet" not in about_text
+    assert "Do not answer yet" in about_data
+
+
 def test_esc_stops_a_turn_and_gives_back_what_was_queued(server, start):
     server.script = [cell(WAITS), heard]
     terminal = start("-s", "talk", *server.flags())
