@@ -43,6 +43,10 @@ _REPEATED = (
     "the answer now, in plain words with no code. If not, write different code."
 )
 _REPEATED_FAILURE = "This code has just failed, so it was not run again. Write different code."
+_ONLY_COMMENTS = (
+    "Your block has only comments, so nothing was run. Write real code, which can open the files "
+    "here, or give your answer in plain words."
+)
 _GAVE_UP = "Your last block failed, so the task is not done. Write a corrected ```python block."
 _CODE_FIRST = "[Do not answer yet. Say what the code must do, and write the ```python block.]"
 _NO_LOOK = (
@@ -104,6 +108,8 @@ def fault_in(
     turn = since_the_task(messages)
     if reply.calls and not chosen and _may_be_for_show(reply, turn):
         return Fault(_MEANT_TO_RUN)
+    if (blocks := list(fenced.own_code(reply.calls))) and not any(map(_has_a_statement, blocks)):
+        return Fault(_ONLY_COMMENTS)
     if reply.calls:
         return _repeat(reply, turn)
     task = turn[0].text if turn else ""
@@ -204,6 +210,11 @@ def _acts(code: str) -> bool:
     return any(isinstance(one, ast.Expr) and isinstance(one.value, ast.Call) for one in statements)
 
 
+def _has_a_statement(code: str) -> bool:
+    tree = fenced.syntax_of(code)
+    return not isinstance(tree, ast.Module) or bool(tree.body)
+
+
 def _has_context(turn: Sequence[Message]) -> bool:
     return any("variable `context`" in note for m in turn for note in m.data.get("notes", ()))
 
@@ -245,8 +256,10 @@ def _repeat(reply: Reply, turn: Sequence[Message]) -> Fault | None:
 
 
 def has_just_repeated(messages: Sequence[Message]) -> bool:
-    last = next((m.data for m in reversed(messages) if m.role == "assistant"), {})
-    return last.get("fault") in (_REPEATED, _REPEATED_FAILURE)
+    """Its last code, or its last mistake."""
+    faults = (m.data.get("fault") for m in reversed(messages) if m.role == "assistant")
+    last, before = next(faults, None), next(faults, None)
+    return last in (_REPEATED, _REPEATED_FAILURE) or (last is not None and last == before)
 
 
 def only_quotes(text: str, messages: Sequence[Message]) -> bool:
