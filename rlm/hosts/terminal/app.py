@@ -111,6 +111,7 @@ class Terminal(TerminalHost):
             async with anyio.create_task_group() as self._tasks:
                 self._tasks.start_soon(above.keep_printing)
                 await self.greet()
+                above.print_now()  # Or the input would be drawn first, and erased.
                 self._tasks.start_soon(self._tick)
                 self._tasks.start_soon(self._watch_the_branch)
                 self._tasks.start_soon(self._load_the_sdk)

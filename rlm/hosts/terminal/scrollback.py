@@ -82,7 +82,7 @@ class Scrollback(io.TextIOBase):
     def close(self) -> None:
         if not self.closed:
             super().close()
-            self._print()
+            self.print_now()
 
     def _add(self, text: str) -> None:
         if text and not self._loop.is_closed():
@@ -95,10 +95,10 @@ class Scrollback(io.TextIOBase):
             self._is_due.clear()
             with self._output.as_one_frame():
                 async with in_terminal():
-                    self._print()
+                    self.print_now()
             await asyncio.sleep(0.01)
 
-    def _print(self) -> None:
+    def print_now(self) -> None:
         with self._lock:
             text, self._whole = self._whole, ""
         self._output.enable_autowrap()
