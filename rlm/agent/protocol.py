@@ -256,10 +256,8 @@ def _repeat(reply: Reply, turn: Sequence[Message]) -> Fault | None:
 
 
 def has_just_repeated(messages: Sequence[Message]) -> bool:
-    """Its last code, or its last mistake."""
-    faults = (m.data.get("fault") for m in reversed(messages) if m.role == "assistant")
-    last, before = next(faults, None), next(faults, None)
-    return last in (_REPEATED, _REPEATED_FAILURE) or (last is not None and last == before)
+    last = next((m.data for m in reversed(messages) if m.role == "assistant"), {})
+    return last.get("fault") in (_REPEATED, _REPEATED_FAILURE)
 
 
 def only_quotes(text: str, messages: Sequence[Message]) -> bool:

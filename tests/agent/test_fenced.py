@@ -92,12 +92,10 @@ def test_a_repeat_is_not_run_and_the_answer_is_asked_for(fenced, server):
     assert [request.body.get("temperature") for request in server.requests] == [None, None, 0.9]
 
 
-def test_a_block_of_comments_is_no_work_and_the_same_mistake_is_not_asked_for_again(fenced, server):
+def test_a_block_of_comments_is_no_work(fenced, server):
     server.script = [block("# A placeholder."), block("# Another."), block(TOUCH), "It is done."]
     assert fenced.ask("Go.").text == "It is done."
     assert "only comments" in server.requests[1].last and fenced.execute("1").cell == 2
-    temperatures = [request.body.get("temperature") for request in server.requests]
-    assert temperatures == [None, None, 0.9, None]
 
 
 def test_a_block_that_was_cut_off_is_not_run(fenced, server):
