@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import time
 import warnings
 from collections.abc import Sequence
@@ -33,7 +34,7 @@ from rlm.agent.replies import (
 )
 from rlm.agent.sdk_models import connect
 from rlm.agent.shortcut import Shortcut
-from rlm.agent.streaming import Announcer
+from rlm.agent.streaming import Announcer, as_if_streamed
 from rlm.session.transcript import Message
 from rlm_subagents.usage import Usage
 
@@ -51,6 +52,7 @@ warnings.filterwarnings("ignore", "Failed to extract usage")
 _QUICK_SECONDS, _WHOLE_SECONDS = 2, 590
 _SILENCE = (0, 408, 502, 504, 524)
 """How a request may fail for want of a stream."""
+_NO_TAGS = ("\0<think>", "\0</think>")
 _ADAPTIVE = "anthropic_supports_adaptive_thinking"
 _BUDGETS, _LEAST_BUDGET = {"low": 2048, "medium": 8192, "high": 16_384}, 1024
 _GEMINIS_WINDOW = 1_048_576
@@ -80,7 +82,7 @@ class Client:
         self.choice = choice
         self._over = Connection(choice.base_url) if choice.is_compatible else None
         self._shortcut = Shortcut(self._over) if self._over else None
-        self._models: dict[tuple[str, frozenset[str]], Model[Any]] = {}
+        self._models: dict[tuple[str, frozenset[str], bool], Model[Any]] = {}
         usual = self._model_for(RequestOptions())
         self.connection = self._over or usual
         is_gemini = choice.provider == "google" and choice.name.startswith("gemini-")
@@ -104,7 +106,7 @@ class Client:
         except (errors.AgentRunError, errors.UserError) as error:
             failure = self._failure(error, options)
             self._is_quick = False
-            if whole and (failure.status in _SILENCE or "stream" in failure.said):
+            if whole and (failure.status in _SILENCE or re.search(r"\bstream", failure.said)):
                 self._must_stream = failure.passing = True
             raise failure from error
         if not conversation:
@@ -151,22 +153,25 @@ class Client:
             settings.setdefault("timeout", _WHOLE_SECONDS)
             if longest := model.profile.get("anthropic_max_output_tokens"):
                 settings.setdefault("max_tokens", longest)
-            request = partial(model_request, model, turns, **how)
-            if self._shortcut and is_chat:
-                return await self._shortcut.respond(model, turns, options, request)
-            return await request()
+            if not is_chat:
+                return await model_request(model, turns, **how)
+            request = partial(model_request, self._model_for(options, untagged=True), turns, **how)
+            if self._shortcut:
+                request = partial(self._shortcut.respond, model, turns, options, request)
+            return as_if_streamed(await request(), model.profile["thinking_tags"])
         announce = Announcer(emit)
         async with model_request_stream(model, turns, **how) as stream:
             async for event in stream:
                 announce(event)
             return stream.get()
 
-    def _model_for(self, options: RequestOptions) -> Model[Any]:
+    def _model_for(self, options: RequestOptions, *, untagged: bool = False) -> Model[Any]:
         learnt = options.api == "auto" and Quirk.RESPONSES in options.quirks
         api = "responses" if learnt else options.api
         quirks = options.quirks.intersection(_PROFILES)
-        if (key := (api, quirks)) not in self._models:
+        if (key := (api, quirks, untagged)) not in self._models:
             profile = {name: value for one in quirks for name, value in _PROFILES[one].items()}
+            profile |= {"thinking_tags": _NO_TAGS} if untagged else {}
             model = self._models[key] = connect(self.choice, self._over, api, profile)
             if self.choice.provider != "google":  # The setting would copy the client each time.
                 cast(Any, model).client.max_retries = 0

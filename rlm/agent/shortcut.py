@@ -51,12 +51,12 @@ class Shortcut:
         exchange = Exchange()
         if (last := self._last) and last.options == options:
             exchange.outcome = await self._send(last, messages)
-            if response := _plain_reply(exchange.outcome, model):
+            if response := _plain_reply(exchange.outcome):
                 return response
         self._last = None
         with self._connection.within(exchange):
             response = await through_the_sdk()
-        if (request := exchange.request) and _plain_reply(exchange.outcome, model):
+        if (request := exchange.request) and _plain_reply(exchange.outcome):
             body = json.loads(request.content)
             headers = {k: v for k, v in request.headers.items() if k not in _MADE_ANEW}
             if body["messages"] == messages:
@@ -91,7 +91,7 @@ def _as_sent(model: Model[Any], turns: list[wire.ModelMessage]) -> list[dict[str
     return None
 
 
-def _plain_reply(outcome: object, model: Model[Any]) -> wire.ModelResponse | None:
+def _plain_reply(outcome: object) -> wire.ModelResponse | None:
     """Only if it is one finished text, with the usual counts."""
     if not isinstance(outcome, httpx2.Response) or outcome.status_code != 200:
         return None
@@ -107,8 +107,7 @@ def _plain_reply(outcome: object, model: Model[Any]) -> wire.ModelResponse | Non
             ],
             "usage": dict(counts),
         } if text and not (any(more.values()) or body.get("error") or _INVISIBLE.search(text)):
-            has_thoughts = any(tag in text for tag in model.profile.get("thinking_tags", ()))
-            if not has_thoughts and (usage := _usual_usage(counts)):
+            if usage := _usual_usage(counts):
                 return wire.ModelResponse(
                     [wire.TextPart(text)],
                     usage=usage,

@@ -45,3 +45,13 @@ class Announcer:
             return ""
         new, self._code = code[len(self._code) :], code
         return new
+
+
+def as_if_streamed(response: wire.ModelResponse, tags: tuple[str, str]) -> wire.ModelResponse:
+    """Only a reply's start can be a thought. pydantic-ai would cut one from anywhere in it."""
+    opening, closing = tags
+    text = (response.text or "").lstrip()
+    if text.startswith(opening) and (opening or closing in text):
+        thought, _, answer = text.removeprefix(opening).partition(closing)
+        response.parts = [wire.ThinkingPart(thought), wire.TextPart(answer)]
+    return response

@@ -109,6 +109,30 @@ def test_a_provider_lists_its_models(server, wire):
     assert anyio.run(names) == [f"{wire}/a", f"{wire}/b"]
 
 
+@pytest.mark.parametrize("wire", ["openai", "openrouter"])
+@pytest.mark.parametrize(
+    ("sent", "answer"),
+    [
+        ("Wrap it in <think>these</think> tags.",) * 2,
+        ("The tag <think> opens a thought.",) * 2,
+        ("\n<think>hm</think>\n\nUse <think>a</think>.", "Use <think>a</think>."),
+        ("<think>never closed", ""),
+    ],
+)
+def test_only_a_replys_start_is_a_thought_streamed_or_not(server, always_quick, wire, sent, answer):
+    server.respond = lambda request: sent
+    replies = attempts(choose(*server.options(wire).values()), 2)
+    assert [bool(request.body["stream"]) for request in server.requests] == [True, False]
+    assert [reply.text for reply in replies] == [answer] * 2
+
+
+@pytest.mark.parametrize(("said", "wants"), [("upstream says no", False), ("set stream", True)])
+def test_only_a_refusal_that_speaks_of_streams_brings_them_back(server, always_quick, said, wants):
+    server.script = ["a", Reply(said, status=400), "b", "c"]
+    _, failure, *_ = attempts(choose(*server.options().values()), 4)
+    assert failure.passing == server.requests[-1].body["stream"] == wants
+
+
 def test_slow_queries_are_streamed(server, monkeypatch):
     monkeypatch.setattr(sdk, "_QUICK_SECONDS", 0)
     server.respond = lambda request: "ok"

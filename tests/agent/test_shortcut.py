@@ -74,6 +74,7 @@ def ask(server, monkeypatch):
     "reply",
     [
         whole(" ĉu\n<b> \ud83d "),
+        whole("<think>hm</think>\n\nyes"),
         whole(refusal=None, annotations=[], tool_calls=None, reasoning_content=""),
         counted(prompt_tokens_details={"cached_tokens": 512, "audio_tokens": 0}),
         counted(prompt_tokens_details=None, completion_tokens_details={"reasoning_tokens": 3}),
@@ -86,7 +87,6 @@ def test_a_plain_reply_needs_no_sdk(ask, reply):
 @pytest.mark.parametrize(
     "reply",
     [
-        whole("<think>hm</think>\n\nyes"),
         whole("\n\nyes", reasoning_content="hm"),
         whole("<\u200d|im_end|>"),
         whole(None, refusal="no"),
