@@ -172,6 +172,47 @@ def test_an_attached_file_counts_as_read_unless_it_is_data(server, start):
     assert "Do not answer yet" in about_data
 
 
+def test_a_recalled_paste_means_what_it_meant_in_this_sitting_and_the_next(server, start):
+    server.respond, pasted = heard, "!touch ran\n" + "line\n" * 12
+    terminal = start("-s", "one", *server.flags())
+    terminal.enter(f"\x1b[200~{pasted}\x1b[201~")
+    for number in (1, 2):
+        terminal.sees(f"Heard {number}\n\n›\n")
+        if number == 2:
+            terminal.leave()
+            terminal = start("-s", "one", ready="Heard 2\n\n›\n")
+        terminal.process.send("\x1b[A")
+        terminal.sees(f"Heard {number}\n\n› [paste 1: 13 lines]")
+        terminal.enter("")
+    terminal.sees("Heard 3")
+    assert all(request.last.startswith(pasted.strip()) for request in server.requests)
+    assert not Path("ran").exists()
+
+    for keys in ("\x17", "\x1b\x7f", "\x1b[D\x1b[D\x0b", "\x1b[D\x1b[Dx\x7f\x7f"):
+        terminal.process.send(f"see \x1b[200~{pasted}\x1b[201~{keys}{len(keys)}")
+        terminal.sees(f"› see {len(keys)}\n")
+        terminal.process.send("\x15")
+
+
+def test_a_low_window_has_a_shorter_menu_and_picker(server, start):
+    server.models = [f"m{number}" for number in range(12)]
+    terminal = start(*server.flags())
+    terminal.screen.resize(6, 60)
+    terminal.process.setwinsize(6, 60)
+    terminal.process.send("/thi")
+    assert "too small" not in terminal.sees("/thinking")
+    terminal.enter(" high")
+    terminal.sees("Thinking is high.")
+    terminal.enter("/model")
+    terminal.sees("1 of 13")
+    terminal.process.send("\x1b[B" * 12)
+    assert "→ openai/m9" in terminal.sees("13 of 13")
+
+
+def test_a_dumb_terminal_is_sent_to_rlm_run(start):
+    assert "use rlm run" in start(TERM="dumb", ready="(TERM=dumb)", columns=200).text()
+
+
 def test_esc_stops_a_turn_and_gives_back_what_was_queued(server, start):
     server.script = [cell(WAITS), heard]
     terminal = start("-s", "talk", *server.flags())

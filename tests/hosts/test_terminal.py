@@ -179,6 +179,16 @@ def test_a_streamed_answer_has_one_blank_line_between_blocks_and_keeps_its_under
     assert COLOUR.sub("", "".join(written)).split("\n\n") == drawn
 
 
+def test_a_remark_does_not_cut_the_paragraph_that_is_being_written():
+    written = []
+    screen = Screen(written.append, lambda: 60)
+    screen.on_event({"type": "text", "text": "One wo"})
+    screen.remark("Not now.")
+    screen.on_event({"type": "text", "text": "rd."})
+    screen.end_turn()
+    assert COLOUR.sub("", "".join(written)) == "Not now.\n\nOne word.\n"
+
+
 def test_a_correction_is_not_taken_for_an_order_to_the_user():
     written = []
     screen = Screen(written.append, lambda: 60)

@@ -1,5 +1,6 @@
 """`rlm` with no command."""
 
+import os
 import sys
 from typing import Annotated, Any
 
@@ -28,6 +29,8 @@ def terminal(
         return
     if invocation.args and invocation.args[0] in invocation.obj:
         raise UsageError(f"flags go after the command, as in rlm {invocation.args[0]} -s NAME")
+    if os.environ.get("TERM") == "dumb" and sys.stdout.isatty():
+        raise UsageError('this terminal cannot move its cursor (TERM=dumb); use rlm run "TASK"')
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise UsageError('this is no terminal; use rlm run "TASK", or see rlm --help')
     import anyio

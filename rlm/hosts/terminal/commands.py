@@ -112,8 +112,9 @@ async def _model(host: TerminalHost, name: str = "") -> str:
         others = (one for one in default_models() if provider_of(one) != now.provider)
         names = list(dict.fromkeys([str(now), *others, *served]))
         choices = [(one, "in use" if one == str(now) else "") for one in names]
-        if len(names) > 1 and (index := await host.ui.pick("Model:", choices)):
-            name = names[index]
+        if (index := await host.ui.pick("Model:", choices) if names[1:] else 0) is None:
+            return ""
+        name = names[index] if index else ""
     return await commands.model.run(host, name)
 
 

@@ -17,11 +17,12 @@ from rlm_namespace.errors import ignoring
 from rlm_subagents.frames import Thinking
 
 MENTION = re.compile(r'(?<!\S)@("[^"]*|[^\s"]*)$')
+COMMAND = re.compile(r"/(?:(?P<name>[\w:.-]*)|thinking (?P<level>\w*))")
 _MOST = 50
 _MOST_SEARCHED = 20_000
 
 
-def matching(typed: str, names: Iterable[str]) -> list[str]:
+def _matching(typed: str, names: Iterable[str]) -> list[str]:
     """Those that have its letters in order. The very name is first, then those that begin so."""
 
     def has_its_letters(name: str) -> bool:
@@ -46,13 +47,13 @@ class Completions(Completer):
     def get_completions(self, document: Document, event: CompleteEvent) -> Iterator[Completion]:
         before = document.text_before_cursor
         is_code = before.startswith(editing.CELL)
-        if re.fullmatch(r"/[\w:.-]*", before):
-            known = self._commands()
-            for name in matching(before[1:], known):
+        if (command := COMMAND.fullmatch(before)) and (level := command["level"]) is not None:
+            yield from (
+                Completion(one, -len(level)) for one in _matching(level, get_args(Thinking))
+            )
+        elif command:
+            for name in _matching(command["name"], known := self._commands()):
                 yield Completion(f"/{name}", -len(before), display_meta=known[name].summary)
-        elif level := re.fullmatch(r"/thinking (\w*)", before):
-            levels = matching(level[1], get_args(Thinking))
-            yield from (Completion(name, -len(level[1])) for name in levels)
         elif not is_code and (mention := MENTION.search(before)):
             begun = mention[1].removeprefix('"')
             found = dict.fromkeys([*self._paths(begun), *self._anywhere(begun)])

@@ -9,6 +9,9 @@ from rlm import commands
 
 CELL = ">>>"
 _MOST_LINES, _MOST_CHARACTERS = 10, 1000
+_BEGIN, _END = "\x1b[200~", "\x1b[201~"
+"""As a terminal brackets a paste, so none can hold them."""
+_BRACKETED = re.compile(f"{re.escape(_BEGIN)}(.*?){re.escape(_END)}", re.DOTALL)
 _MARKER = re.compile(r"\[paste \d+: [\d,]+ \w+\]")
 
 
@@ -77,7 +80,26 @@ class Pastes:
     def unfolded(self, typed: str) -> str:
         return _MARKER.sub(lambda found: self._by_marker.get(found[0], found[0]), typed)
 
-    def marker_at(self, typed: str, index: int) -> tuple[int, int] | None:
-        """The span of the one that has this character."""
-        spans = (one.span() for one in _MARKER.finditer(typed) if one[0] in self._by_marker)
-        return next((span for span in spans if span[0] <= index < span[1]), None)
+    def for_history(self, typed: str) -> str:
+        """A marker would mean nothing in a later session, and a bare paste could be a command."""
+        return _MARKER.sub(lambda one: self._bracketed(one[0]), typed)
+
+    def _bracketed(self, marker: str) -> str:
+        return f"{_BEGIN}{self._by_marker[marker]}{_END}" if marker in self._by_marker else marker
+
+    def from_history(self, stored: str) -> str:
+        return _BRACKETED.sub(lambda one: self.add(one[1]), stored)
+
+    def kept_whole(self, old: str, new: str, cursor: int) -> tuple[str, int]:
+        """The input and its cursor after an edit. Half a marker would be sent for the paste."""
+        spans = [one.span() for one in _MARKER.finditer(old) if one[0] in self._by_marker]
+        grown = len(new) - len(old)
+        start, end = min(cursor, cursor - grown), max(cursor, cursor - grown)
+        if grown < 0 and new == old[:start] + old[end:]:
+            hit = [span for span in spans if span[0] < end and start < span[1]]
+            start, end = min([start, *(a for a, _ in hit)]), max([end, *(b for _, b in hit)])
+            return old[:start] + old[end:], start
+        if grown > 0 and start >= 0 and old == new[:start] + new[end:]:
+            at = next((b for a, b in spans if a < start < b), start)
+            return old[:at] + new[start:end] + old[at:], at + grown
+        return new, cursor

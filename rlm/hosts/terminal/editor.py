@@ -2,9 +2,10 @@
 
 import logging
 import os
+import re
 import shutil
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import lru_cache
 from itertools import groupby
 from operator import itemgetter
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Protocol, cast
 
 from prompt_toolkit import PromptSession
+from prompt_toolkit.buffer import Buffer
 from prompt_toolkit.completion import Completer, Completion, ThreadedCompleter
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition, has_completions, is_searching, to_filter
@@ -19,7 +21,6 @@ from prompt_toolkit.formatted_text import ANSI, StyleAndTextTuples, to_formatted
 from prompt_toolkit.history import FileHistory
 from prompt_toolkit.input.ansi_escape_sequences import ANSI_SEQUENCES
 from prompt_toolkit.key_binding import ConditionalKeyBindings, KeyBindings, KeyPressEvent
-from prompt_toolkit.key_binding.bindings.named_commands import get_by_name
 from prompt_toolkit.keys import Keys
 from prompt_toolkit.layout import FormattedTextControl, HSplit, Window
 from prompt_toolkit.output import Output
@@ -27,7 +28,7 @@ from prompt_toolkit.styles import Style
 
 from rlm import commands
 from rlm.hosts.terminal import editing, wrapping
-from rlm.hosts.terminal.completion import MENTION, matching
+from rlm.hosts.terminal.completion import COMMAND, MENTION
 from rlm.hosts.terminal.editing import Line
 from rlm_namespace.base.masking import mask
 
@@ -41,6 +42,7 @@ Alt-Up    edit the queue  Alt-Enter    send after this turn
 Ctrl-Z    suspend         Shift-Tab    change the thinking
 Ctrl-D    leave"""
 _TWICE_SECONDS = 1
+_MENU_ROWS = 8
 _STYLE = Style.from_dict(
     {
         "completion-menu": "bg:default fg:default",
@@ -92,10 +94,17 @@ def _in_runs(ansi: str) -> StyleAndTextTuples:
     return [(style, "".join(one[1] for one in run)) for style, run in runs]
 
 
-class _MaskedHistory(FileHistory):
+class _History(FileHistory):
+    def __init__(self, file: Path, pastes: editing.Pastes) -> None:
+        super().__init__(file)
+        self._pastes = pastes
+
+    def load_history_strings(self) -> Iterable[str]:
+        return map(self._pastes.from_history, super().load_history_strings())
+
     def store_string(self, string: str) -> None:
         try:
-            super().store_string(mask(string))
+            super().store_string(mask(self._pastes.for_history(string)))
         except OSError as error:  # The line must still run: it may bring the folder back.
             _log.info("the line is not kept in the history: %s", error)
 
@@ -104,6 +113,8 @@ class Editor:
     def __init__(self, owner: Owner, history: Path, completer: Completer, output: Output) -> None:
         self._owner, self._pastes = owner, editing.Pastes()
         self._leaves_until = 0.0
+        self._before = ""
+        """The input before the latest edit."""
         # One drawing asks for it many times, and goes through its fragments each time.
         above = lru_cache(1)(lambda drawing: _in_runs(owner.above_input()))
         self._prompt = PromptSession[str](
@@ -112,7 +123,7 @@ class Editor:
             prompt_continuation="  ",
             input_processors=[wrapping.WordWrap(self._room)],
             output=output,
-            history=_MaskedHistory(history),
+            history=_History(history, self._pastes),
             completer=ThreadedCompleter(completer),
             # The menu needs room below the input, which is kept only while it may open.
             complete_while_typing=Condition(self._wants_a_menu),
@@ -128,6 +139,9 @@ class Editor:
         # Its own toolbar would be drawn only once the terminal had said where the cursor is.
         status = Window(FormattedTextControl(owner.status), height=1, style="dim")
         cast(HSplit, self.app.layout.container).children.append(status)
+        self._buffer.on_text_changed += self._keep_markers_whole
+        self.app.before_render += self._fit_the_menu
+        self.app.terminal_size_polling_interval = None  # It would erase an open dialog.
         # Esc also begins the Alt keys, so this is how long it takes to act.
         self.app.ttimeoutlen = self.app.timeoutlen = 0.05
 
@@ -143,6 +157,10 @@ class Editor:
         has_menu = self._buffer.complete_state or self._wants_a_menu()
         return rows - 1 - max(typed, self._prompt.reserve_space_for_menu if has_menu else 0)
 
+    def _fit_the_menu(self, app: object) -> None:
+        rows = shutil.get_terminal_size().lines
+        self._prompt.reserve_space_for_menu = max(min(_MENU_ROWS, rows - 3), 0)
+
     def _room(self, line: int) -> tuple[int, int]:
         return wrapping.room_after(self._owner.lead_width(), line)
 
@@ -152,7 +170,7 @@ class Editor:
 
     def _wants_a_menu(self) -> bool:
         before = self._buffer.document.text_before_cursor
-        return before[:1] == "/" or bool(MENTION.search(before[-300:]))
+        return bool(COMMAND.fullmatch(before) or MENTION.search(before[-300:]))
 
     def _bindings(self) -> KeyBindings:
         keys = KeyBindings()
@@ -164,15 +182,13 @@ class Editor:
             ("c-c",): self._stop_or_clear,
             ("<sigint>",): self._stop_or_clear,
             ("c-d",): lambda event: (
-                self._delete(event) if self._buffer.text else self._owner.leave()
+                self._buffer.delete() if self._buffer.text else self._owner.leave()
             ),
             ("c-o",): lambda event: self._owner.toggle(),
             ("c-g",): self._edit_outside,
             # It approves in the review editor, and once too often it would begin a search here.
             ("c-s",): lambda event: None,
             ("escape", "up"): lambda event: self._owner.take_back_queued(),
-            ("backspace",): self._backspace,
-            ("delete",): self._delete,
             ("<bracketed-paste>",): lambda event: self._paste(event.data),
         }
         for chord, handler in table.items():
@@ -189,13 +205,14 @@ class Editor:
         typed = self._buffer.text.strip()
         return Line(typed, self._pastes.unfolded(typed).strip())
 
-    def _clear_for_the_next(self, sent: Line) -> None:
-        self._buffer.text = sent.text  # A marker would mean nothing in a later session.
-        self._buffer.reset(append_to_history=True)
+    def _clear(self, *, to_history: bool = False) -> None:
+        self._buffer.text = self._buffer.text.strip()
+        self._buffer.reset(append_to_history=to_history)
+        self._before = ""
 
     def _follow_up(self, event: KeyPressEvent) -> None:
         if (line := self._line()).text and line.is_task and self._owner.follow_up(line):
-            self._clear_for_the_next(line)
+            self._clear(to_history=True)
         else:
             self._buffer.newline()
 
@@ -209,22 +226,21 @@ class Editor:
         elif menu and self._is_half_a_path(menu.completions):
             buffer.apply_completion(menu.completions[0])
         elif self._owner.answer(line):
-            buffer.reset()
+            self._clear()
         elif more := editing.continuation(buffer.text):
             buffer.cursor_position = len(buffer.text)
             buffer.insert_text(more)
         elif line.text:
-            self._clear_for_the_next(line)
+            self._clear(to_history=True)
             self._owner.submit(line)
 
     def _offers_a_command(self) -> bool:
         """The start of one command's name stands for it. Of several, the first is offered."""
-        typed, names = self._buffer.text, self._owner.command_names()
-        if not commands.is_one(typed) or typed[1:] in names:
+        names, (word, *rest) = self._owner.command_names(), re.split(r"(\s)", self._buffer.text)
+        if not commands.is_one(word) or word[1:] in names:
             return False
-        begun = [name for name in matching(typed[1:], names) if name.startswith(typed[1:])]
-        if begun:
-            self._buffer.document = Document(f"/{begun[0]}")
+        if begun := [name for name in names if name.startswith(word[1:])]:
+            self._buffer.document = Document("".join([f"/{begun[0]}", *rest]))
         return len(begun) > 1
 
     def _is_half_a_path(self, offered: Sequence[Completion]) -> bool:
@@ -235,7 +251,7 @@ class Editor:
         if self._owner.stop():
             return
         if self._buffer.text:
-            self._buffer.reset()
+            self._clear()
         elif time.monotonic() < self._leaves_until:
             self._owner.leave()
         else:
@@ -245,20 +261,11 @@ class Editor:
     def _paste(self, pasted: str) -> None:
         self._buffer.insert_text(self._pastes.add(pasted), fire_event=False)
 
-    def _backspace(self, event: KeyPressEvent) -> None:
-        if not self._remove_marker(self._buffer.cursor_position - 1):
-            get_by_name("backward-delete-char").call(event)
-
-    def _delete(self, event: KeyPressEvent) -> None:
-        if not self._remove_marker(self._buffer.cursor_position):
-            self._buffer.delete()
-
-    def _remove_marker(self, index: int) -> bool:
-        """Half of one would be sent in place of the paste."""
-        typed = self._buffer.text
-        if span := self._pastes.marker_at(typed, index):
-            self._buffer.document = Document(typed[: span[0]] + typed[span[1] :], span[0])
-        return bool(span)
+    def _keep_markers_whole(self, buffer: Buffer) -> None:
+        edited = buffer.text, buffer.cursor_position
+        self._before, cursor = self._pastes.kept_whole(self._before, *edited)
+        if self._before != buffer.text:
+            buffer.document = Document(self._before, cursor)
 
     def _edit_outside(self, event: KeyPressEvent) -> None:
         self._buffer.document = Document(self._pastes.unfolded(self._buffer.text))

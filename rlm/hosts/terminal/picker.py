@@ -45,9 +45,10 @@ class _Picker:
             event.app.exit(result=self._matches[self._at])
 
     def rows(self) -> StyleAndTextTuples:
-        width, shown = min(shutil.get_terminal_size().columns, 120), StyleAndTextTuples()
-        top = max(0, min(self._at - _ROWS // 2, len(self._matches) - _ROWS))
-        for place, index in enumerate(self._matches[top : top + _ROWS], top):
+        columns, lines = shutil.get_terminal_size()
+        width, rows, shown = min(columns, 120), max(min(_ROWS, lines - 2), 1), StyleAndTextTuples()
+        top = max(0, min(self._at - rows // 2, len(self._matches) - rows))
+        for place, index in enumerate(self._matches[top : top + rows], top):
             label, facts = self._choices[index]
             facts = text.one_line(facts, width * 3 // 5)
             room = max(width - cell_len(facts) - 5, 8)

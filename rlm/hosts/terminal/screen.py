@@ -79,11 +79,11 @@ class Screen:
         self._watched.clear()
 
     def remark(self, words: str, style: str = "dim") -> None:
-        self.end_reply()
+        """It goes above a paragraph that is still being written."""
         self.show(Text(text.inert(words), style))
+        self._wants_gap = bool(self._reply.strip())
 
     def said(self, line: str) -> None:
-        self.end_reply()
         self.show("", Text.assemble(("› ", "bold cyan"), (text.inert(line), "bold")))
 
     def on_event(self, event: Event) -> None:
@@ -113,6 +113,7 @@ class Screen:
                     f"{event['reason'].rstrip('.')}. Trying again in {event['delay']:.0f} s."
                 )
             case "correction":
+                self.end_reply()
                 self._code = None
                 self._end_draft()
                 self.remark(
@@ -120,6 +121,7 @@ class Screen:
                 )
                 self._wants_gap = True
             case "plan" | "notice":
+                self.end_reply()
                 self.remark(event["text"], "cyan")
             case "plan_summary":
                 self.show(Text("Approved and ticked:", "cyan"), layout.markdown(event["text"]), "")
