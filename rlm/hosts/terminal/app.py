@@ -10,13 +10,11 @@ from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
-from rich.text import Text
 
 from rlm import commands, repository, signals, text
-from rlm.agent import project
 from rlm.agent.answer import Answer
 from rlm.agent.events import Event
-from rlm.hosts import attachments, views
+from rlm.hosts import attachments
 from rlm.hosts.terminal import layout, recap
 from rlm.hosts.terminal.commands import OWN, TerminalHost
 from rlm.hosts.terminal.completion import Completions
@@ -30,7 +28,6 @@ from rlm.plugin import TurnFailure
 from rlm.runtime.tree import Tree
 from rlm.session import catalog, upkeep
 from rlm.session.threads import offload
-from rlm.wording import counted
 from rlm_namespace.errors import RLMError, ignoring
 from rlm_subagents.allowance import Allowance, granted
 from rlm_subagents.frames import Frame, Thinking
@@ -145,20 +142,8 @@ class Terminal(TerminalHost):
     # What is drawn
 
     async def greet(self) -> None:
-        tree, screen = self.tree, self._screen
-        facts = [self.title, tree.name]
-        if count := len(await tree.variables()):
-            facts.append(counted(count, "variable"))
-        facts += (name for name in ("sandbox", "approve") if getattr(tree.options.settings, name))
-        cwd, links = tree.options.cwd, tree.options.links
-        rules = (one for one in project.instruction_files(cwd) if project.may_be_read(one, links))
-        facts += (one.name if one.parent == cwd else text.from_home(one) for one in rules)
-        about = text.inert(" · ".join(filter(None, [*facts, "/help"])))
-        screen.show("", Text.assemble(("rlm", "bold"), (f" · {about}", "dim")))
-        tree.session.conversation.refresh()  # The status line has its size.
-        recap.draw(tree.cells.store, screen)
-        if unfinished := views.unfinished(tree.cells.store):
-            screen.remark(unfinished, "yellow")
+        self.tree.session.conversation.refresh()  # The status line has its size.
+        await recap.greet(self.tree, self.title, self._screen)
 
     async def _tick(self) -> None:
         drawn = seen = width()
@@ -203,24 +188,9 @@ class Terminal(TerminalHost):
         return self.ui.lead().cell_len
 
     def status(self) -> str:
-        tree, choice = self.tree, None
-        if tree.closed:
+        if self.tree.closed:
             return ""
-        with ignoring(RLMError):
-            choice = tree.options.choose()
-        session = tree.session
-        return Status(
-            model=str(choice or "no model"),
-            thinking=session.models.thinking,
-            context=session.turns.agent.context_tokens,
-            window=session.models.windows.get(choice) if choice else None,
-            spent=tree.budget.spent,
-            children=tree.registry.active,
-            work=session.systems.statuses(),
-            folder=tree.options.cwd,
-            branch=self._branch,
-            session=self.title or tree.name,
-        ).line(width())
+        return Status.of(self.tree, self.title, self._branch).line(width())
 
     def command_names(self) -> Collection[str]:
         return self.commands

@@ -8,7 +8,9 @@ from rich.cells import cell_len
 
 from rlm import text
 from rlm.hosts.terminal.layout import short_count
+from rlm.runtime.tree import Tree
 from rlm.wording import counted
+from rlm_namespace.errors import RLMError, ignoring
 from rlm_subagents.usage import Usage
 
 
@@ -24,6 +26,24 @@ class Status:
     folder: Path
     branch: str
     session: str
+
+    @classmethod
+    def of(cls, tree: Tree, title: str, branch: str) -> "Status":
+        session, choice = tree.session, None
+        with ignoring(RLMError):
+            choice = tree.options.choose()
+        return cls(
+            model=str(choice or "no model"),
+            thinking=session.models.thinking,
+            context=session.turns.agent.context_tokens,
+            window=session.models.windows.get(choice) if choice else None,
+            spent=tree.budget.spent,
+            children=tree.registry.active,
+            work=session.systems.statuses(),
+            folder=tree.options.cwd,
+            branch=branch,
+            session=title or tree.name,
+        )
 
     def line(self, width: int) -> str:
         """The least useful parts go first when it does not fit."""
