@@ -60,7 +60,7 @@ class Scrollback(io.TextIOBase):
     def __init__(self, output: Output) -> None:
         self._output, self._loop = output, asyncio.get_running_loop()
         self._whole = self._begun = ""
-        self._lock, self._is_due = threading.Lock(), asyncio.Event()
+        self._lock, self._is_due = threading.RLock(), asyncio.Event()
 
     def isatty(self) -> bool:
         return True
