@@ -126,7 +126,7 @@ def test_the_window_tells_where_one_is_and_how_full_the_context_is(server, start
     wait_until(lambda: small not in terminal.text())
     terminal.enter("/undo")
     terminal.sees(small)
-    assert terminal.screen.title == f"rlm · {project.name}"
+    wait_until(lambda: terminal.text() and terminal.screen.title == f"rlm · {project.name}")
 
 
 def test_a_model_is_picked_from_those_that_the_server_has(server, start):

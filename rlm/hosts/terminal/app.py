@@ -170,7 +170,8 @@ class Terminal(TerminalHost):
 
     async def _watch_the_branch(self) -> None:
         while True:
-            self._branch = await offload(repository.branch, self.tree.options.cwd)
+            with ignoring(OSError):  # A cell may have made the folder unreadable.
+                self._branch = await offload(repository.branch, self.tree.options.cwd)
             await anyio.sleep(_BRANCH_SECONDS)
 
     def _watch_children(self) -> None:
@@ -284,8 +285,6 @@ class Terminal(TerminalHost):
         except RLMError as error:
             self._screen.remark(str(error), "red")
         await self.idle()
-        if not (self._asking or self.tree.closed):
-            self.tree.session.conversation.refresh()  # A command may have taken turns back.
 
     async def _run_cell(self, code: str, *, shared: bool) -> None:
         screen = self._screen
@@ -299,7 +298,10 @@ class Terminal(TerminalHost):
     async def _run_command(self, line: str) -> None:
         command, arguments = commands.find(self.commands, line)
         self.ui.width = width()
-        if isinstance(said := await command(self, arguments), commands.Task):
+        said = await command(self, arguments)
+        if command.changes_session:  # The status line has the conversation's size.
+            self.tree.session.conversation.refresh()
+        if isinstance(said, commands.Task):
             await self._run_task(Line("", said))
         elif said:
             self._screen.remark(f"{said}\n\n{KEYS}" if command.name == "help" else said, "")
